@@ -1,0 +1,42 @@
+"""Low-precision Triton GroupNorm, LayerNorm and RMSNorm for any PyTorch model."""
+
+from typing import TYPE_CHECKING, Any
+
+from normsurgery import functional
+from normsurgery.core.recompute import recomputing
+from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
+from normsurgery.notices import NormSurgeryWarning
+from normsurgery.options import OptionError
+from normsurgery.recipe import RecipeError, load_recipe
+from normsurgery.surgery import NormSpec, apply_low_precision_norm, register_norm, restore_torch_norms, summary
+
+if TYPE_CHECKING:
+    from normsurgery.integrations.composer import LowPrecisionNorm as LowPrecisionNorm
+
+__version__ = "0.1.0"
+
+# LowPrecisionNorm is left out, so that `import *` works without Composer.
+__all__ = [
+    "LowPrecisionGroupNorm",
+    "LowPrecisionLayerNorm",
+    "LowPrecisionRMSNorm",
+    "NormSpec",
+    "NormSurgeryWarning",
+    "OptionError",
+    "RecipeError",
+    "apply_low_precision_norm",
+    "functional",
+    "load_recipe",
+    "recomputing",
+    "register_norm",
+    "restore_torch_norms",
+    "summary",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LowPrecisionNorm":
+        from normsurgery.integrations.composer import LowPrecisionNorm
+
+        return LowPrecisionNorm
+    raise AttributeError(f"module 'normsurgery' has no attribute {name!r}")

@@ -1,0 +1,85 @@
+"""The choice between the Triton backend and the torch backend."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, cast
+
+from torch import Tensor
+
+from normsurgery.backends.contract import GroupStages, KernelBuildError
+from normsurgery.backends.on_torch import groups, rows
+from normsurgery.notices import warn_once
+
+
+def choose(name: str, x: Tensor, kind: str) -> GroupStages:
+    """The backend for `x`. Only GroupNorm's have the stages beyond `contract.Backend`."""
+    grouped = kind == "groupnorm"
+    if name == "triton":
+        backend = _triton(grouped)
+        if not x.is_cuda:
+            _require_stand_in(x)
+        return backend
+    if name == "auto" and is_gpu(x):
+        return _triton_or_torch(grouped)
+    return _torch(grouped)
+
+
+def is_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _torch(grouped: bool) -> GroupStages:
+    return cast(GroupStages, groups if grouped else rows)
+
+
+@functools.cache
+def _triton(grouped: bool) -> GroupStages:
+    try:
+        module = importlib.import_module(f"normsurgery.backends.on_triton.{'groups' if grouped else 'rows'}")
+    except Exception as error:  # a broken Triton fails in more ways than a missing one
+        raise KernelBuildError(
+            f"the Triton backend needs Triton 3.3 or newer (pip install triton), and importing it failed: {error}"
+        ) from error
+    return cast(GroupStages, module)
+
+
+def _require_stand_in(x: Tensor) -> None:
+    from normsurgery.backends.on_triton.launch import INTERPRETED, Settings
+
+    if Settings.simulated_target is None and not (INTERPRETED and x.is_cpu):
+        raise RuntimeError(
+            f"backend='triton' needs a GPU tensor, but the input is on {x.device}. To interpret the kernels "
+            "on CPU tensors, set TRITON_INTERPRET=1 before Triton is first imported."
+        )
+
+
+@functools.cache
+def _triton_or_torch(grouped: bool) -> GroupStages:
+    try:
+        return cast(GroupStages, _Fallback(_triton(grouped), _torch(grouped)))
+    except KernelBuildError as error:
+        warn_once(f"Using the torch backend: {error}")
+        return _torch(grouped)
+
+
+class _Fallback:
+    """Triton, and torch for any call whose kernel cannot be built. Both read the same saved tensors."""
+
+    def __init__(self, first: GroupStages, second: GroupStages) -> None:
+        self._first, self._second = first, second
+
+    def __getattr__(self, stage: str) -> Callable[..., Any]:
+        first, second = getattr(self._first, stage), getattr(self._second, stage)
+
+        def run(*arguments: Any) -> Any:
+            try:
+                return first(*arguments)
+            except KernelBuildError as error:
+                warn_once(f"Using the torch backend: {error}")
+            return second(*arguments)
+
+        setattr(self, stage, run)
+        return run

@@ -1,0 +1,1 @@
+"""The torch backend: the same contract from stock operators, on any device."""

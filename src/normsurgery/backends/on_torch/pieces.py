@@ -1,0 +1,63 @@
+"""Cutting an activation into pieces, so that its fp32 working copies stay small."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from normsurgery.backends.contract import Geometry
+
+Piece = tuple[slice, slice, slice]  # of samples, lines and steps
+
+CPU_PIECE = 1 << 19  # elements: a few fp32 copies stay in cache, and Python's share of the time is small
+DEVICE_PIECE = 1 << 26
+ALL = slice(None)
+
+
+def piece_size(x: Tensor) -> int:
+    return CPU_PIECE if x.is_cpu and not isinstance(x, FakeTensor) else DEVICE_PIECE
+
+
+def as_lines(tensor: Tensor, shape: Geometry) -> Tensor:
+    """A view as (samples, lines, length)."""
+    samples, lines, length, interleaved = shape
+    strides = (lines * length, 1, lines) if interleaved else (lines * length, length, 1)
+    return tensor.as_strided((samples, lines, length), strides)
+
+
+def pieces(shape: Geometry, size: int, together: int = 1) -> Iterator[Piece]:
+    """Dense pieces of about `size` elements. Planar ones hold a multiple of `together` whole lines."""
+    samples, lines, length, interleaved = shape
+    if lines * length <= size:
+        yield from ((run, ALL, ALL) for run in _runs(samples, size // (lines * length), 1))
+        return
+    for sample in _runs(samples, 1, 1):
+        if interleaved:
+            # Whole blocks of 8-bit codes.
+            yield from ((sample, ALL, run) for run in _runs(length, size // lines, 64))
+        else:
+            yield from ((sample, run, ALL) for run in _runs(lines, size // length, together))
+
+
+def _runs(total: int, most: int, multiple: int) -> Iterator[slice]:
+    count = -(-total // max(most, 1))
+    step = -(-total // (count * multiple)) * multiple
+    return (slice(start, start + step) for start in range(0, total, step))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """An fp32 copy that may be overwritten."""
+    return tensor.to(torch.float32, copy=True)
+
+
+def as_float(parameter: Tensor | None, size: int, absent: float, like: Tensor) -> Tensor:
+    if parameter is None:
+        return torch.full((size,), absent, dtype=torch.float32, device=like.device)
+    return parameter.float().view(size)
+
+
+def as_gradient(total: Tensor, parameter: Tensor | None, wanted: bool) -> Tensor | None:
+    return total.to(parameter.dtype).view(parameter.shape) if wanted and parameter is not None else None

@@ -1,0 +1,1 @@
+"""The Triton backend. Importing it imports Triton."""

@@ -1,0 +1,139 @@
+"""Triton's interpreter, corrected and made strict for the length of one of our launches.
+
+The stock interpreter truncates to bf16 where hardware rounds, lets a kernel stray outside its tensors,
+and hides races by running programs in order. These patches use private names of Triton 3.3 to 3.8.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as stock
+
+_lock = threading.Lock()  # the interpreter's state is global
+
+
+class KernelFault(RuntimeError):
+    """A kernel did something that would be wrong, or a race, on a GPU."""
+
+
+class _Operand:
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self.name, self.width = name, tensor.element_size()
+        self.start = tensor.data_ptr()
+        self.end = self.start + tensor.numel() * self.width  # operands are dense
+        self.read = self.written = 0
+        self.touched = np.zeros(tensor.numel(), bool)
+
+
+class _Memory:
+    """Checks each access of a launch against its operands, and counts the bytes."""
+
+    def __init__(self, operands: list[_Operand]) -> None:
+        self.operands = operands
+
+    def access(self, pointers: Any, mask: Any, writing: bool) -> None:
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max())
+        operand = next((o for o in self.operands if o.start <= low and high < o.end), None)
+        if operand is None:
+            raise KernelFault(f"out-of-bounds {'store' if writing else 'load'}")
+        if writing:
+            elements = (addresses - operand.start) // operand.width
+            if operand.touched[elements].any():
+                raise KernelFault(f"an element of {operand.name} is written twice")
+            operand.touched[elements] = True
+            operand.written += addresses.size * operand.width
+        else:
+            operand.read += addresses.size * operand.width
+        if operand.read and operand.written:
+            raise KernelFault(f"{operand.name} is both read and written in one launch")
+
+
+def interpret(kernel: Any, programs: int, arguments: tuple) -> dict[str, int]:
+    """Run a kernel, and return the bytes that it loaded or stored through each pointer."""
+    named = zip(kernel.arg_names, arguments)
+    memory = _Memory([_Operand(name, value) for name, value in named if isinstance(value, torch.Tensor)])
+    with _lock, contextlib.ExitStack() as patches, np.errstate(all="ignore"):
+        for owner, name, replacement in (*_memory_patches(memory), *_language_patches()):
+            patches.enter_context(mock.patch.object(owner, name, replacement))
+        kernel[(programs,)](*arguments)
+    return {operand.name: operand.read + operand.written for operand in memory.operands}
+
+
+def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
+    builder = stock.InterpreterBuilder
+    stock_load, stock_store = builder.create_masked_load, builder.create_masked_store
+
+    def load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
+        if other is None and not mask.data.all():
+            raise KernelFault("a masked load has no `other`, so a GPU would leave its lanes undefined")
+        memory.access(pointers, mask, writing=False)
+        return stock_load(self, pointers, mask, other, *rest, **named)
+
+    def store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+        memory.access(pointers, mask, writing=True)
+        return stock_store(self, pointers, value, mask, *rest, **named)
+
+    return [
+        (builder, "create_masked_load", load),
+        (builder, "create_masked_store", store),
+        # Copying each storage back onto itself would make autograd see saved inputs as changed.
+        (stock.GridExecutor, "_restore_args_dev", _copy_back(stock.GridExecutor._restore_args_dev)),
+    ]
+
+
+def _copy_back(restore: Callable) -> Callable:
+    def only_from_gpus(self: Any, arguments: Any, *rest: Any) -> None:
+        if any(isinstance(value, torch.Tensor) and not value.is_cpu for value in arguments):
+            restore(self, arguments, *rest)
+
+    return only_from_gpus
+
+
+def _language_patches() -> list[tuple[Any, str, Callable]]:
+    builder = stock.InterpreterBuilder
+    stock_cast, stock_binary = builder.cast_impl, builder.binary_op
+    stock_patch, stock_patch_tensor = stock._patch_lang, stock._patch_lang_tensor
+    patched: dict[bool, Any] = {}
+
+    def cast(self: Any, source: Any, dtype: Any) -> Any:
+        if source.dtype.scalar == tl.bfloat16:
+            source = stock.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if dtype.scalar != tl.bfloat16:
+            return stock_cast(self, source, dtype)
+        rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
+        return stock.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def binary(self: Any, left: Any, right: Any, operation: Any) -> Any:
+        if left.dtype.scalar in (tl.bfloat16, tl.float16):
+            raise KernelFault("arithmetic in 16 bits")
+        return stock_binary(self, left, right, operation)
+
+    def patch_tensor(tensor: Any, *rest: Any) -> None:
+        stock_patch_tensor(tensor, *rest)
+        # NumPy 2.4 refuses the int() of a one-element array that Triton 3.3 and 3.6 take of loop bounds.
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    def patch_once(function: Any) -> Any:
+        """Triton patches its language again on each call of a helper, which takes most of the time."""
+        in_core = any(value is tl.core for value in function.__globals__.values())
+        if in_core not in patched:
+            patched[in_core] = stock_patch(function)
+        return patched[in_core]
+
+    return [
+        (builder, "cast_impl", cast),
+        (builder, "binary_op", binary),
+        (stock, "_patch_lang_tensor", patch_tensor),
+        (stock, "_patch_lang", patch_once),
+    ]

@@ -1,0 +1,67 @@
+"""Launches of the stages that GroupNorm and the row norms share."""
+
+from __future__ import annotations
+
+import functools
+
+from torch import Tensor
+
+from normsurgery.backends import plans
+from normsurgery.backends.contract import Geometry, new_floats
+from normsurgery.backends.on_triton import group_kernels, merge_kernels
+from normsurgery.backends.on_triton.launch import Constants, Settings, chip_of, constants, launch
+
+
+def split_moments(
+    x: Tensor,
+    shape: Geometry,
+    groups: int,
+    itemsize: int,
+    eps: float,
+    *,
+    mean: Tensor | None,
+    m2: Tensor | None = None,
+    rstd: Tensor | None = None,
+) -> None:
+    """Fill in the statistics that are given. Without `mean`, `rstd` is that of an RMSNorm."""
+    plan, partial, merge = _plan_moments(shape, groups, itemsize, chip_of(x), Settings.tuning)
+    size = shape.samples * plan.splits * shape.lines
+    parts = (new_floats(x, size), new_floats(x, size))
+    extent = (shape.length, plan.span)
+    launch(group_kernels.group_partial_moments, plan.programs, (x, *parts), extent, partial)
+    launch(merge_kernels.merge_moments, shape.samples * groups, (*parts, mean, m2, rstd), (*extent, eps), merge)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_moments(
+    shape: Geometry, groups: int, itemsize: int, chip: plans.Chip, tuning: plans.Tuning
+) -> tuple[plans.GroupPlan, Constants, Constants]:
+    plan = plans.plan_split(shape, itemsize, chip, tuning)
+    partial = constants(plan.tile, interleaved=shape.interleaved, channels=shape.lines)
+    return plan, partial, _plan_merge(shape.lines, shape.lines // groups, chip)[0]
+
+
+def merge_sums(
+    parts: tuple[Tensor | None, Tensor | None],
+    dw: Tensor | None,
+    db: Tensor | None,
+    *,
+    weight: Tensor | None = None,
+    sums: Tensor | None = None,
+    splits: int = 1,
+) -> None:
+    """Add the rows of partial dW and dB up into `dw` and `db`, and each group's into `sums`."""
+    part = parts[0] if parts[0] is not None else parts[1]
+    if part is None:
+        return
+    rows, columns = part.shape
+    groups = 0 if sums is None else sums.shape[1]
+    fixed, tiles = _plan_merge(columns, columns * rows // (splits * groups) if groups else 1, chip_of(part))
+    programs = groups if dw is None and db is None else groups + tiles
+    launch(merge_kernels.merge_sums, programs, (*parts, weight, sums, dw, db), (rows, splits, groups), fixed)
+
+
+@functools.cache
+def _plan_merge(columns: int, group: int, chip: plans.Chip) -> tuple[Constants, int]:
+    tile = plans.plan_column_sums(columns, chip)
+    return constants(tile, channels=columns, group=group), plans.ceil_div(columns, tile.steps)

@@ -1,0 +1,95 @@
+"""The epilogue that keeps the normalised value for backward, and the prologue that reads it again.
+
+int8 and fp8 (e4m3) codes are made with fp32 and integer arithmetic alone, so they are the same on
+every GPU and in the interpreter.
+"""
+
+import triton
+import triton.language as tl
+
+from normsurgery.backends.on_triton.tiles import inside, load_tile, locate, store_tile
+
+EXPONENT = tl.constexpr(0x7F800000)
+MANTISSA = tl.constexpr(0x007FFFFF)
+
+
+@triton.jit
+def keep(kept_ptr: tl.tensor, scale_ptr: tl.tensor, normalised: tl.tensor, place: tl.tuple, K: tl.constexpr) -> None:
+    if scale_ptr is not None:
+        normalised = tl.where(inside(place, K), normalised, 0.0)
+        blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.block))
+        scales = _scales(blocks, K).to(scale_ptr.dtype.element_ty)
+        base, offsets, mask = _locate_scales(place, K)
+        tl.store(scale_ptr + base + offsets, scales, mask)
+        scaled = blocks * (1.0 / scales.to(tl.float32))[:, :, None]
+        store_tile(kept_ptr, _encode(tl.reshape(scaled, (K.value.lines, K.value.steps)), K), place, K)
+    elif kept_ptr is not None:
+        store_tile(kept_ptr, normalised, place, K)
+
+
+@triton.jit
+def load_normalised(
+    values_ptr: tl.tensor, scale_ptr: tl.tensor, mean: tl.tensor, rstd: tl.tensor, place: tl.tuple, K: tl.constexpr
+) -> tl.tensor:
+    """x̂ in fp32, from whichever form was kept. It is not zero outside the tile."""
+    stored = load_tile(values_ptr, place, K)
+    if K.value.raw:
+        normalised = (stored.to(tl.float32) - mean) * rstd
+    elif scale_ptr is None:
+        normalised = stored.to(tl.float32)
+    else:
+        base, offsets, mask = _locate_scales(place, K)
+        scales = tl.load(scale_ptr + base + offsets, mask, other=0).to(tl.float32)
+        blocks = tl.reshape(_decode(stored, K), (K.value.lines, K.value.blocks, K.value.block))
+        normalised = tl.reshape(blocks * scales[:, :, None], (K.value.lines, K.value.steps))
+    return normalised
+
+
+@triton.jit
+def _locate_scales(place: tl.tuple, K: tl.constexpr) -> tuple:
+    sample, first, live, start, length = place
+    blocks = (length + (K.value.block - 1)) // K.value.block
+    return locate((sample, first, live, start // K.value.block, blocks), K.value.blocks, 1, K)
+
+
+@triton.jit
+def _scales(blocks: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    # As integers, NaN and inf rank above every number; a float maximum would drop NaN.
+    largest = tl.max(blocks.to(tl.int32, bitcast=True) & (EXPONENT | MANTISSA), 2)
+    absmax = largest.to(tl.float32, bitcast=True)
+    scale = tl.maximum(absmax * (1.0 / K.value.largest_code), K.value.smallest_scale)
+    if K.value.rounding != "none":
+        bits = scale.to(tl.int32, bitcast=True)
+        if K.value.rounding == "up":
+            bits += MANTISSA
+        scale = (bits & EXPONENT).to(tl.float32, bitcast=True)
+    return tl.where(largest >= EXPONENT, absmax * 0.0, scale)
+
+
+@triton.jit
+def _encode(scaled: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    scaled = tl.minimum(tl.maximum(scaled, -K.value.largest_code), K.value.largest_code)
+    if K.value.keep == "int8":
+        # Adding 1.5 × 2²³ leaves the nearest integer in the low bits.
+        codes = (scaled + 12582912.0).to(tl.int32, bitcast=True)
+    else:
+        # Adding 2²⁰ times the leading power of two rounds to e4m3's three mantissa bits, and leaves the
+        # significand in the low bits. Below 2⁻⁶ (biased exponent 121) e4m3 is subnormal.
+        bits = scaled.to(tl.int32, bitcast=True)
+        exponent = tl.maximum((bits & EXPONENT) >> 23, 121)
+        rounder = ((exponent + 20) << 23).to(tl.float32, bitcast=True)
+        significand = (tl.abs(scaled) + rounder).to(tl.int32, bitcast=True) & 31
+        codes = (((exponent - 121) << 3) + significand) | ((bits >> 24) & 128)
+    return codes
+
+
+@triton.jit
+def _decode(codes: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    if K.value.keep == "int8":
+        values = codes.to(tl.float32)
+    else:
+        # e4m3's fields, moved into fp16's, read as 1/256 of the value, subnormals included.
+        wide = codes.to(tl.uint16)
+        half = (((wide & 128) << 8) | ((wide & 127) << 7)).to(tl.float16, bitcast=True)
+        values = half.to(tl.float32) * 256.0
+    return values

@@ -1,0 +1,72 @@
+"""Reading and writing one tile of an activation, and the vectors that go with it.
+
+A tile is [lines, steps] of the activation seen as (samples, lines, length). Its `place` is the tuple
+(sample, first line, live lines, first step, length), and `K` holds the launch's constants. Triton 3.3
+reaches those only through `.value`.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def aligned(size: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Let the compiler see that a runtime length is a whole number of vectors."""
+    if not K.value.interleaved:
+        size = size // K.value.vector * K.value.vector
+    return size
+
+
+@triton.jit
+def locate(place: tl.tuple, STEPS: tl.constexpr, VECTOR: tl.constexpr, K: tl.constexpr) -> tuple:
+    """The tile's 64-bit base, its 32-bit offsets from there, and which of them lie inside."""
+    sample, first, live, start, length = place
+    line = tl.arange(0, K.value.lines)[:, None]
+    step = tl.arange(0, STEPS)[None, :]
+    room = tl.minimum(length - start, STEPS).to(tl.int32)
+    # Capping the run makes 8-bit stores share the activation's thread layout. Sums then run in the same
+    # order, and the output has the same bits, whatever is kept for backward.
+    if K.value.interleaved:
+        base = (sample * length + start) * K.value.channels + first
+        offsets = tl.max_contiguous(step * K.value.channels + line, [VECTOR, 1])
+        live = live // VECTOR * VECTOR
+    else:
+        base = (sample * K.value.channels + first) * length + start
+        offsets = tl.max_contiguous(line * length.to(tl.int32) + step, [1, VECTOR])
+        room = room // VECTOR * VECTOR
+    return base, offsets, (line < live) & (step < room)
+
+
+@triton.jit
+def inside(place: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    _, _, mask = locate(place, K.value.steps, K.value.vector, K)
+    return mask
+
+
+@triton.jit
+def load_tile(ptr: tl.tensor, place: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    """In the tensor's own dtype, with zeros outside."""
+    base, offsets, mask = locate(place, K.value.steps, K.value.vector, K)
+    return tl.load(ptr + base + offsets, mask, other=0)
+
+
+@triton.jit
+def store_tile(ptr: tl.tensor, values: tl.tensor, place: tl.tuple, K: tl.constexpr) -> None:
+    base, offsets, mask = locate(place, K.value.steps, K.value.vector, K)
+    tl.store(ptr + base + offsets, values.to(ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_vector(ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+    """Parameters or statistics in fp32, or `ABSENT` throughout where there are none."""
+    if ptr is None:
+        values = tl.full(index.shape, ABSENT, tl.float32)
+    else:
+        values = tl.load(ptr + index, mask, other=0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def store_vector(ptr: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if ptr is not None:
+        tl.store(ptr + index, values.to(ptr.dtype.element_ty), mask)

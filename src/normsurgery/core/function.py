@@ -1,0 +1,93 @@
+"""The eager autograd Function: what is saved, and how a second derivative gets back to the input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normsurgery.backends.contract import Backend, Gradients, Norm, Saved, Wanted, memory_format
+from normsurgery.backends.on_torch.pieces import ALL
+from normsurgery.backends.on_torch.storage import Normalised
+from normsurgery.core import operators
+
+
+class NormFunction(torch.autograd.Function):
+    """Returns the output and, where the input is not kept, an anchor.
+
+    The anchor holds no memory. It has the input's shape and hands its gradient straight to the input, so
+    a backward pass that is itself differentiated can tie the kept value to the graph.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend) -> Any:
+        y, saved = backend.forward(x, weight, bias, norm)
+        ctx.norm, ctx.backend = norm, backend
+        anchor = None if saved.raw else saved.rstd.as_strided(x.shape, [0] * x.dim())
+        ctx.save_for_backward(*saved[:4], weight, bias, anchor)
+        ctx.set_materialize_grads(False)
+        return y, anchor
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None) -> Any:
+        if dy is None:
+            return d_anchor, None, None, None, None
+        values, scales, mean, rstd, weight, bias, anchor = ctx.saved_tensors
+        saved, wanted = Saved(values, scales, mean, rstd, anchor is None), Wanted(*ctx.needs_input_grad[:3])
+        if torch.is_grad_enabled() or not is_plain(dy):
+            with torch.enable_grad():
+                x = values if saved.raw else _Anchored.apply(_centred_input(saved, ctx.norm), anchor)
+            dx, dw, db = _differentiable_gradients(dy, x, weight, bias, ctx.norm, wanted)
+        else:
+            dx, dw, db = ctx.backend.backward(like(dy, values, ctx.norm), saved, weight, bias, ctx.norm, wanted)
+        if d_anchor is not None and dx is not None:
+            dx = dx + d_anchor
+        return dx, dw, db, None, None
+
+
+def like(dy: Tensor, values: Tensor, norm: Norm) -> Tensor:
+    """`dy` in the layout of the kept `values`."""
+    return dy.contiguous(memory_format=memory_format(values, norm.kind))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory can be read directly: not so for a batch of gradients under vmap."""
+    return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+class _Anchored(torch.autograd.Function):
+    """The first argument's value, in the second's place in the graph."""
+
+    @staticmethod
+    def forward(value: Tensor, anchor: Tensor) -> Tensor:
+        return value.view_as(value)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, gradient
+
+    generate_vmap_rule = True
+
+
+def _centred_input(saved: Saved, norm: Norm) -> Tensor:
+    """The input less its mean, which the norm ignores."""
+    normalised = Normalised(saved, norm)
+    return (normalised[ALL, ALL, ALL] / normalised.rstd).reshape(saved.values.shape)
+
+
+def _differentiable_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
+) -> Gradients:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases stop each gradient here: x may depend on a shared weight, or have hooks of its own.
+        inputs = [t if t is None else t.view_as(t) for t in (x, weight, bias)]
+        y = operators.composite(inputs[0], inputs[1], inputs[2], norm)  # type: ignore[arg-type]
+    chosen = [t for t, want in zip(inputs, wanted) if want and t is not None]
+    found = iter(torch.autograd.grad(y, chosen, dy, create_graph=create_graph))
+    return Gradients(*(next(found) if want else None for want in wanted))

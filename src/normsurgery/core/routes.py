@@ -1,0 +1,87 @@
+"""The route that a call on one device takes: a backend, a custom operator, or torch's own operators."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+
+from normsurgery import backends
+from normsurgery.backends.contract import Norm, memory_format
+from normsurgery.core import custom_ops, operators, recompute
+from normsurgery.core.arguments import Call, describe
+from normsurgery.core.function import NormFunction
+from normsurgery.core.fusible import FusibleNorm
+from normsurgery.options import ComputeOptions
+
+_READABLE = (Tensor, torch.nn.Parameter, FakeTensor, type(None))
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_exporting(x: object, weight: object = None) -> bool:
+    """Whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
+    # torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
+    return (
+        torch.compiler._is_exporting_flag
+        or torch.jit.is_tracing()
+        or isinstance(x, torch.fx.Proxy)
+        or isinstance(weight, torch.fx.Proxy)
+    )
+
+
+def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
+    if isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided):
+        return operators.stock(x, call)
+    norm = describe(x, call, options)
+    weight, bias = call.weight, call.bias
+    if x.numel() == 0 or x.dtype == torch.float64 or _needs_operators(x, weight, bias):
+        return operators.composite(x, weight, bias, norm)
+    trains = needs_gradients(x, weight, bias)
+    if not trains and norm.keep != "input":
+        norm = norm._replace(keep="input")
+    x, weight, bias = dense(x, weight, bias, norm)
+    if torch.compiler.is_compiling():
+        return _compiled(x, weight, bias, norm, options, trains)
+
+    backend = backends.choose("torch" if type(x) is FakeTensor else options.backend, x, norm.kind)
+    if not trains:
+        return backend.forward(x, weight, bias, norm)[0]
+    if options.recompute_output:
+        return recompute.rebuildable(lambda: NormFunction.apply(x, weight, bias, norm, backend)[0], backend.rebuild, norm)
+    return NormFunction.apply(x, weight, bias, norm, backend)[0]
+
+
+def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
+    )
+
+
+def dense(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The tensors in layouts that the backends read, copied only if they are in none."""
+    return (
+        x.contiguous(memory_format=memory_format(x, norm.kind)),
+        None if weight is None else weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+    )
+
+
+def _needs_operators(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Transforms, tracers and tensor subclasses all have to see each operator."""
+    if type(x) not in _READABLE or type(weight) not in _READABLE or type(bias) not in _READABLE:
+        return True
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    return not torch.compiler.is_compiling() and torch._C._get_dispatch_mode(_MAKE_FX) is not None
+
+
+def _compiled(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, options: ComputeOptions, trains: bool
+) -> Tensor:
+    if options.recompute_output and trains:
+        recompute.step_aside("under torch.compile, which makes its own choice of what to keep")
+    # Fused with the residual sum beside it, a row norm moves fewer bytes than any opaque kernel can.
+    if norm.kind != "groupnorm" and options.backend == "auto" and norm.keep in ("input", "half"):
+        return FusibleNorm.apply(x, weight, bias, *norm)
+    return custom_ops.run(x, weight, bias, norm, options.backend)

@@ -1,0 +1,26 @@
+"""The one entry that functions and modules share: exported, distributed, or on one device."""
+
+from __future__ import annotations
+
+import sys
+
+from torch import Tensor
+
+from normsurgery.core import operators, routes
+from normsurgery.core.arguments import Call
+from normsurgery.options import ComputeOptions
+
+
+def dispatch(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
+    if routes.is_exporting(x, call.weight):
+        return operators.stock(x, call)
+    if type(x) is not Tensor and _is_dtensor(x):
+        from normsurgery.distributed.dtensor import run_on_dtensor
+
+        return run_on_dtensor(x, call, options)
+    return routes.run(x, call, options)
+
+
+def _is_dtensor(x: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
+    return module is not None and isinstance(x, module.DTensor)

@@ -1,0 +1,137 @@
+"""Norms of DTensors: each rank works on its shard, and the placements are kept."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from normsurgery.backends.contract import memory_format
+from normsurgery.core import recompute, routes
+from normsurgery.core.arguments import Call, describe
+from normsurgery.distributed.exchange import sum_over_ranks
+from normsurgery.distributed.sharded import run_sharded
+from normsurgery.options import ComputeOptions
+
+# For each default process group, the groups that span several dimensions of a mesh, by their ranks.
+_joined: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def run_on_dtensor(x: DTensor, call: Call, options: ComputeOptions) -> DTensor:
+    # From the global shape, so that every rank raises or none does.
+    norm = describe(x, call, options)
+    if options.recompute_output:
+        recompute.step_aside("to DTensors")
+        options = dataclasses.replace(options, recompute_output=False)
+    grouped = call.kind == "groupnorm"
+    x = _settled(x, x.dim() if grouped else x.dim() - norm.size)
+    mesh = x.device_mesh
+    # The tensor dimension that each mesh dimension shards.
+    shards = {d: p.dim for d, p in enumerate(x.placements) if not p.is_replicate() and mesh.size(d) > 1}  # type: ignore[attr-defined]
+    by_channel = [d for d, dim in shards.items() if grouped and dim == 1]
+    by_position = [d for d, dim in shards.items() if grouped and dim > 1]
+
+    channels = _local_channels(x, by_channel, norm.size) if by_channel else slice(None)
+    weight, bias = _local_parameters(x, call, list(shards), by_channel, channels)
+    local = x.to_local()
+    call = call._replace(weight=weight, bias=bias)
+    if by_channel:
+        call = call._replace(over=max(1, local.shape[1] * norm.size // x.shape[1]))
+    if by_position and local.shape[0] * local.shape[1]:
+        y = run_sharded(local, call, options, _process_group(mesh, by_position), reduce_param_grads=False)
+    else:
+        y = routes.run(local, call, options)
+    strides = torch.empty(x.shape, device="meta", memory_format=memory_format(x, call.kind)).stride()
+    return DTensor.from_local(y, mesh, x.placements, run_check=False, shape=x.shape, stride=strides)
+
+
+def _settled(x: DTensor, shardable: int) -> DTensor:
+    """Like torch, finish pending sums, and gather any shards beyond the first `shardable` dimensions."""
+    placements = tuple(p if getattr(p, "dim", shardable) < shardable else Replicate() for p in x.placements)
+    if placements == tuple(x.placements):
+        return x
+    return x.redistribute(placements=placements)
+
+
+def _local_channels(x: DTensor, mesh_dims: list[int], groups: int) -> slice:
+    """This rank's channels. Raises on every rank unless all hold whole groups."""
+    group, coordinate = x.shape[1] // groups, x.device_mesh.get_coordinate()
+    assert coordinate is not None
+    start, size, sizes = 0, x.shape[1], {x.shape[1]}
+    for d in mesh_dims:
+        parts = x.device_mesh.size(d)
+        sizes = {part for whole in sizes for part in _chunk_sizes(whole, parts)}
+        if type(x.placements[d]) is not Shard or any(part % group for part in sizes):
+            raise ValueError(
+                f"sharding {x.shape[1]} channels into runs of {sorted(sizes)} splits a group of {group}. "
+                "Give each rank whole groups, or shard the batch or a spatial dimension."
+            )
+        mine = _chunk_sizes(size, parts)
+        start, size = start + sum(mine[: coordinate[d]]), mine[coordinate[d]]
+    return slice(start, start + size)
+
+
+def _chunk_sizes(whole: int, parts: int) -> list[int]:
+    step = -(-whole // parts)
+    return [max(0, min(step, whole - index * step)) for index in range(parts)]
+
+
+def _local_parameters(
+    x: DTensor, call: Call, sharded: list[int], by_channel: list[int], channels: slice
+) -> list[Tensor | None]:
+    """This rank's weight and bias, whose gradients come back summed over the mesh dimensions that shard x."""
+    mesh = x.device_mesh
+    present: list[Any] = [p for p in (call.weight, call.bias) if p is not None]
+    like_x = tuple(Shard(0) if d in by_channel else Replicate() for d in range(mesh.ndim))
+    if all(isinstance(p, DTensor) and p.device_mesh == mesh and p.placements == like_x for p in present):
+        present, channels = [p.to_local() for p in present], slice(None)
+        sharded = [d for d in sharded if d not in by_channel]
+    else:
+        present = [_whole(p) for p in present]
+    if sharded and present:
+        present = list(_SumGradients.apply(_process_group(mesh, sharded), *present))
+    return [None if p is None else present.pop(0)[channels] for p in (call.weight, call.bias)]
+
+
+def _whole(parameter: Tensor) -> Tensor:
+    return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+
+
+class _SumGradients(torch.autograd.Function):
+    """Parameters in at least fp32, whose gradients are summed over a group in one collective."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Any, *parameters: Tensor) -> Any:
+        ctx.group = group
+        widened = tuple(p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in parameters)
+        ctx.mark_non_differentiable(*(w for w, p in zip(widened, parameters) if not p.requires_grad))
+        return widened
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a norm of a sharded DTensor has no second derivative: drop create_graph=True.")
+        return None, *(total.clone() for total in sum_over_ranks(list(gradients), ctx.group))
+
+
+def _process_group(mesh: DeviceMesh, dims: list[int]) -> Any:
+    """The ranks that differ from this one only along `dims`."""
+    if len(dims) == 1:
+        return mesh.get_group(dims[0])
+    coordinate = mesh.get_coordinate()
+    assert coordinate is not None
+    members = mesh.mesh[tuple(slice(None) if d in dims else at for d, at in enumerate(coordinate))]
+    ranks = tuple(sorted(members.flatten().tolist()))
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    known = _joined.setdefault(dist.group.WORLD, {})
+    if ranks not in known:
+        known[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+    return known[ranks]

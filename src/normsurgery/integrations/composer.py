@@ -1,0 +1,86 @@
+"""The Composer Algorithm."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any
+
+from normsurgery.modules import LowPrecision
+from normsurgery.notices import NormSurgeryWarning
+from normsurgery.options import Options
+from normsurgery.surgery import apply_low_precision_norm, summary
+from normsurgery.surgery.recognise import is_composers
+from normsurgery.surgery.selection import Selector, find_norms, resolve
+
+try:
+    import composer.algorithms
+    from composer.core import Algorithm, Event, State
+    from composer.loggers import Logger
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"LowPrecisionNorm needs Composer ({error}). Install it with `pip install composer`, or install normsurgery "
+        "with its `composer` extra. Without Composer, call apply_low_precision_norm(model)."
+    ) from error
+
+log = logging.getLogger(__name__)
+
+# Composer's own low-precision algorithms, listed or restored from a checkpoint, have run by these.
+_CHECKPOINTS = (Event.AFTER_LOAD, Event.FIT_START, Event.EVAL_STANDALONE_START, Event.PREDICT_START)
+
+
+class LowPrecisionNorm(Algorithm):
+    """Swaps the model's norms for low-precision ones, whatever the Trainer's precision.
+
+    Takes the options of `apply_low_precision_norm`. `apply_at` is "init", "before_load" or "after_load".
+    """
+
+    def __init__(self, *, apply_at: str | Event = "init", **options: Any) -> None:
+        self.options = Options.parse({**options, "apply_at": apply_at})
+        self.apply_at = Event(self.options.apply_at)
+        self._applied = False
+
+    def __repr__(self) -> str:
+        """Checkpoints hold this, and Composer evaluates it to rebuild the algorithm."""
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.options.changed().items())
+        return f"{type(self).__name__}({arguments})"
+
+    @staticmethod
+    def required_on_load() -> bool:
+        """The weights load without it, but a run resumes bit for bit only with it."""
+        return True
+
+    def match(self, event: Event, state: State) -> bool:
+        if event == self.apply_at:
+            return True
+        return event in _CHECKPOINTS and (not self._applied or self._overwritten(state) > 0)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if overwritten := self._overwritten(state):
+            warnings.warn(
+                f"Composer's own low-precision algorithms replaced {overwritten} norms, which LowPrecisionNorm is "
+                "taking over. To keep them out, drop them from `algorithms` and pass "
+                "load_exclude_algorithms=['LowPrecisionGroupNorm', 'LowPrecisionLayerNorm'].",
+                NormSurgeryWarning,
+                stacklevel=2,
+            )
+        apply_low_precision_norm(state.model, **self.options.changed())
+        self._applied = True
+        report = summary(resolve(state.model, self.options.attribute))
+        log.info("%r: %s", self, report.headline())
+        log.debug("%s", report)
+        prefix = "/".join(filter(None, ("LowPrecisionNorm", self.options.attribute)))
+        logger.log_hyperparameters({f"{prefix}/{s}": report.counts[s] for s in ("taken", "fused", "skipped")})
+
+    def _overwritten(self, state: State) -> int:
+        """How many of the selected norms are Composer's."""
+        target = resolve(state.model, self.options.attribute)
+        selector = Selector(target, self.options)
+        return sum(
+            any(map(is_composers, type(norm.module).__mro__)) and not isinstance(norm.module, LowPrecision) and not selector.objection(norm)
+            for norm in find_norms(target)
+        )
+
+
+# Composer looks here for the algorithms that a checkpoint names.
+composer.algorithms.LowPrecisionNorm = LowPrecisionNorm

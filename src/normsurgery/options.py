@@ -1,0 +1,153 @@
+"""The options, defined once for the function, the Composer Algorithm and YAML."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import enum
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import torch
+
+SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+CHOICES = {
+    "backend": ("auto", "triton", "torch"),
+    "save_format": ("half", "int8", "fp8"),
+    "scale_rounding": ("up", "down", "none"),
+    "scale_dtype": tuple(SCALE_DTYPES),
+    "apply_at": ("init", "before_load", "after_load"),
+}
+SWITCHES = ("enabled", "groupnorm", "layernorm", "rmsnorm", "fuse_activation", "recompute_output")
+PATTERNS = ("include", "exclude")
+
+
+class OptionError(ValueError):
+    """An option has an unknown name, or a value that it cannot take."""
+
+
+@dataclass(frozen=True)
+class ComputeOptions:
+    """How one norm runs. Each swapped module holds one, so pickled models name this class."""
+
+    backend: str = "auto"
+    save_format: str = "half"
+    scale_rounding: str = "up"
+    scale_dtype: str = "bfloat16"
+    recompute_output: bool = False
+    fuse_activation: bool = True
+
+    def __post_init__(self) -> None:
+        for name in self.__dataclass_fields__:
+            object.__setattr__(self, name, _checked(name, getattr(self, name)))
+
+
+@dataclass(frozen=True)
+class Options(ComputeOptions):
+    """Which norms to take, and how they run."""
+
+    enabled: bool = True
+    groupnorm: bool = True
+    layernorm: bool = True
+    rmsnorm: bool = True
+    attribute: str | None = None
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] | None = None
+    apply_at: str = "init"  # read by the Composer Algorithm alone, but any recipe may hold it
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        _check_names(given, NAMES)
+        return cls(**given)
+
+    def compute(self) -> ComputeOptions:
+        return ComputeOptions(**{f.name: getattr(self, f.name) for f in dataclasses.fields(ComputeOptions)})
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as plain Python values."""
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if value != getattr(Options, name)
+        }
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+class ComputeKeywords(TypedDict, total=False):
+    """The options that the functions take."""
+
+    backend: str
+    save_format: str
+    scale_rounding: str
+    scale_dtype: str | torch.dtype
+    recompute_output: bool
+
+
+KEYWORDS = tuple(ComputeKeywords.__annotations__)
+_parsed: dict[tuple, ComputeOptions] = {}
+
+
+def compute_options(keywords: Mapping[str, Any]) -> ComputeOptions:
+    """Validated once for each distinct call, since the functions are on the hot path."""
+    return _compute_options(*[part for item in keywords.items() for part in item])
+
+
+def _compute_options(*flat: Any) -> ComputeOptions:
+    try:
+        return _parsed[flat]
+    except (KeyError, TypeError):
+        given = dict(zip(flat[::2], flat[1::2]))
+    _check_names(given, KEYWORDS)
+    return _parsed.setdefault(flat, ComputeOptions(**given))
+
+
+# Dynamo calls it once while tracing, as torch.compiler.assume_constant_result would have it.
+_compute_options._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _check_names(given: Iterable[str], known: tuple[str, ...]) -> None:
+    for name in given:
+        if name not in known:
+            raise OptionError(f"unknown option {name!r}. {suggest(name, known)}")
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else all of them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in SWITCHES:
+        if not isinstance(value, bool):
+            raise OptionError(f"{name} must be true or false, not {reprlib.repr(value)}.")
+    elif name in CHOICES:
+        if isinstance(value, torch.dtype | enum.Enum | str):
+            # Also takes torch.float16, and Composer's Event.INIT.
+            value = str(value).lower().removeprefix("torch.").removeprefix("event.")
+        if value not in CHOICES[name]:
+            raise OptionError(f"{name} cannot be {reprlib.repr(value)}. {suggest(value, CHOICES[name])}")
+    elif name in PATTERNS:
+        return _patterns(name, value)
+    elif not (value is None or isinstance(value, str)):
+        raise OptionError(f"{name} must be a dotted path such as 'unet', not {reprlib.repr(value)}.")
+    return value
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return (value,)
+    # Hydra's ListConfig is a Sequence but not a list.
+    if not isinstance(value, Sequence | set | frozenset) or not all(isinstance(p, str) for p in value):
+        raise OptionError(
+            f"{name} must be a glob or a list of globs such as ['*.norm1'], not {reprlib.repr(value)}."
+        )
+    return tuple(value if isinstance(value, Sequence) else sorted(value))

@@ -1,0 +1,95 @@
+"""Changing a module's class and changing it back, which leaves every other thing about it alone.
+
+A *layer* is a function from a class to a subclass of it. Pickles name the original class and the layer,
+so a layer's name and module are a stored format.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from normsurgery.modules import SWAPS
+
+Layer = Callable[[type], type]
+_STOCK = {ours: stock for stock, ours in SWAPS.items()}
+
+
+def subclass(base: type, layer: Layer, *mixins: type, **members: Any) -> type:
+    """A subclass that passes for `base` by name, since libraries save and look up classes that way."""
+
+    def reduce(self: Any, protocol: int) -> Any:
+        reduced: Any = object.__reduce_ex__(self, protocol)
+        return (revive, _recipe(derived), *reduced[2:]) if type(self) is derived else reduced
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    members = {**names, "_derived_by": (layer, base), "__reduce_ex__": reduce, **members}
+    derived = type(base)(base.__name__, (*mixins, base), members)  # type: ignore[misc]
+    return derived
+
+
+def revive(base: type, *layers: Layer) -> Any:
+    """An empty instance for pickle to fill."""
+    for layer in layers:
+        base = layer(base)
+    return object.__new__(base)
+
+
+def _recipe(cls: type) -> tuple:
+    if "_derived_by" not in vars(cls):
+        return (cls,)
+    layer, base = vars(cls)["_derived_by"]
+    return (*_recipe(base), layer)
+
+
+def layers_of(module: nn.Module) -> tuple[Layer, ...]:
+    return _recipe(_unwrapped(type(module)))[1:]
+
+
+def original_class(module: nn.Module) -> type:
+    """Its class before surgery, and before FSDP2 or a parametrization subclassed it."""
+    cls = _recipe(_unwrapped(type(module)))[0]
+    return _STOCK.get(cls, cls)
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    """Make it a `cls`, under whatever FSDP2 or a parametrization put on top."""
+    if _unwrapped(type(module)) is not cls:
+        module.__class__ = _rewrapped(type(module), cls)
+
+
+def _is_wrapper(cls: type) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is not None and len(cls.__bases__) == 2 and issubclass(cls.__bases__[0], fsdp.FSDPModule):
+        return True
+    return cls.__module__ == "torch.nn.utils.parametrize" and cls.__name__.startswith("Parametrized")
+
+
+def _unwrapped(cls: type) -> type:
+    return _unwrapped(cls.__bases__[-1]) if _is_wrapper(cls) else cls
+
+
+def _rewrapped(cls: type, core: type) -> type:
+    if not _is_wrapper(cls):
+        return core
+    bases = (*cls.__bases__[:-1], _rewrapped(cls.__bases__[-1], core))
+    return type(cls)(cls.__name__, bases, dict(vars(cls)))  # type: ignore[misc]
+
+
+def scripting_as(original: Callable, replacement: Callable) -> Callable:
+    """`replacement`, except that TorchScript compiles `original` in its place.
+
+    TorchScript follows `__wrapped__` to the source, but looks names up in the outer function's globals.
+    """
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(self, *args, **kwargs)
+
+    # A code object of its own, because torch.compile keeps its cache on it.
+    outer = types.FunctionType(forward.__code__.replace(), original.__globals__, closure=forward.__closure__)
+    return functools.update_wrapper(outer, original)

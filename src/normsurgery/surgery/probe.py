@@ -1,0 +1,96 @@
+"""Checking a description against a module's own `forward`, on a copy with random parameters."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from normsurgery.core import operators
+from normsurgery.core.arguments import Call, describe
+from normsurgery.options import ComputeOptions, suggest
+from normsurgery.surgery.adapters import KINDS, Describe, NormSpec, row_shape, run_spec
+from normsurgery.surgery.classes import original_class
+
+TOLERANCE = 2e-5  # of the largest value: some hundred fp32 roundings
+
+
+def mismatch(module: nn.Module, description: Describe) -> str | None:
+    """How the module differs from its description, if it does. Neither it nor any random state changes."""
+    generator = torch.Generator().manual_seed(0)
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        try:
+            return _compare(_stand_in(module, generator), description, generator)
+        except Exception as error:  # foreign code can raise anything
+            return f"the probe raised {type(error).__name__}: {error}"
+
+
+def _compare(module: nn.Module, description: Describe, generator: torch.Generator) -> str | None:
+    spec = description(module)
+    if spec.kind not in KINDS:
+        return f"NormSpec.kind cannot be {spec.kind!r}. {suggest(spec.kind, KINDS)}"
+    if spec.kind == "groupnorm" and (spec.unit_offset or spec.channels_first):
+        return "unit_offset and channels_first do not apply to a groupnorm"
+    # Small input shows where eps is added; large input shows clamps.
+    for training, spread in ((True, 1.0), (False, math.sqrt(spec.eps or 1e-7)), (True, 1000.0)):
+        for part in module.modules():
+            part.training = training
+        x = (_random(_input_shape(module, spec), generator) + 0.5).mul(spread).requires_grad_()
+        inputs = [x, *(t for t in (spec.weight, spec.bias) if t is not None and t.requires_grad)]
+        torch.default_generator.manual_seed(0)  # the same dropout on both sides
+        own = module.forward(x)
+        torch.default_generator.manual_seed(0)
+        ours = run_spec(description(module), x, ComputeOptions(), _with_operators)
+        if not _agree(own, ours):
+            return "its output differs from the adapter's on a probe"
+        dy = _random(own.shape, generator)
+        if not all(map(_agree, torch.autograd.grad(own, inputs, dy), torch.autograd.grad(ours, inputs, dy))):
+            return "its gradients differ from the adapter's on a probe"
+    return None
+
+
+def _with_operators(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
+    return operators.composite(x, call.weight, call.bias, describe(x, call, options))
+
+
+def _agree(own: object, ours: Tensor) -> bool:
+    if not isinstance(own, Tensor) or (own.shape, own.dtype) != (ours.shape, ours.dtype):
+        return False
+    return bool((own - ours).abs().max() <= TOLERANCE * ours.abs().max())
+
+
+def _input_shape(module: nn.Module, spec: NormSpec) -> tuple[int, ...]:
+    if spec.kind == "groupnorm":
+        channels = getattr(module, "num_channels", 4 * spec.num_groups) if spec.weight is None else len(spec.weight)
+        return (2, channels, 3, 5)
+    row = row_shape(spec) or (8,)
+    return (2, *row, 3, 5) if spec.channels_first else (2, 3, 2, *row) if isinstance(module, nn.LayerNorm) else (2, 3, *row)
+
+
+def _random(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def _stand_in(module: nn.Module, generator: torch.Generator) -> nn.Module:
+    """A CPU copy in the original class, without hooks. Ones and zeros would hide faults, so values are random."""
+
+    def fresh(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or not tensor.is_floating_point():
+            return tensor if tensor is None else tensor.detach().cpu().clone()
+        return _random(tensor.shape, generator)
+
+    copy: nn.Module = object.__new__(original_class(module))
+    vars(copy).update({**vars(module), **vars(nn.Module())})
+    for name, parameter in module._parameters.items():
+        value = fresh(parameter)
+        copy._parameters[name] = None if value is None else nn.Parameter(value, value.is_floating_point())
+    copy._buffers.update({name: fresh(buffer) for name, buffer in module._buffers.items()})
+    copy._modules.update({name: m if m is None else _stand_in(m, generator) for name, m in module._modules.items()})
+    return copy

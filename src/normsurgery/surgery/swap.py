@@ -1,0 +1,89 @@
+"""Applying surgery and undoing it."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from typing import Any, TypeVar
+
+from torch import nn
+
+from normsurgery.modules import LowPrecision
+from normsurgery.notices import NormSurgeryWarning
+from normsurgery.options import Options
+from normsurgery.surgery import fusion
+from normsurgery.surgery.classes import original_class, set_class
+from normsurgery.surgery.recognise import Verdict, recognise
+from normsurgery.surgery.scopes import scoped
+from normsurgery.surgery.selection import Selector, find_norms, is_wrapper, require_module, resolve
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Why the last surgery left a norm alone. Kept here, so that such a norm carries no trace of it.
+skip_reasons: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+def apply_low_precision_norm(model: Model, **options: Any) -> Model:
+    """Swap the model's norms for low-precision ones, in place, and return it.
+
+    Only classes change, so parameters, hooks and optimizers stay valid. Applying again replaces the
+    options. See `normsurgery.options.Options` for them; a bad one is refused before anything changes.
+    """
+    parsed = Options.parse(options)
+    require_module(model)
+    target = resolve(model, parsed.attribute)
+    selector, found = Selector(target, parsed), find_norms(target)
+    decisions = {}
+    for norm in found:
+        objection = selector.objection(norm)
+        decisions[norm.module] = Verdict(norm.kind, obstacle=objection) if objection else recognise(norm.module, norm.kind)
+    if parsed.enabled:
+        for message in [*selector.idle_patterns(found), *_nothing_taken(target, list(decisions.values()))]:
+            warnings.warn(message, NormSurgeryWarning, stacklevel=2)
+
+    restore_torch_norms(target)
+    compute = parsed.compute()
+    for module, decision in decisions.items():
+        if decision.replacement is None:
+            skip_reasons[module] = decision.obstacle
+            continue
+        set_class(module, decision.replacement)
+        vars(module)["low_precision"] = compute
+        if decision.description is not None:
+            vars(module)["low_precision_description"] = decision.description
+    _equip_parents(target)
+    return model
+
+
+def restore_torch_norms(model: Model) -> Model:
+    """Give every module its original class back, in place, and return the model."""
+    require_module(model)
+    for module in model.modules():
+        set_class(module, original_class(module))
+        skip_reasons.pop(module, None)
+        if type(vars(module).get("low_precision")) is type(LowPrecision.low_precision):
+            del module.low_precision
+            vars(module).pop("low_precision_description", None)
+    return model
+
+
+def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
+    if any(decision.replacement for decision in decisions):
+        return []
+    reasons = "; ".join(dict.fromkeys(decision.obstacle for decision in decisions))
+    return [f"No norm in {type(target).__name__} was swapped: {reasons or 'it has no GroupNorm, LayerNorm or RMSNorm'}."]
+
+
+def _equip_parents(module: nn.Module) -> bool:
+    """Add fusion and recompute scopes. Returns whether `module` is or holds a norm that recomputes."""
+    recomputes = sum(_equip_parents(child) for child in module.children()) > 0
+    if isinstance(module, LowPrecision):
+        return module.low_precision.recompute_output
+    cls = original_class(module)
+    if any(isinstance(child, LowPrecision) for child in module.children()):
+        if any(not fusion.obstacle(*pair) for pair in fusion.pairs(module)):
+            cls = fusion.fusing(cls)
+    if recomputes and type(module).forward is not nn.Module.forward and not is_wrapper(module):
+        cls = scoped(cls)
+    set_class(module, cls)
+    return recomputes
