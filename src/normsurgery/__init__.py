@@ -1,17 +1,19 @@
 """Low-precision Triton GroupNorm, LayerNorm and RMSNorm for any PyTorch model."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from normsurgery import functional
+from normsurgery.auditing import audit
 from normsurgery.core.recompute import recomputing
 from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import OptionError
-from normsurgery.recipe import RecipeError, load_recipe
 from normsurgery.surgery import NormSpec, apply_low_precision_norm, register_norm, restore_torch_norms, summary
 
 if TYPE_CHECKING:
     from normsurgery.integrations.composer import LowPrecisionNorm as LowPrecisionNorm
+    from normsurgery.recipe import RecipeError, load_recipe
 
 __version__ = "0.1.0"
 
@@ -25,6 +27,7 @@ __all__ = [
     "OptionError",
     "RecipeError",
     "apply_low_precision_norm",
+    "audit",
     "functional",
     "load_recipe",
     "recomputing",
@@ -33,10 +36,11 @@ __all__ = [
     "summary",
 ]
 
+# Imported on first use, so that the source tree runs with torch alone.
+_LAZY = {"LowPrecisionNorm": "integrations.composer", "load_recipe": "recipe", "RecipeError": "recipe"}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "LowPrecisionNorm":
-        from normsurgery.integrations.composer import LowPrecisionNorm
-
-        return LowPrecisionNorm
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"normsurgery.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'normsurgery' has no attribute {name!r}")

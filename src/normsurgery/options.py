@@ -94,14 +94,15 @@ _parsed: dict[tuple, ComputeOptions] = {}
 
 def compute_options(keywords: Mapping[str, Any]) -> ComputeOptions:
     """Validated once for each distinct call, since the functions are on the hot path."""
-    return _compute_options(*[part for item in keywords.items() for part in item])
+    return _compute_options(*keywords, *keywords.values())
 
 
 def _compute_options(*flat: Any) -> ComputeOptions:
+    """`flat` is the names, then the values."""
     try:
         return _parsed[flat]
     except (KeyError, TypeError):
-        given = dict(zip(flat[::2], flat[1::2]))
+        given = dict(zip(flat, flat[len(flat) // 2 :]))
     _check_names(given, KEYWORDS)
     return _parsed.setdefault(flat, ComputeOptions(**given))
 

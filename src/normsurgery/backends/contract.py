@@ -120,9 +120,13 @@ class GroupStages(Backend, Protocol):
 def geometry(x: Tensor, norm: Norm) -> Geometry:
     shape = x.shape
     if norm.kind == "groupnorm":
-        length = math.prod(shape[2:])
-        return Geometry(shape[0], shape[1], length, length == 1 or not x.is_contiguous())
+        return group_geometry(shape, x.is_contiguous())
     return Geometry(1, math.prod(shape[: -norm.size]), math.prod(shape[-norm.size :]), False)
+
+
+def group_geometry(shape: torch.Size, contiguous: bool) -> Geometry:
+    length = math.prod(shape[2:])
+    return Geometry(shape[0], shape[1], length, length == 1 or not contiguous)
 
 
 def memory_format(x: Tensor, kind: str) -> torch.memory_format:
@@ -145,12 +149,13 @@ def smallest_scale(dtype: torch.dtype) -> float:
 
 
 def new_floats(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=like.device)
+    return like.new_empty(*shape, dtype=torch.float32)
 
 
 def new_statistics(x: Tensor, norm: Norm) -> tuple[Tensor | None, Tensor]:
     count = x.shape[0] * norm.size if norm.kind == "groupnorm" else math.prod(x.shape[: -norm.size])
-    return None if norm.kind == "rmsnorm" else new_floats(x, count), new_floats(x, count)
+    rstd = new_floats(x, count)
+    return None if norm.kind == "rmsnorm" else torch.empty_like(rstd), rstd
 
 
 def new_saved(source: Saved, norm: Norm) -> Saved:

@@ -13,7 +13,8 @@ from normsurgery.backends.contract import Norm
 from normsurgery.options import SCALE_DTYPES, ComputeOptions, suggest
 
 ACTIVATIONS = ("silu", "relu", "gelu")
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (int, torch.SymInt)
 # On shorter lines a scale for every line would eat up what 8 bits save.
 SHORTEST_8_BIT_LINE = 8
 
@@ -31,44 +32,32 @@ class Call(NamedTuple):
 
     @property
     def row(self) -> tuple[int, ...]:
-        return tuple(self.over) if isinstance(self.over, tuple | list) else (self.over,)  # type: ignore[return-value]
+        return (self.over,) if isinstance(self.over, _INTEGERS) else tuple(self.over)  # type: ignore[arg-type]
 
 
 def describe(x: Tensor, call: Call, options: ComputeOptions) -> Norm:
     """Raises, naming the cause, unless the call is one that the backends can run."""
-    if not isinstance(x, Tensor) or x.dtype not in DTYPES:
-        got = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"{call.kind} needs a bfloat16, float16, float32 or float64 tensor as input, not {got}.")
-    if call.kind == "groupnorm":
-        size, parameter_shape = _check_groups(x, call), x.shape[1:2]
-    else:
-        size = _check_row(x, call)
-        parameter_shape = x.shape[-size:]
-    _check_parameter("weight", call.weight, parameter_shape, x)
-    _check_parameter("bias", call.bias, parameter_shape, x)
-    eps = call.eps
-    if eps is None and call.kind == "rmsnorm":
+    kind, _, weight, bias, eps, activation, unit_offset = call
+    dtype = x.dtype if isinstance(x, Tensor) else type(x).__name__
+    if dtype not in DTYPES:
+        raise TypeError(f"{kind} needs a bfloat16, float16, float32 or float64 tensor as input, not {dtype}.")
+    shape, device = x.shape, x.device
+    parameter_shape = _check_groups(shape, call) if kind == "groupnorm" else _check_row(shape, call)
+    _check_parameter("weight", weight, parameter_shape, device)
+    _check_parameter("bias", bias, parameter_shape, device)
+    if eps is None and kind == "rmsnorm":
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     if eps is None or not eps >= 0:
         raise ValueError(f"eps must be a number that is not negative, not {eps!r}.")
 
-    out_dtype = output_dtype(x)
-    keep = "half" if x.dtype == torch.float32 and out_dtype != x.dtype else "input"
+    out_dtype = dtype if dtype is torch.float64 else autocast_dtype(x) or dtype
+    keep = "half" if dtype is torch.float32 and out_dtype is not dtype else "input"
     if options.save_format != "half":
-        line = math.prod(x.shape[2:] if call.kind == "groupnorm" else parameter_shape)
+        line = math.prod(shape[2:] if kind == "groupnorm" else parameter_shape)
         keep = options.save_format if line >= SHORTEST_8_BIT_LINE else keep
-    return Norm(
-        call.kind,
-        size,
-        float(eps),
-        call.activation,
-        call.unit_offset and call.weight is not None,
-        x.dtype,
-        out_dtype,
-        keep,
-        options.scale_rounding,
-        SCALE_DTYPES[options.scale_dtype],
-    )
+    size = call.over if kind == "groupnorm" else len(parameter_shape)
+    storage = keep, options.scale_rounding, SCALE_DTYPES[options.scale_dtype]
+    return Norm(kind, size, float(eps), activation, unit_offset and weight is not None, dtype, out_dtype, *storage)  # type: ignore[arg-type]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -78,37 +67,34 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def output_dtype(x: Tensor) -> torch.dtype:
-    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x) or x.dtype
-
-
-def _check_groups(x: Tensor, call: Call) -> int:
+def _check_groups(shape: torch.Size, call: Call) -> tuple[int, ...]:
+    """Returns the shape of the parameters, as does `_check_row`."""
     groups = call.over
-    if not isinstance(groups, int | torch.SymInt) or groups < 1:
+    if not isinstance(groups, _INTEGERS) or groups < 1:
         raise ValueError(f"num_groups must be a positive integer, not {groups!r}.")
-    if x.dim() < 2:
-        raise ValueError(f"groupnorm needs input of shape (N, C, ...), not {tuple(x.shape)}.")
-    if x.shape[1] % groups:
-        raise ValueError(f"the input's {x.shape[1]} channels are not divisible by num_groups={groups}.")
+    if len(shape) < 2:
+        raise ValueError(f"groupnorm needs input of shape (N, C, ...), not {tuple(shape)}.")
+    if shape[1] % groups:
+        raise ValueError(f"the input's {shape[1]} channels are not divisible by num_groups={groups}.")
     if call.activation is not None and call.activation not in ACTIVATIONS:
         raise ValueError(f"activation cannot be {call.activation!r}. {suggest(call.activation, ACTIVATIONS)}")
-    return groups
+    return (shape[1],)
 
 
-def _check_row(x: Tensor, call: Call) -> int:
+def _check_row(shape: torch.Size, call: Call) -> tuple[int, ...]:
     row = call.row
-    if not row or x.shape[-len(row) :] != row:
-        raise ValueError(f"normalized_shape {row} is not the end of the input's shape {tuple(x.shape)}.")
-    return len(row)
+    if not row or shape[-len(row) :] != row:
+        raise ValueError(f"normalized_shape {row} is not the end of the input's shape {tuple(shape)}.")
+    return row
 
 
-def _check_parameter(name: str, parameter: Tensor | None, shape: Sequence[int], x: Tensor) -> None:
+def _check_parameter(name: str, parameter: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
     if parameter is None:
         return
     if not isinstance(parameter, Tensor) or parameter.dtype not in DTYPES:
         got = parameter.dtype if isinstance(parameter, Tensor) else type(parameter).__name__
         raise TypeError(f"{name} must be a floating-point tensor, not {got}.")
     if parameter.shape != shape:
-        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(parameter.shape)}.")
-    if parameter.device != x.device:
-        raise ValueError(f"{name} is on {parameter.device}, but the input is on {x.device}.")
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(parameter.shape)}.")
+    if parameter.device != device:
+        raise ValueError(f"{name} is on {parameter.device}, but the input is on {device}.")

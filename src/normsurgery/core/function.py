@@ -24,13 +24,16 @@ class NormFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend) -> Any:
         y, saved = backend.forward(x, weight, bias, norm)
         ctx.norm, ctx.backend = norm, backend
-        anchor = None if saved.raw else saved.rstd.as_strided(x.shape, [0] * x.dim())
+        if saved.raw:
+            ctx.save_for_backward(*saved[:4], weight, bias, None)
+            return y
+        anchor = saved.rstd.as_strided(x.shape, [0] * x.dim())
         ctx.save_for_backward(*saved[:4], weight, bias, anchor)
         ctx.set_materialize_grads(False)
         return y, anchor
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None) -> Any:
+    def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
         if dy is None:
             return d_anchor, None, None, None, None
         values, scales, mean, rstd, weight, bias, anchor = ctx.saved_tensors
@@ -46,9 +49,14 @@ class NormFunction(torch.autograd.Function):
         return dx, dw, db, None, None
 
 
+def differentiable(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend) -> Tensor:
+    result = NormFunction.apply(x, weight, bias, norm, backend)
+    return result if norm.keep == "input" else result[0]
+
+
 def like(dy: Tensor, values: Tensor, norm: Norm) -> Tensor:
     """`dy` in the layout of the kept `values`."""
-    return dy.contiguous(memory_format=memory_format(values, norm.kind))
+    return dy.contiguous() if values.is_contiguous() else dy.contiguous(memory_format=memory_format(values, norm.kind))
 
 
 def is_plain(tensor: Tensor) -> bool:

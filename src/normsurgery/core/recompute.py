@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from normsurgery.backends.contract import Norm, Saved
 from normsurgery.notices import warn_once
@@ -66,7 +66,7 @@ def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, norm: Norm) -> Tens
     y = run()
     if scope is not None and scope.packed > packed:
         if y.numel():
-            scope.outputs[y.untyped_storage()] = _Recipe(y, rebuild, norm)
+            scope.add(y, _Recipe(y, rebuild, norm))
     elif scope is not None or _state.other_hooks:
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
     else:
@@ -132,14 +132,18 @@ class _View(NamedTuple):
 
 class _Scope:
     def __init__(self) -> None:
-        self.outputs: weakref.WeakKeyDictionary[torch.UntypedStorage, _Recipe] = weakref.WeakKeyDictionary()
+        self.outputs: dict[StorageWeakRef, _Recipe] = {}
         self.packed = 0
+
+    def add(self, y: Tensor, recipe: _Recipe) -> None:
+        self.outputs = {storage: known for storage, known in self.outputs.items() if not storage.expired()}
+        self.outputs[StorageWeakRef(y.untyped_storage())] = recipe
 
     def pack(self, tensor: Tensor) -> _Kept | _View:
         self.packed += 1
         if type(tensor) not in (Tensor, FakeTensor) or tensor.layout != torch.strided or tensor.is_nested:
             return _keep(tensor)
-        recipe = self.outputs.get(tensor.untyped_storage()) if torch._C._has_storage(tensor) else None
+        recipe = self.outputs.get(StorageWeakRef(tensor.untyped_storage())) if torch._C._has_storage(tensor) else None
         if recipe is None or tensor.dtype != recipe.norm.out_dtype or tensor.is_neg():
             return _keep(tensor)
         if tensor._version != recipe.version:

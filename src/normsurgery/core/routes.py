@@ -11,7 +11,7 @@ from normsurgery import backends
 from normsurgery.backends.contract import Norm, memory_format
 from normsurgery.core import custom_ops, operators, recompute
 from normsurgery.core.arguments import Call, describe
-from normsurgery.core.function import NormFunction
+from normsurgery.core.function import differentiable
 from normsurgery.core.fusible import FusibleNorm
 from normsurgery.options import ComputeOptions
 
@@ -48,8 +48,8 @@ def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
     if not trains:
         return backend.forward(x, weight, bias, norm)[0]
     if options.recompute_output:
-        return recompute.rebuildable(lambda: NormFunction.apply(x, weight, bias, norm, backend)[0], backend.rebuild, norm)
-    return NormFunction.apply(x, weight, bias, norm, backend)[0]
+        return recompute.rebuildable(lambda: differentiable(x, weight, bias, norm, backend), backend.rebuild, norm)
+    return differentiable(x, weight, bias, norm, backend)
 
 
 def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
@@ -61,7 +61,7 @@ def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bo
 def dense(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The tensors in layouts that the backends read, copied only if they are in none."""
     return (
-        x.contiguous(memory_format=memory_format(x, norm.kind)),
+        x if x.is_contiguous() else x.contiguous(memory_format=memory_format(x, norm.kind)),
         None if weight is None else weight.contiguous(),
         None if bias is None else bias.contiguous(),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -70,7 +69,7 @@ def inspect_workload(workload: Workload, target: str = "sm_90", **options: Any) 
     phases: dict[str, list[Launch]] = {}
     rebuilds = options.get("recompute_output", False)
     with compile_only(target) as chosen:
-        with recomputing() if rebuilds else contextlib.nullcontext():
+        with recomputing():
             with TorchLaunches() as operators, recording() as phases["forward"]:
                 y = workload.ours(tensors, backend="triton", **options)
             consumer = y.sin() if rebuilds else None

@@ -10,11 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normsurgery.backends.on_triton.launch import INTERPRETED, override
+from normsurgery.backends.on_triton.launch import INTERPRETED, TRITON_VERSION, override
 from normsurgery.backends.plans import Chip
+from normsurgery.inspection.machine_code import registers_and_spills
 from normsurgery.options import suggest
 
-TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 class Target(NamedTuple):
@@ -73,9 +73,10 @@ class _Driver:
     def get_device_properties(self, device: object) -> dict[str, int]:
         return {"max_shared_mem": self.target.shared_bytes, "multiprocessor_count": self.target.chip.sms}
 
-    def load_binary(self, *arguments: Any) -> tuple:
-        """Module, function, registers, spills and, after Triton 3.3, the most threads in a program."""
-        return (self, self, 0, 0) if TRITON_VERSION < (3, 4) else (self, self, 0, 0, 1024)
+    def load_binary(self, name: str, binary: bytes, *rest: Any) -> tuple:
+        """Module, function, registers, spills and, in newer Tritons, the most threads in a program."""
+        usage = registers_and_spills(binary) if self.target.gpu.backend == "cuda" else (0, 0)
+        return (self, self, *usage) if TRITON_VERSION < (3, 4) else (self, self, *usage, 1024)
 
     def unload_module(self, module: object) -> None:
         """Nothing was loaded."""

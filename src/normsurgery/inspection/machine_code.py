@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import re
 import subprocess
 import tempfile
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from normsurgery.backends.on_triton import tiles
+from normsurgery.backends.on_triton import activation_io
 
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _AMD_BITS = {"dwordx4": 128, "dwordx3": 96, "dwordx2": 64, "dword": 32, "short": 16, "byte": 8}
@@ -33,27 +32,40 @@ def read(compiled: Any) -> MachineCode:
     return _read_nvidia(compiled) if "cubin" in compiled.asm else _read_amd(compiled)
 
 
+def registers_and_spills(cubin: bytes) -> tuple[int, int]:
+    usage = _run("cuobjdump", "--dump-resource-usage", cubin)
+    return _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+
+
 def _read_nvidia(compiled: Any) -> MachineCode:
-    with tempfile.TemporaryDirectory() as folder:
-        binary = Path(folder, "kernel.cubin")
-        binary.write_bytes(compiled.asm["cubin"])
-        usage, listing = _run("cuobjdump", "--dump-resource-usage", binary), _run("nvdisasm", "-c", "-g", binary)
-    code = list(_located(listing, r'//## File "(.*?)", line (\d+)', r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)"))
-    accesses = (op for op, at in code if re.match("LDG|STG", op) and op != "LDGDEPBAR" and _is_tile_access(*at))
+    listing = _run("nvdisasm", "-c", compiled.asm["cubin"])
+    code = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing)
     return MachineCode(
-        _number(r"REG:(\d+)", usage),
-        _number(r"STACK:(\d+)", usage),
+        *registers_and_spills(compiled.asm["cubin"]),
         compiled.metadata.shared,
-        sum(bool(re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", op)) for op, _ in code),
-        sum(bool(re.match(r"ATOM|RED(G|\.)", op)) for op, _ in code),
-        sorted({_number(r"\.[US]?(8|16|64|128|256)\b", op, 32) for op in accesses}),
+        sum(bool(re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", op)) for op in code),
+        sum(bool(re.match(r"ATOM|RED(G|\.)", op)) for op in code),
+        sorted(set(_ptx_access_bits(compiled.asm["ptx"]))),
     )
+
+
+def _ptx_access_bits(ptx: str) -> Iterator[int]:
+    """From the PTX, whose source locations are exact where those of the scheduled machine code are not."""
+    files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx))
+    access = r"((?:ld|st)\.global\S*|cp\.async\.c[ag]\.shared\.global.*)"
+    for instruction, file in _located(ptx, r"\.loc\s+(\d+)", access):
+        if not _moves_activations(files[file]):
+            continue
+        if instruction.startswith("cp"):
+            yield 8 * int(re.findall(r"\],\s*(\w+)", instruction)[-1], 0)
+        else:
+            yield _number(r"\.v(\d)", instruction, 1) * _number(r"\.[bfus](\d+)$", instruction)
 
 
 def _read_amd(compiled: Any) -> MachineCode:
     listing = compiled.asm["amdgcn"]
-    code = list(_located(listing, r"\.loc\s.*;\s(\S+?):(\d+)", r"^\s+([a-z]\w+)"))
-    accesses = (op for op, at in code if re.match("(global|buffer)_(load|store)", op) and _is_tile_access(*at))
+    code = list(_located(listing, r"\.loc\s.*;\s(\S+?):\d+", r"^\s+([a-z]\w+)"))
+    accesses = (op for op, at in code if re.match("(global|buffer)_(load|store)", op) and _moves_activations(at))
     return MachineCode(
         _number(r"\.vgpr_count:\s+(\d+)", listing),
         _number(r"\.private_segment_fixed_size:\s+(\d+)", listing),
@@ -64,20 +76,18 @@ def _read_amd(compiled: Any) -> MachineCode:
     )
 
 
-def _located(listing: str, location: str, instruction: str) -> Iterator[tuple[str, tuple[str, int]]]:
-    """Each opcode, with the source file and line that it came from."""
-    source = ("", 0)
+def _located(listing: str, location: str, instruction: str) -> Iterator[tuple[str, str]]:
+    """Each instruction, with the source file that it came from."""
+    source = ""
     for line in listing.splitlines():
         if found := re.search(location, line):
-            source = (found.group(1), int(found.group(2)))
+            source = found.group(1)
         elif found := re.search(instruction, line):
             yield found.group(1), source
 
 
-@functools.cache
-def _is_tile_access(file: str, line: int) -> bool:
-    sources = (inspect.getsourcelines(helper.fn) for helper in (tiles.load_tile, tiles.store_tile))
-    return Path(file).name == "tiles.py" and any(first <= line < first + len(lines) for lines, first in sources)
+def _moves_activations(file: str) -> bool:
+    return Path(file).name == Path(activation_io.__file__).name
 
 
 def _number(pattern: str, text: str, default: int | None = None) -> int:
@@ -89,5 +99,8 @@ def _number(pattern: str, text: str, default: int | None = None) -> int:
     return default
 
 
-def _run(tool: str, *arguments: str | Path) -> str:
-    return subprocess.run([_NVIDIA_TOOLS / tool, *arguments], capture_output=True, text=True, check=True).stdout
+def _run(tool: str, flag: str, cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(cubin)
+        return subprocess.run([_NVIDIA_TOOLS / tool, flag, binary], capture_output=True, text=True, check=True).stdout

@@ -41,11 +41,11 @@ def divide(total: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor) -> tuple:
-    """Merge [lines, lanes] of moments along the lanes. Empty lanes must hold finite values."""
-    total = tl.sum(count, 1)
-    rough = tl.sum(count * mean, 1) / total
+    """Merge moments along the last axis. Empty lanes must hold finite values."""
+    total = tl.sum(count, -1)
+    rough = tl.sum(count * mean, -1) / total
     # Deviations from a rough mean are small, so adding them up loses nothing to a large mean.
-    deviation = tl.where(count > 0, mean - rough[:, None], 0.0)
-    correction = tl.sum(count * deviation, 1) / total
-    deviation -= correction[:, None]
-    return rough + correction, tl.sum(m2 + count * deviation * deviation, 1)
+    deviation = tl.where(count > 0, mean - tl.expand_dims(rough, -1), 0.0)
+    correction = tl.sum(count * deviation, -1) / total
+    deviation -= tl.expand_dims(correction, -1)
+    return rough + correction, tl.sum(m2 + count * deviation * deviation, -1)

@@ -15,6 +15,7 @@ from normsurgery.backends.contract import (
     Saved,
     Wanted,
     geometry,
+    group_geometry,
     new_floats,
     new_gradient,
     new_saved,
@@ -34,8 +35,8 @@ from normsurgery.backends.on_triton.merges import merge_sums, split_moments
 
 def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
     shape, plan, fixed = _plan(x, norm, raw=True)
-    groups = shape.samples * norm.size
-    source = Saved(x, None, new_floats(x, groups), new_floats(x, groups), True)
+    mean = new_floats(x, shape.samples * norm.size)
+    source = Saved(x, None, mean, torch.empty_like(mean), True)
     if not plan.resident:
         split_moments(x, shape, norm.size, norm.itemsize, norm.eps, mean=source.mean, rstd=source.rstd)
         return _apply(source, weight, bias, norm, shape, plan, fixed)
@@ -49,17 +50,17 @@ def backward(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
 ) -> Gradients:
     shape, plan, fixed = _plan(dy, norm, saved.raw)
+    inputs = (dy, *saved[:4], weight, bias)
     if not plan.resident:
-        totals, dw, db = _sums((dy, *saved[:4], weight, bias), norm, wanted, shape, plan, fixed)
+        totals, dw, db = _sums(inputs, norm, wanted, shape, plan, fixed)
         count = shape.lines // norm.size * shape.length
-        dx = input_gradient(dy, saved, weight, bias, norm, totals, count) if wanted.input else None
+        dx = _input_gradient((*inputs, totals), norm, count, shape, plan, fixed) if wanted.input else None
         return Gradients(dx, dw, db)
     dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
     dw_part = None if dw is None else new_floats(dy, shape.samples, shape.lines)
     db_part = None if db is None else new_floats(dy, shape.samples, shape.lines)
-    tensors = (dy, *saved[:4], weight, bias, dx, dw_part, db_part)
-    launch(kernels.group_backward, plan.programs, tensors, (shape.length,), fixed)
+    launch(kernels.group_backward, plan.programs, (*inputs, dx, dw_part, db_part), (shape.length,), fixed)
     merge_sums((dw_part, db_part), dw, db)
     return Gradients(dx, dw, db)
 
@@ -90,10 +91,14 @@ def sums(
 def input_gradient(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, sums: Tensor, count: int
 ) -> Tensor:
-    shape, plan, fixed = _plan(dy, norm, saved.raw, split=True)
-    dx = torch.empty_like(saved.values, dtype=norm.in_dtype)
+    inputs = (dy, *saved[:4], weight, bias, sums)
+    return _input_gradient(inputs, norm, count, *_plan(dy, norm, saved.raw, split=True))
+
+
+def _input_gradient(inputs: tuple, norm: Norm, count: int, shape: Geometry, plan: plans.GroupPlan, fixed: Constants) -> Tensor:
+    dx = torch.empty_like(inputs[1], dtype=norm.in_dtype)
     scalars = (shape.length, plan.span, shape.samples * norm.size, 1 / count)
-    launch(kernels.group_input_gradient, plan.programs, (dy, *saved[:4], weight, bias, sums, dx), scalars, fixed)
+    launch(kernels.group_input_gradient, plan.programs, (*inputs, dx), scalars, fixed)
     return dx
 
 
@@ -116,8 +121,8 @@ def _sums(
     inputs: tuple, norm: Norm, wanted: Wanted, shape: Geometry, plan: plans.GroupPlan, fixed: Constants
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dy, *_, weight, bias = inputs
-    rows = shape.samples * plan.splits
-    parts = (new_floats(dy, rows, shape.lines), new_floats(dy, rows, shape.lines))
+    dw_part = new_floats(dy, shape.samples * plan.splits, shape.lines)
+    parts = (dw_part, torch.empty_like(dw_part))
     launch(kernels.group_partial_sums, plan.programs, (*inputs, *parts), (shape.length, plan.span), fixed)
     totals = new_floats(dy, 2, shape.samples * norm.size)
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
@@ -126,13 +131,14 @@ def _sums(
 
 
 def _plan(x: Tensor, norm: Norm, raw: bool, split: bool = False) -> tuple[Geometry, plans.GroupPlan, Constants]:
-    return _cached_plan(geometry(x, norm), norm, raw, split, chip_of(x), Settings.tuning)
+    return _cached_plan(x.shape, x.is_contiguous(), norm, raw, split, chip_of(x), Settings.tuning)
 
 
 @functools.lru_cache(maxsize=1024)
 def _cached_plan(
-    shape: Geometry, norm: Norm, raw: bool, split: bool, chip: plans.Chip, tuning: plans.Tuning
+    size: torch.Size, contiguous: bool, norm: Norm, raw: bool, split: bool, chip: plans.Chip, tuning: plans.Tuning
 ) -> tuple[Geometry, plans.GroupPlan, Constants]:
+    shape = group_geometry(size, contiguous)
     if split:
         plan = plans.plan_split(shape, norm.itemsize, chip, tuning)
     else:

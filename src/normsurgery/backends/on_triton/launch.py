@@ -14,11 +14,15 @@ from torch import Tensor
 from triton.runtime import JITFunction
 
 from normsurgery.backends.contract import LARGEST_CODE, KernelBuildError, Norm, Saved, scale_block, smallest_scale
-from normsurgery.backends.on_triton.tiles import load_tile
+from normsurgery.backends.on_triton.tiles import locate
 from normsurgery.backends.plans import Chip, Tile, Tuning
 
 # Triton reads TRITON_INTERPRET as each kernel is defined, so ask a kernel.
-INTERPRETED = not isinstance(load_tile, JITFunction)
+INTERPRETED = not isinstance(locate, JITFunction)
+TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+# Going straight to the launcher, as Inductor does, halves a launch's host time and skips Triton's
+# launch hooks. Its arguments are private, so only versions that the tests cover do it.
+_CALLS_LAUNCHER = TRITON_VERSION in ((3, 3), (3, 6), (3, 8))
 
 
 class Constants:
@@ -108,46 +112,45 @@ def kept_operands(saved: Saved, source: Saved) -> tuple[Tensor | None, Tensor | 
 
 
 def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple, fixed: Constants) -> None:
-    """Run `kernel(*tensors, *scalars, fixed)`. Absent tensors are None."""
+    """Run `kernel(*tensors, *scalars, fixed)`. Absent tensors are None, but not both of the first two."""
+    device = (tensors[0] if tensors[0] is not None else tensors[1]).get_device()
     if INTERPRETED:
         from normsurgery.backends.on_triton.interpreter import interpret
 
         result = interpret(kernel, programs, (*tensors, *scalars, fixed))
+    elif device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, programs, tensors, scalars, fixed)
     else:
-        device = (tensors[0] if tensors[0] is not None else tensors[1]).get_device()
-        if device >= 0 and device != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                result = _run_compiled(kernel, programs, tensors, scalars, fixed, device)
+        # Scalars have fixed types and are never specialised, so this key is all that Triton's own
+        # dispatch would work out, at a fraction of its cost.
+        operand_types = [t if t is None else (t.dtype,) if t.data_ptr() % 16 else t.dtype for t in tensors]
+        key = (kernel.fn, device, Settings.simulated_target, *operand_types)
+        result = fixed.built.get(key)
+        if result is None:
+            result = fixed.built[key] = _build(kernel, (*tensors, *scalars, fixed), fixed.fields["warps"])
+        if isinstance(result, str):
+            raise KernelBuildError(result)
+        if _CALLS_LAUNCHER:
+            stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+            function, metadata = result.function, result.packed_metadata
+            result.run(programs, 1, 1, stream, function, metadata, None, None, None, *tensors, *scalars, fixed)
         else:
-            result = _run_compiled(kernel, programs, tensors, scalars, fixed, device)
+            result[programs, 1, 1](*tensors, *scalars, fixed)
     for launches in Settings.records:
-        operands = {name: tensor for name, tensor in zip(kernel.arg_names, tensors) if tensor is not None}
-        launches.append(Launch(kernel.fn.__name__, programs, operands, fixed, result))
-
-
-def _run_compiled(kernel: Any, programs: int, tensors: tuple, scalars: tuple, fixed: Constants, device: int) -> Any:
-    # Scalars have fixed types and are never specialised, so this key is all that Triton's own dispatch
-    # would work out, at a fraction of its cost.
-    key = (
-        kernel.fn,
-        device,
-        Settings.simulated_target,
-        *[t if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors],
-    )
-    compiled = fixed.built.get(key)
-    if compiled is None:
-        compiled = fixed.built[key] = _build(kernel, (*tensors, *scalars, fixed), fixed.fields["warps"])
-    if isinstance(compiled, str):
-        raise KernelBuildError(compiled)
-    compiled[programs, 1, 1](*tensors, *scalars, fixed)
-    return compiled
+        named = {name: tensor for name, tensor in zip(kernel.arg_names, tensors) if tensor is not None}
+        launches.append(Launch(kernel.fn.__name__, programs, named, fixed, result))
 
 
 def _build(kernel: Any, arguments: tuple, warps: int) -> Any:
     """The compiled and loaded kernel, or the reason why there is none."""
     try:
-        compiled = kernel.run(*arguments, grid=(1,), warmup=True, num_warps=warps, num_stages=1)
-        compiled[1, 1, 1]  # loads it, and checks that it fits the device
+        compiled = _load(kernel, arguments, num_warps=warps)
+        # Left to itself, ptxas sometimes spills a register or two to stay under a round number.
+        most = min(255, 2048 // warps)
+        while compiled.n_spills and "cubin" in compiled.asm and (compiled.metadata.maxnreg or 0) < most:
+            allowed = min(most, max(compiled.n_regs, compiled.metadata.maxnreg or 0) + 16)
+            compiled = _load(kernel, arguments, num_warps=warps, maxnreg=allowed)
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error).lower():
             raise
@@ -155,4 +158,10 @@ def _build(kernel: Any, arguments: tuple, warps: int) -> Any:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         return f"Triton {triton.__version__} could not build a kernel: {type(cause).__name__}: {cause}"
+    return compiled
+
+
+def _load(kernel: Any, arguments: tuple, **options: int) -> Any:
+    compiled = kernel.run(*arguments, grid=(1,), warmup=True, num_stages=1, **options)
+    compiled[1, 1, 1]  # loads it, and checks that it fits the device
     return compiled

@@ -36,15 +36,14 @@ def merge_moments(
         mean += deviation * share
         m2 += load_vector(m2_part_ptr, part, live, 0.0) + deviation * (deviation * (count * share))
         count += added
-    group_mean, group_m2 = merge_lanes(count[None, :], mean[None, :], m2[None, :])
+    group_mean, group_m2 = merge_lanes(count, mean, m2)
 
-    at = group + tl.arange(0, 1)
-    store_vector(mean_ptr, at, group_mean, None)
-    store_vector(m2_ptr, at, group_m2, None)
+    store_vector(mean_ptr, group, group_mean, None)
+    store_vector(m2_ptr, group, group_m2, None)
     variance = group_m2 / (length.to(tl.float32) * K.value.group)
     if mean_ptr is None:
         variance += group_mean * group_mean
-    store_vector(rstd_ptr, at, tl.rsqrt(variance + eps), None)
+    store_vector(rstd_ptr, group, tl.rsqrt(variance + eps), None)
 
 
 @triton.jit(do_not_specialize=["parts", "splits", "groups"])

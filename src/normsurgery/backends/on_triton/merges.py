@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import torch
 from torch import Tensor
 
 from normsurgery.backends import plans
@@ -25,8 +26,8 @@ def split_moments(
 ) -> None:
     """Fill in the statistics that are given. Without `mean`, `rstd` is that of an RMSNorm."""
     plan, partial, merge = _plan_moments(shape, groups, itemsize, chip_of(x), Settings.tuning)
-    size = shape.samples * plan.splits * shape.lines
-    parts = (new_floats(x, size), new_floats(x, size))
+    mean_part = new_floats(x, shape.samples * plan.splits * shape.lines)
+    parts = (mean_part, torch.empty_like(mean_part))
     extent = (shape.length, plan.span)
     launch(group_kernels.group_partial_moments, plan.programs, (x, *parts), extent, partial)
     launch(merge_kernels.merge_moments, shape.samples * groups, (*parts, mean, m2, rstd), (*extent, eps), merge)

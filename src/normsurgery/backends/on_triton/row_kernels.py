@@ -5,7 +5,8 @@ import triton.language as tl
 
 from normsurgery.backends.on_triton.arithmetic import divide
 from normsurgery.backends.on_triton.storage import keep, load_normalised
-from normsurgery.backends.on_triton.tiles import inside, load_tile, load_vector, store_tile, store_vector
+from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
+from normsurgery.backends.on_triton.tiles import inside, load_vector, store_vector
 
 Pointer = tl.tensor
 

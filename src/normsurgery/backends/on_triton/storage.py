@@ -7,7 +7,8 @@ every GPU and in the interpreter.
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.tiles import inside, load_tile, locate, store_tile
+from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
+from normsurgery.backends.on_triton.tiles import inside, locate
 
 EXPONENT = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x007FFFFF)

@@ -1,4 +1,4 @@
-"""Reading and writing one tile of an activation, and the vectors that go with it.
+"""Where one tile of an activation lies, and the vectors that go with it.
 
 A tile is [lines, steps] of the activation seen as (samples, lines, length). Its `place` is the tuple
 (sample, first line, live lines, first step, length), and `K` holds the launch's constants. Triton 3.3
@@ -24,16 +24,17 @@ def locate(place: tl.tuple, STEPS: tl.constexpr, VECTOR: tl.constexpr, K: tl.con
     line = tl.arange(0, K.value.lines)[:, None]
     step = tl.arange(0, STEPS)[None, :]
     room = tl.minimum(length - start, STEPS).to(tl.int32)
-    # Capping the run makes 8-bit stores share the activation's thread layout. Sums then run in the same
-    # order, and the output has the same bits, whatever is kept for backward.
     if K.value.interleaved:
         base = (sample * length + start) * K.value.channels + first
-        offsets = tl.max_contiguous(step * K.value.channels + line, [VECTOR, 1])
+        offsets = step * K.value.channels + line
         live = live // VECTOR * VECTOR
     else:
         base = (sample * K.value.channels + first) * length + start
-        offsets = tl.max_contiguous(line * length.to(tl.int32) + step, [1, VECTOR])
+        offsets = line * length.to(tl.int32) + step
         room = room // VECTOR * VECTOR
+    # This adds zero, but hides any alignment beyond one vector. Otherwise 8-bit stores would bring their
+    # own thread layout, sums would run in another order, and the output would depend on what is kept.
+    base += tl.program_id(1) * VECTOR
     return base, offsets, (line < live) & (step < room)
 
 
@@ -41,19 +42,6 @@ def locate(place: tl.tuple, STEPS: tl.constexpr, VECTOR: tl.constexpr, K: tl.con
 def inside(place: tl.tuple, K: tl.constexpr) -> tl.tensor:
     _, _, mask = locate(place, K.value.steps, K.value.vector, K)
     return mask
-
-
-@triton.jit
-def load_tile(ptr: tl.tensor, place: tl.tuple, K: tl.constexpr) -> tl.tensor:
-    """In the tensor's own dtype, with zeros outside."""
-    base, offsets, mask = locate(place, K.value.steps, K.value.vector, K)
-    return tl.load(ptr + base + offsets, mask, other=0)
-
-
-@triton.jit
-def store_tile(ptr: tl.tensor, values: tl.tensor, place: tl.tuple, K: tl.constexpr) -> None:
-    base, offsets, mask = locate(place, K.value.steps, K.value.vector, K)
-    tl.store(ptr + base + offsets, values.to(ptr.dtype.element_ty), mask)
 
 
 @triton.jit

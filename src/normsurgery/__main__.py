@@ -1,0 +1,5 @@
+import sys
+
+from normsurgery.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`normsurgery bench`: normsurgery and its peers, timed in one run."""

@@ -1,0 +1,105 @@
+"""The ways to run one norm that the benchmark compares."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normsurgery import baselines
+from normsurgery.core.arguments import Call
+from normsurgery.core.recompute import recomputing
+from normsurgery.workloads import Tensors, Workload
+
+OURS, STOCK, COMPOSER, LIGER = "normsurgery", "stock autocast", "Composer's method", "Liger"
+SAME_DTYPES, COPY = "torch, same dtypes", "device copy"
+COMPILED = {f"compiled {STOCK}": baselines.stock_autocast, f"compiled {COMPOSER}": baselines.composers_method}
+MODES: dict[str, dict[str, Any]] = {
+    f"{OURS} int8": {"save_format": "int8"},
+    f"{OURS} fp8": {"save_format": "fp8"},
+    f"{OURS} recompute": {"recompute_output": True},
+}
+Method = Callable[[Tensors], Tensor]
+
+
+def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method]:
+    """Each returns the autocast dtype, as the next layer would make it."""
+    dtype = workload.out_dtype
+
+    def under_autocast(norm: Callable[[Tensor, Call], Tensor], compile_it: bool = False) -> Method:
+        def run(x: Tensor, call: Call) -> Tensor:
+            with torch.autocast(x.device.type, dtype):
+                return norm(x, call).to(dtype)
+
+        chosen = torch.compile(run, dynamic=False) if compile_it else run
+        return lambda tensors: chosen(tensors.x, workload.call(tensors))
+
+    found = {
+        OURS: ours(workload, device),
+        STOCK: under_autocast(baselines.stock_autocast),
+        COMPOSER: under_autocast(baselines.composers_method),
+    }
+    if compiled:
+        torch.compiler.reset()  # or the limit on recompiles would silently leave later shapes eager
+        found |= {name: under_autocast(norm, True) for name, norm in COMPILED.items()}
+    if device == "cpu":
+        found[SAME_DTYPES] = lambda tensors: workload.stock(tensors).to(dtype)
+    if not why_no_liger(device):
+        found[LIGER] = under_autocast(liger)
+    return found | {name: ours(workload, device, **options) for name, options in MODES.items()}
+
+
+def ours(workload: Workload, device: str, **options: Any) -> Method:
+    options["backend"] = "torch" if device == "cpu" else "triton"  # never a silent fallback
+    mixed = workload.but(autocast=workload.out_dtype)
+
+    def with_consumer(tensors: Tensors) -> Tensor:
+        with recomputing():
+            return _Consumer.apply(mixed.ours(tensors, **options))
+
+    return with_consumer if options.get("recompute_output") else lambda tensors: mixed.ours(tensors, **options)
+
+
+class _Consumer(torch.autograd.Function):
+    """Needs its input in backward, as a convolution does, and does no work of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.save_for_backward(y)
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        ctx.saved_tensors  # noqa: B018
+        return dy
+
+
+def why_no_liger(device: str) -> str:
+    if device == "cpu":
+        return "it needs a GPU"
+    try:
+        _liger_function("layer_norm", "LayerNorm")
+    except ImportError:
+        return "it is not installed"
+    return ""
+
+
+def liger(x: Tensor, call: Call) -> Tensor:
+    if call.kind == "groupnorm":
+        y = _liger_function("group_norm", "GroupNorm").apply(x, call.weight, call.bias, x.shape[1], call.over, call.eps)
+    elif call.kind == "layernorm":
+        y = _liger_function("layer_norm", "LayerNorm").apply(x, call.weight, call.bias, call.eps)
+    else:
+        # Not in place: by default it overwrites dy, which every method here shares.
+        y = _liger_function("rms_norm", "RMSNorm").apply(x, call.weight, call.eps, 0.0, "gemma", False)
+    return y if call.activation is None else getattr(functional, call.activation)(y)
+
+
+@functools.cache
+def _liger_function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), f"Liger{name}Function")

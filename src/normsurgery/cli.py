@@ -1,0 +1,164 @@
+"""The `normsurgery` command. Imports wait until a command runs, since Triton reads its mode on import."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import normsurgery
+from normsurgery.core.arguments import ACTIVATIONS
+from normsurgery.options import CHOICES
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_STORAGE = ("save_format", "scale_rounding", "scale_dtype")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
+        if arguments.traceback:
+            raise
+        print(f"normsurgery {arguments.command}: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("normsurgery", description=normsurgery.__doc__)
+    parser.add_argument("--version", action="version", version=normsurgery.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: Any) -> Any:
+        child = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        child.set_defaults(run=run)
+        child.add_argument("--traceback", action="store_true", help="show where an error came from")
+        return child.add_argument
+
+    def dtype(text: str) -> str:
+        return _LONG_NAMES.get(text, text)
+
+    command("check", _check)
+
+    add = command("inspect", _inspect)
+    add("kind", choices=("groupnorm", "layernorm", "rmsnorm"))
+    add("shape", type=_shape, help="such as 8x320x64x64; a row norm acts on the last dimension")
+    add("--groups", type=int, default=32)
+    add("--activation", choices=ACTIVATIONS)
+    add("--layout", choices=("contiguous", "channels-last"), default="contiguous")
+    add("--dtype", type=dtype, choices=DTYPES, default="bf16")
+    add("--weight-dtype", type=dtype, choices=DTYPES, default="fp32")
+    add("--autocast", type=dtype, choices=("bf16", "fp16"))
+    add("--target", default="sm_90", help="sm_80, sm_89, sm_90 (default), sm_100 or gfx942")
+    for option in _STORAGE:
+        add(f"--{option.replace('_', '-')}", choices=CHOICES[option], default=CHOICES[option][0])
+    add("--recompute-output", action="store_true")
+    add("--json", action="store_true", help="print JSON")
+
+    add = command("bench", _bench)
+    add("--quick", action="store_true", help="fewer cases, within 6 minutes")
+    add("--sweep", action="store_true", help="time other launch plans in place of the peers")
+    add("--host", action="store_true", help="time the host's share of a call; needs no GPU")
+    add("--only", metavar="TEXT", help="run only the cases with TEXT in their name")
+    add("--no-compile", action="store_true", help="leave out torch.compile")
+    add("--report", type=Path, metavar="JSON", help="time nothing; make the table and plot from earlier results")
+    add("--out", type=Path, default=Path("out/bench"), help="folder for the results (default: out/bench)")
+
+    add = command("audit", _audit)
+    add("factory", help="package.module:function, which returns (model, loss_fn)")
+    add("--recipe", type=Path, help="a YAML file with the options to audit")
+    add("--dtype", type=dtype, choices=("bf16", "fp16"), default="bf16", help="the autocast dtype")
+    add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    add("--plot", type=Path, metavar="FILE", help="also write a plot")
+    return parser
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x,×][1-9]\d*)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape of positive sizes, such as 8x320x64x64")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    """Verify the kernels against float64 on this machine."""
+    device = _device()
+    os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
+    from normsurgery import check
+
+    print(f"Checking on {torch.cuda.get_device_name()}." if device == "cuda" else "No GPU found: checking in Triton's interpreter.")
+    outcomes = check.check(device)
+    failed = sum(bool(outcome.problems) for outcome in outcomes)
+    print(check.table(outcomes), f"{len(outcomes) - failed} of {len(outcomes)} cases agree with float64.", sep="\n")
+    return int(failed > 0)
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    """Count a norm's bytes and launches and read its machine code, without a GPU."""
+    os.environ["TRITON_INTERPRET"] = "0"
+    from normsurgery.inspection.counts import inspect_workload
+    from normsurgery.workloads import Workload
+
+    workload = Workload(
+        arguments.kind,
+        arguments.shape,
+        arguments.groups,
+        arguments.activation,
+        arguments.layout == "channels-last",
+        DTYPES[arguments.dtype],
+        DTYPES[arguments.weight_dtype],
+        DTYPES.get(arguments.autocast),
+    )
+    options = {name: getattr(arguments, name) for name in (*_STORAGE, "recompute_output")}
+    inspection = inspect_workload(workload, arguments.target, **options)
+    print(json.dumps(inspection.to_dict(), indent=1) if arguments.json else inspection)
+    return 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    """Time normsurgery beside its peers."""
+    os.environ["TRITON_INTERPRET"] = "0"
+    from normsurgery.bench import report, run
+
+    if arguments.report:
+        print(report.write(report.read(arguments.report), arguments.out))
+    else:
+        flags = {name: getattr(arguments, name) for name in ("quick", "sweep", "host", "only")}
+        print(run.run(arguments.out, device=_device(), compiled=not arguments.no_compile, **flags))
+    print(f"Results are in {arguments.out}.")
+    return 0
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    """Find out whether surgery is safe for a model."""
+    module, _, name = arguments.factory.partition(":")
+    if not (module and name):
+        raise ValueError(f"expected package.module:function, not {arguments.factory!r}.")
+    options = normsurgery.load_recipe(arguments.recipe) if arguments.recipe else {}
+    sys.path.insert(0, os.getcwd())
+    factory = getattr(importlib.import_module(module), name, None)
+    if not callable(factory):
+        raise ValueError(f"{module} has no function {name!r}.")
+    built = factory()
+    if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], torch.nn.Module)):
+        raise ValueError(f"{arguments.factory} must return (model, loss_fn), not {type(built).__name__}.")
+    report = normsurgery.audit(built[0], built[1], autocast_dtype=DTYPES[arguments.dtype], **options)
+    print(report)
+    if arguments.json:
+        report.to_json(arguments.json)
+    if arguments.plot:
+        report.plot(arguments.plot)
+    return 0

@@ -1,0 +1,110 @@
+"""What tests ask of the process that compiles kernels. See the `uninterpreted` fixture."""
+
+import contextlib
+import re
+import warnings
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+from normsurgery import backends
+from normsurgery.backends.on_triton import groups, launch, merges, rows
+from normsurgery.inspection import machine_code
+from normsurgery.inspection.counts import traffic
+from normsurgery.inspection.driver import compile_only
+from normsurgery.workloads import Workload, with_gradients
+
+
+def step(workload, device="meta", **options):
+    tensors = workload.empty_tensors(device)
+    return with_gradients(workload.ours(tensors, **{"backend": "triton", **options}), tensors)
+
+
+def counts(workloads):
+    """(kernel, programs, bytes) of each launch of each workload, compiling nothing."""
+
+    def note(kernel, programs, tensors, scalars, fixed):
+        operands = {name: t for name, t in zip(kernel.arg_names, tensors) if t is not None}
+        moved = traffic(launch.Launch(kernel.fn.__name__, programs, operands, fixed, None))
+        found[-1].append((kernel.fn.__name__, programs, sum(moved.values())))
+
+    found = []
+    with compile_only("sm_90"), contextlib.ExitStack() as patches:
+        for module in (groups, rows, merges):
+            patches.enter_context(mock.patch.object(module, "launch", note))
+        for workload in workloads:
+            found.append([])
+            step(workload)
+    return found
+
+
+def distinct_kernels(workloads):
+    with compile_only("sm_90"), launch.recording() as launches:
+        for workload in workloads:
+            step(workload)
+    return len({id(made.result) for made in launches})
+
+
+def statistics_layouts(workload, save_format):
+    """The thread layout of the tile that the forward kernel reads and adds up."""
+    with compile_only("sm_90"), launch.recording() as launches:
+        workload.ours(workload.empty_tensors("meta"), backend="triton", save_format=save_format)
+    text = launches[0].result.asm["ttgir"]
+    name = re.search(r"tt\.load.*tensor<\d+x\d+x!tt.ptr<\w+>, (#\w+)>", text).group(1)
+    return re.search(rf"^{name} = (.*)", text, re.MULTILINE).group(1)
+
+
+@triton.jit
+def bad(x_ptr, total_ptr):
+    x = tl.load(x_ptr + tl.arange(0, 8192)).to(tl.float64)
+    tl.atomic_add(total_ptr, tl.sum(x * tl.sum(x)).to(tl.float32))
+
+
+def bad_kernel_report():
+    with compile_only("sm_90"):
+        return machine_code.read(bad[(1,)](torch.empty(8192), torch.empty(1), num_warps=1))
+
+
+def launch_from_another_device():
+    """The device that is current when the launcher runs, and the stream it is given, for input on cuda:1."""
+    current, seen = [0], []
+
+    @contextlib.contextmanager
+    def switch(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    class OnSecondGpu(torch.Tensor):
+        def get_device(self):
+            return 1
+
+    compiled = mock.MagicMock()
+    compiled.run = lambda x, y, z, stream, *rest: seen.append((current[-1], stream))
+    with (
+        mock.patch.object(launch, "_build", return_value=compiled),
+        mock.patch.object(launch, "_CALLS_LAUNCHER", True),
+        mock.patch.multiple(torch.cuda, current_device=lambda: current[-1], device=switch),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: f"stream {index}", create=True),
+    ):
+        launch.launch(rows.kernels.row_forward, 1, (torch.empty(4).as_subclass(OnSecondGpu),), (), launch.Constants(warps=1))
+    return seen, current
+
+
+def with_failing_build(error, backend, width):
+    """Warnings, builds tried, and whether the results are the torch backend's, over two steps on a pretend GPU."""
+    workload = Workload("layernorm", (4, width))
+    tensors = workload.random_tensors("cpu")
+    expected = with_gradients(workload.ours(tensors, backend="torch"), tensors)
+    with (
+        compile_only("sm_90"),
+        mock.patch.object(backends, "is_gpu", return_value=True),
+        mock.patch.object(launch, "_load", side_effect=error) as load,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        for _ in range(2):
+            found = with_gradients(workload.ours(tensors, backend=backend), tensors)
+    return [str(w.message) for w in caught], load.call_count, all(map(torch.equal, found, expected))

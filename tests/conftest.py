@@ -1,0 +1,52 @@
+"""One suite for both places: the kernels run on a GPU if there is one, and otherwise in the interpreter."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
+from hypothesis import HealthCheck, settings
+
+from normsurgery import notices
+from support import kernels_run
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+# Tests compare against fp32 convolutions.
+torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.deterministic = True
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    notices._given.clear()
+
+
+@pytest.fixture
+def kernels():
+    """The names of the Triton kernels launched so far. The test fails if there are none by its end."""
+    with kernels_run() as names:
+        yield names
+    assert names, "no Triton kernel ran"
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    with kernels_run() as names:
+        yield request.param
+    assert bool(names) == (request.param == "triton"), f"the {request.param} backend ran these kernels: {names}"
+
+
+@pytest.fixture(scope="session")
+def uninterpreted():
+    """Calls a function in a second process, since one process cannot both interpret and compile."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()

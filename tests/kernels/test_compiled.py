@@ -1,0 +1,148 @@
+"""The kernels compiled for real GPUs, and held to the targets that need no GPU."""
+
+import math
+
+import pytest
+import torch
+
+import compiled_work
+from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.plans import STREAMING_BYTES
+from normsurgery.inspection.counts import inspect_workload
+from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def image(*shape, channels_last=False):
+    return Workload("groupnorm", shape, activation="silu", channels_last=channels_last)
+
+
+UNEVEN = [(320, 104, 152), (640, 52, 76), (320, 26, 38), (1280, 26, 38), (640, 13, 19), (1280, 13, 19), (128, 832, 1216)]
+VIDEO = [(128, 17, 256, 256), (512, 5, 60, 90), (320, 16, 32, 32)]
+IMAGES = [
+    image(batch, *shape, channels_last=last)
+    for shape in [*((c, side, side) for c, side in UNET_SHAPES + VAE_SHAPES), *UNEVEN, *VIDEO]
+    for batch in (1, 2, 3, 4, 5, 8, 16, 32)
+    for last in (False, True)
+]
+ROWS = [Workload(kind, (n, w)) for kind in ("layernorm", "rmsnorm") for w in ROW_WIDTHS for n in (4096, 5000, 16384, 65536)]
+
+
+def assert_meets_counted_targets(workload, launches):
+    ratio = sum(moved for _, _, moved in launches) / workload.floor_bytes()
+    if workload.kind == "groupnorm":
+        on_chip = not workload.channels_last and math.prod(workload.shape[1:]) // workload.groups <= 8192
+    else:
+        on_chip = workload.shape[-1] <= 8192
+    assert ratio <= (1.10 if on_chip else 1.65), workload
+    assert len(launches) <= (3 if on_chip else 6), workload
+    assert not [launch for launch in launches if launch[2] >= STREAMING_BYTES and launch[1] < 132], workload
+
+
+def test_bytes_launches_and_programs_over_all_production_shapes(uninterpreted):
+    for workload, launches in zip(IMAGES + ROWS, uninterpreted(compiled_work.counts, IMAGES + ROWS), strict=True):
+        assert launches
+        assert_meets_counted_targets(workload, launches)
+
+
+def assert_clean(inspection, activation_bits, code_bits=None):
+    assert not inspection.torch_operators
+    assert 1 <= inspection.count("forward") <= 3 and 1 <= inspection.count("backward") <= 3
+    for launch in inspection.launches:
+        code = launch.code
+        assert (code.spill_bytes, code.fp64_instructions, code.atomics) == (0, 0, 0), launch
+        assert code.registers > 0
+        if not launch.kernel.startswith("merge"):
+            assert code.access_bits in ([activation_bits], [code_bits, activation_bits]), launch
+
+
+SPREAD = [
+    image(8, 320, 64, 64),
+    image(8, 320, 32, 32),
+    image(4, 640, 16, 16),
+    image(8, 2560, 8, 8),
+    image(8, 2560, 8, 8, channels_last=True),
+    image(4, 320, 104, 152, channels_last=True),
+    image(1, 128, 512, 512),
+    image(1, 128, 17, 256, 256, channels_last=True),
+    image(2, 320, 20, 30),  # a multiple of 8 positions, but not of 16
+    image(2, 320, 26, 38),
+    *(Workload("layernorm", (4096, width)) for width in (96, 320, 1280, 4096, 8192, 16384)),
+    *(Workload("rmsnorm", (16384, width)) for width in (768, 8192)),
+]
+
+
+@pytest.mark.parametrize("workload", SPREAD, ids=str)
+def test_machine_code_on_an_h100(workload, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload)
+    # Each channel of a contiguous image starts at a multiple of its size.
+    planar = workload.kind == "groupnorm" and not workload.channels_last
+    assert_clean(inspection, 16 * math.gcd(8, math.prod(workload.shape[2:])) if planar else 128)
+    assert_meets_counted_targets(workload, [(n.kernel, n.programs, n.bytes) for n in inspection.launches])
+
+
+# Between them: every kernel, and every branch on a constant in each prologue and epilogue.
+VARIANTS = [
+    (image(8, 640, 16, 16).but(activation="gelu", dtype=FP32, autocast=FP16), {}),
+    (image(8, 1280, 8, 8, channels_last=True).but(activation=None), {"save_format": "int8", "scale_rounding": "down"}),
+    (image(8, 320, 64, 64), {"save_format": "fp8", "scale_dtype": "float16"}),
+    (image(8, 320, 64, 64, channels_last=True).but(activation="relu", dtype=FP16, weight_dtype=FP16), {}),
+    (Workload("layernorm", (4096, 8192)), {"save_format": "int8", "scale_rounding": "none", "scale_dtype": "float32"}),
+    (Workload("layernorm", (4096, 768), dtype=FP32, autocast=BF16), {}),
+    (Workload("rmsnorm", (64, 32768), weight_dtype=BF16), {}),
+]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize(("workload", "options"), VARIANTS, ids=lambda value: str(value or ""))
+def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted):
+    if target in ("sm_100", "gfx942") and TRITON_VERSION < (3, 6):
+        pytest.skip("a target of the current stack")
+    assert_clean(uninterpreted(inspect_workload, workload, target, **options), 128, 64 if options else None)
+
+
+@pytest.mark.parametrize("workload", [image(8, 320, 64, 64, channels_last=True), Workload("rmsnorm", (4096, 768))], ids=str)
+def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload, save_format="int8", recompute_output=True)
+    (rebuild,) = [launch for launch in inspection.launches if launch.phase == "rebuild"]
+    assert rebuild.code.access_bits == [64, 128] and not any(n.code.spill_bytes for n in inspection.launches)
+    assert rebuild.bytes / math.prod(workload.shape) < 3.1
+
+
+@pytest.mark.parametrize(
+    "workload", [Workload("layernorm", (64, 4096)), Workload("rmsnorm", (64, 768), dtype=FP32), image(8, 1280, 8, 8, channels_last=True)], ids=str
+)
+def test_what_is_kept_does_not_change_the_order_of_sums(workload, uninterpreted):
+    """On a GPU, the thread layout decides it, and with it the last bit of the output."""
+    half, int8 = (uninterpreted(compiled_work.statistics_layouts, workload, kept) for kept in ("half", "int8"))
+    assert half == int8
+
+
+def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
+    sequences = [Workload("layernorm", (batch, length, 320)) for batch in (1, 3, 16) for length in (1, 16, 77, 1023)]
+    assert uninterpreted(compiled_work.distinct_kernels, sequences) == 3
+    images = [image(batch, 320, height, 64) for batch in (1, 2, 7, 16) for height in (64, 72, 96)]
+    assert uninterpreted(compiled_work.distinct_kernels, images) == 6
+
+
+def test_the_reader_of_machine_code_finds_planted_faults(uninterpreted):
+    code = uninterpreted(compiled_work.bad_kernel_report)
+    assert code.spill_bytes and code.fp64_instructions and code.atomics
+
+
+def test_launch_goes_to_the_inputs_device_and_stream(uninterpreted):
+    assert uninterpreted(compiled_work.launch_from_another_device) == ([(1, "stream 1")], [0])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("workload", [image(2, 320, 64, 64), Workload("layernorm", (4096, 768))], ids=str)
+def test_a_cuda_graph_captures_forward_and_backward(workload, kernels):
+    from support import assert_identical, run
+
+    expected, graph = run(workload, workload.random_tensors("cuda")), torch.cuda.CUDAGraph()
+    tensors = workload.random_tensors("cuda")
+    with torch.cuda.graph(graph):
+        found = run(workload, tensors)
+    graph.replay()
+    assert_identical(found, expected)

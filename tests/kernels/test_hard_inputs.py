@@ -1,0 +1,325 @@
+"""Kinds of input that have broken fused norms elsewhere."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from normsurgery import functional
+from normsurgery.accuracy import reference, relative_error
+from normsurgery.backends.on_triton import groups
+from normsurgery.backends.on_triton.launch import recording
+from normsurgery.workloads import Workload, with_gradients
+from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
+SPLIT = Workload("groupnorm", (2, 8, 48, 48), 1)
+SPLIT_LAST = Workload("groupnorm", (2, 24, 20, 20), 1, channels_last=True)
+LAYER, RMS = Workload("layernorm", (24, 200)), Workload("rmsnorm", (24, 200))
+SMALL = [GROUP, LAYER, RMS]
+EVERY_PATH = [*SMALL, GROUP.but(channels_last=True), SPLIT, SPLIT_LAST, Workload("layernorm", (2, 16500))]
+every_path = pytest.mark.parametrize("workload", EVERY_PATH, ids=str)
+small = pytest.mark.parametrize("workload", SMALL, ids=str)
+
+
+@every_path
+def test_cancellation(workload, backend):
+    workload = workload.but(dtype=FP32)
+    assert_accurate(workload, workload.random_tensors(DEVICE, mean=100, std=0.01), backend=backend)
+
+
+@every_path
+def test_squares_that_overflow_fp16(workload, backend):
+    workload = workload.but(dtype=FP16)
+    assert_accurate(workload, workload.random_tensors(DEVICE, mean=3000, std=5000), backend=backend)
+
+
+@small
+def test_fp32_values_beyond_fp16_under_fp16_autocast(workload, backend):
+    workload = workload.but(dtype=FP32, autocast=FP16)
+    assert_accurate(workload, workload.random_tensors(DEVICE, mean=70_000, std=2000), backend=backend)
+
+
+@pytest.mark.parametrize("workload", [Workload("layernorm", (1, 10)), Workload("groupnorm", (1, 10), 2)], ids=str)
+def test_eps_that_underflows_fp16(workload, backend):
+    workload = workload.but(dtype=FP16, weight_dtype=FP16, eps=1e-12)
+    tensors = workload.random_tensors(DEVICE, mean=0, std=0)
+    assert torch.equal(workload.ours(tensors, backend=backend)[0], tensors.bias)
+
+
+@pytest.mark.parametrize("workload", [LAYER.but(shape=(50, 3)), RMS.but(shape=(50, 3)), GROUP.but(shape=(9, 12, 3))], ids=str)
+def test_padding_lanes_are_not_counted(workload, backend):
+    assert_accurate(workload, workload.random_tensors(DEVICE, mean=10), backend=backend)
+
+
+def test_long_sums_of_16_bit_values(backend):
+    workload = LAYER.but(shape=(32768, 128))
+    tensors = workload.random_tensors(DEVICE)
+    tensors.x.requires_grad_(False)
+    _, dw, db = assert_accurate(workload, tensors, backend=backend)
+    _, right_dw, right_db = reference(workload, tensors, torch.float64)
+    assert max(relative_error(dw, right_dw), relative_error(db, right_db)) < 2e-6
+
+
+@pytest.mark.parametrize("autocast", [None, BF16])
+@small
+def test_a_weight_of_zero(workload, autocast, backend):
+    workload = workload.but(dtype=FP32, autocast=autocast)
+    tensors = workload.random_tensors(DEVICE)
+    tensors.weight.detach()[1] = 0
+    assert_accurate(workload, tensors, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(GROUP.but(shape=(3, 12, 5, 4, 3)[:rank]) for rank in (2, 3, 4, 5)),
+        GROUP.but(shape=(3, 12, 5, 4, 3), channels_last=True),
+        GROUP.but(shape=(2, 1, 7), groups=1),
+        LAYER.but(shape=(3, 4, 5, 6), row_dims=3),
+        RMS.but(shape=(5, 6), row_dims=2),
+        LAYER.but(shape=(7,)),
+    ],
+    ids=str,
+)
+def test_any_rank(workload, backend):
+    assert_accurate(workload, backend=backend)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("workload", [GROUP, SPLIT_LAST], ids=str)
+def test_dy_in_the_other_layout(workload, channels_last, backend):
+    workload = workload.but(channels_last=channels_last)
+    tensors = workload.random_tensors(DEVICE)
+    tensors = tensors._replace(dy=workload.but(channels_last=not channels_last).random_tensors(DEVICE).dy)
+    y, dx, *_ = assert_accurate(workload, tensors, backend=backend)
+    assert y.stride() == dx.stride() == tensors.x.stride()
+
+
+@small
+def test_stride_zero_dy(workload, backend):
+    tensors = workload.random_tensors(DEVICE)
+    assert_accurate(workload, tensors._replace(dy=tensors.dy.new_ones(()).expand(workload.shape)), backend=backend)
+
+
+def test_channels_last_is_read_in_place(kernels):
+    tensors = SPLIT_LAST.random_tensors(DEVICE)
+    with recording() as launches:
+        run(SPLIT_LAST, tensors, backend="triton")
+    assert launches[0].operands["x_ptr"].data_ptr() == tensors.x.data_ptr()
+    assert launches[-1].operands["dy_ptr"].data_ptr() == tensors.dy.data_ptr()
+
+
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (3, 0, 1, 2)])
+def test_ambiguous_strides(order, backend):
+    workload = GROUP.but(shape=(8, 8, 1, 1), groups=2)
+    x = torch.randn(8, 1, 1, 8, device=DEVICE).bfloat16().permute(order).requires_grad_()
+    assert_accurate(workload, workload.random_tensors(DEVICE)._replace(x=x), backend=backend)
+
+
+@small
+def test_misaligned_storage(workload, backend):
+    tensors = workload.random_tensors(DEVICE)
+    aligned = assert_accurate(workload, tensors, backend=backend)  # first, so that a stale kernel would be reused
+    x = torch.cat([tensors.x.new_zeros(1), tensors.x.detach().flatten()])[1:].view(workload.shape).requires_grad_()
+    assert x.data_ptr() % 16
+    assert relative_error(assert_accurate(workload, tensors._replace(x=x), backend=backend)[0], aligned[0]) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["triton", "torch"])
+@pytest.mark.parametrize(
+    "workload", [LAYER.but(shape=(3, 0, 2520)), RMS.but(shape=(0, 8)), GROUP.but(shape=(0, 8, 4, 4)), GROUP.but(shape=(2, 8, 0))], ids=str
+)
+def test_empty(workload, name):
+    with kernels_run() as launched:
+        y, dx, *parameters = run(workload, workload.random_tensors(DEVICE), backend=name)
+    assert y.shape == dx.shape == workload.shape and y.dtype == BF16
+    assert all(g.numel() and not g.any() for g in parameters) and not launched
+
+
+@pytest.mark.parametrize("missing", ["bias", "affine", "weight gradient", "input gradient", "parameter gradients"])
+@pytest.mark.parametrize("workload", [GROUP.but(activation="silu"), SPLIT, LAYER, LAYER.but(shape=(2, 9000))], ids=str)
+def test_missing_parameters_and_gradients_cost_nothing(workload, missing, backend):
+    x, weight, bias, dy = tensors = workload.random_tensors(DEVICE)
+    x.requires_grad_(missing != "input gradient")
+    weight.requires_grad_(missing not in ("weight gradient", "parameter gradients"))
+    bias.requires_grad_(missing != "parameter gradients")
+    tensors = tensors._make((x, None if missing == "affine" else weight, None if missing in ("bias", "affine") else bias, dy))
+    with recording() as launches:
+        assert_accurate(workload, tensors, backend=backend)
+    written = {name for launch in launches for name in launch.operands} & {"dx_ptr", "dw_ptr", "db_ptr"}
+    assert len(written) == (len(tensors.leaves()) if backend == "triton" else 0)
+
+
+@small
+def test_shared_dy_is_unchanged(workload, backend):
+    tensors = workload.but(dtype=FP32).random_tensors(DEVICE)
+    other, before = torch.zeros_like(tensors.x, requires_grad=True), tensors.dy.clone()
+    (workload.ours(tensors, backend=backend) + other * 1).backward(tensors.dy)
+    assert torch.equal(other.grad, before) and torch.equal(tensors.dy, before)
+
+
+@pytest.mark.parametrize("autocast", [None, BF16])
+@small
+def test_in_place_follower(workload, autocast, backend):
+    workload = workload.but(dtype=FP32, autocast=autocast)
+    tensors = workload.random_tensors(DEVICE)
+    in_place = with_gradients(workload.ours(tensors, backend=backend).relu_(), tensors)
+    assert_identical(in_place, with_gradients(workload.ours(tensors, backend=backend).relu(), tensors))
+
+
+@pytest.mark.parametrize("width", [12_288, 65_537])
+@pytest.mark.parametrize("kind", ["layernorm", "rmsnorm"])
+def test_wide_rows(kind, width, backend):
+    workload = Workload(kind, (2, width))
+    tensors = workload.random_tensors(DEVICE)
+    if width > 20_000 and DEVICE == "cpu":  # adding up 65,537 columns takes the interpreter too long
+        tensors = tensors._make(t if t is None or t.dim() > 1 else t.detach() for t in tensors)
+    assert_accurate(workload, tensors, backend=backend)
+
+
+def test_more_than_65535_rows(backend):
+    assert_accurate(LAYER.but(shape=(66_000, 4), dtype=FP16), backend=backend)
+
+
+def only_last_programs(count):
+    """Makes the interpreter run just the last `count` programs of a grid, and of its mirror image."""
+    from triton.runtime import interpreter
+
+    stock = interpreter.GridExecutor.__call__
+    builder = interpreter.interpreter_builder
+
+    def call(self, *args, **kwargs):
+        (programs,), self.grid = self.grid, (count,)
+        first = 0 if self.fn.__name__ == "group_apply" else programs - count
+        set_dim, set_index = builder.set_grid_dim, builder.set_grid_idx
+        with (
+            mock.patch.object(builder, "set_grid_dim", lambda *_: set_dim(programs, 1, 1)),
+            mock.patch.object(builder, "set_grid_idx", lambda x, y, z: set_index(first + x, y, z)),
+        ):
+            return stock(self, *args, **kwargs)
+
+    return mock.patch.object(interpreter.GridExecutor, "__call__", call)
+
+
+@pytest.mark.parametrize(
+    "workload", [LAYER.but(shape=(2**23 + 16, 256)), GROUP.but(shape=(70_000, 32, 1000), groups=4)], ids=str
+)
+def test_offsets_beyond_32_bits_and_grids_beyond_65535(workload, kernels):
+    """Only the end of the tensor is ever touched, so off a GPU it takes no memory."""
+    tensors, tail = workload.empty_tensors(DEVICE), workload.but(shape=(8 if workload.kind == "layernorm" else 1, *workload.shape[1:]))
+    values = tail.random_tensors(DEVICE)
+    with torch.no_grad(), only_last_programs(4):
+        tensors.x[-len(values.x) :] = values.x
+        y = workload.ours(values._replace(x=tensors.x), backend="triton")[-len(values.x) :]
+    assert tensors.x.numel() > 2**31
+    assert relative_error(y, reference(tail, values, torch.float64)[0]) < 4e-3
+
+
+def test_one_channels_last_sample_beyond_32_bits(kernels):
+    from normsurgery.backends.contract import Saved
+    from normsurgery.core.arguments import describe
+    from normsurgery.options import ComputeOptions
+
+    workload = Workload("groupnorm", (1, 128, 16128, 1200), channels_last=True)
+    x = workload.empty_tensors(DEVICE).x.detach()
+    x[:, :, -1] = torch.randn(128, 1200)
+    norm = describe(x, workload.call(workload.but(shape=(1, 128, 1, 1)).random_tensors(DEVICE)), ComputeOptions())
+    with only_last_programs(2):
+        y, _ = groups.apply(Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float(), True), None, None, norm)
+    assert torch.equal(y[:, :, -1], 2 * x[:, :, -1])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_input_on_another_gpu_and_stream(kernels):
+    with torch.cuda.stream(torch.cuda.Stream(1)), torch.cuda.device(0):
+        y, *_ = assert_accurate(SPLIT, SPLIT.random_tensors("cuda:1"), backend="triton")
+    assert y.device.index == 1
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("where", ["x", "dy"])
+@pytest.mark.parametrize("workload", [*SMALL, GROUP.but(activation="silu"), SPLIT_LAST], ids=str)
+def test_overflow_reaches_the_gradients(workload, where, value, backend):
+    workload = workload.but(dtype=FP16)
+    tensors = workload.random_tensors(DEVICE)
+    getattr(tensors, where).detach()[(1,) * len(workload.shape)] = value
+    _, dx, dw, *_ = run(workload, tensors, backend=backend)
+    assert not dx[1].isfinite().all() and not dw.isfinite().all()
+    assert dx[0].isfinite().all()
+
+
+def penalty_gradients(norm, tensors):
+    x = tensors.x.tanh() * tensors.weight.mean()  # the input depends on the weight, as with a shared norm
+    y = norm(tensors._replace(x=x))
+    first = torch.autograd.grad((y.float().sin() * tensors.dy).sum(), tensors.leaves(), create_graph=True)
+    return torch.autograd.grad(sum(g.square().sum() for g in first), tensors.leaves())
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({}, 1e-4), ({"autocast": FP16}, 0.01), ({"save_format": "int8"}, 0.08)], ids=["fp32", "autocast", "int8"]
+)
+@pytest.mark.parametrize("workload", [*SMALL, GROUP.but(activation="silu", channels_last=True)], ids=str)
+def test_second_derivative(workload, options, tolerance, backend):
+    options = dict(options)
+    workload = workload.but(dtype=FP32, autocast=options.pop("autocast", None))
+    tensors = workload.random_tensors(DEVICE)
+    tensors = tensors._replace(dy=tensors.dy.float() / 64)
+    tensors.weight.detach().add_(1)
+    found = penalty_gradients(lambda t: workload.ours(t, backend=backend, **options), tensors)
+    expected = penalty_gradients(lambda t: workload.stock(t._replace(x=t.x.contiguous())), tensors.to(torch.float64))
+    assert max(map(relative_error, found, expected)) < tolerance
+
+
+@pytest.mark.parametrize("name", ["triton", "torch"])
+@small
+def test_torch_func_and_forward_mode(workload, name):
+    tensors = workload.but(dtype=FP32).random_tensors(DEVICE)
+    batch = torch.stack([tensors.x, tensors.x.cos()]).detach()
+
+    def transformed(norm):
+        def loss(weight, x):
+            return (norm(tensors._replace(x=x, weight=weight)) * tensors.dy).sum()
+
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(norm(tensors._replace(x=forward_ad.make_dual(tensors.x, tensors.dy)))).tangent
+        return tangent, *torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(tensors.weight, batch)
+
+    assert max(map(relative_error, transformed(lambda t: workload.ours(t, backend=name)), transformed(workload.stock))) < 1e-5
+
+
+@pytest.mark.parametrize("autocast", [None, FP16])
+def test_batched_gradients(autocast, backend):
+    workload = GROUP.but(dtype=FP32, autocast=autocast)
+    tensors = workload.random_tensors(DEVICE)
+    y = workload.ours(tensors, backend=backend)
+    (batched,) = torch.autograd.grad(y, tensors.x, torch.stack([tensors.dy, -tensors.dy]), is_grads_batched=True)
+    assert relative_error(batched[1], -reference(workload, tensors, torch.float64)[1]) < 1e-3
+
+
+X = torch.zeros(2, 6, 4, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "keywords", "error", "message"),
+    [
+        ("group_norm", (X, 4), {}, ValueError, "6 channels are not divisible by num_groups=4"),
+        ("group_norm", (X, 0), {}, ValueError, "num_groups must be a positive integer"),
+        ("group_norm", (X[0, 0], 2), {}, ValueError, r"shape \(N, C, ...\)"),
+        ("group_norm", (X, 2, X[0, 0]), {}, ValueError, r"weight must have shape \(6,\), not \(4,\)"),
+        ("group_norm", (X.long(), 2), {}, TypeError, "not torch.int64"),
+        ("group_norm", (X, 2), {"activation": "sillu"}, ValueError, "Did you mean 'silu'"),
+        ("layer_norm", (X, 4, None, torch.ones(4, device="meta")), {}, ValueError, "bias is on meta"),
+        ("layer_norm", (X, 4, X[0, 0].long()), {}, TypeError, "weight must be a floating-point"),
+        ("layer_norm", (X, (5, 4)), {}, ValueError, "not the end of the input's shape"),
+        ("layer_norm", ([1.0], 1), {}, TypeError, "not list"),
+        ("rms_norm", (X, 4), {"eps": -1.0}, ValueError, "eps must be"),
+        ("rms_norm", (X, 4), {"save_fromat": "int8"}, ValueError, "Did you mean 'save_format'"),
+    ],
+)
+def test_wrong_arguments_are_refused_before_any_launch(function, arguments, keywords, error, message):
+    with kernels_run() as launched, pytest.raises(error, match=message):
+        getattr(functional, function)(*arguments, backend="triton", **keywords)
+    assert not launched
