@@ -13,6 +13,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 from hypothesis import HealthCheck, settings
 
 from normsurgery import notices
+from ranks import Ranks
 from support import kernels_run
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -28,19 +29,27 @@ def _fresh_state():
     notices._given.clear()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    item.finished = True  # neither skipped nor failed
+    return result
+
+
 @pytest.fixture
-def kernels():
+def kernels(request):
     """The names of the Triton kernels launched so far. The test fails if there are none by its end."""
     with kernels_run() as names:
         yield names
-    assert names, "no Triton kernel ran"
+    assert names or not hasattr(request.node, "finished"), "no Triton kernel ran"
 
 
 @pytest.fixture(params=["triton", "torch"])
 def backend(request):
     with kernels_run() as names:
         yield request.param
-    assert bool(names) == (request.param == "triton"), f"the {request.param} backend ran these kernels: {names}"
+    if hasattr(request.node, "finished"):
+        assert bool(names) == (request.param == "triton"), f"the {request.param} backend ran these kernels: {names}"
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +59,18 @@ def uninterpreted():
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()
         yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a group of n processes."""
+    groups = {}
+
+    def group(size):
+        if size not in groups:
+            groups[size] = Ranks(size)
+        return groups[size]
+
+    yield group
+    for started in groups.values():
+        started.close()

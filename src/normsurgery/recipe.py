@@ -43,10 +43,10 @@ def _options(root: Node | None, path: object) -> dict[str, Any]:
     if not isinstance(root, MappingNode):
         _fail(root, f"expected `algorithms:` with a `{OURS}:` entry, or options such as `groupnorm: true`.")
     block = _find_block(root)
-    entries = _entries(root if block is None else block)
-    if block is None and not entries:
+    if block is None and not any(_canonical(key, _ENTRIES) for key, _ in items(root)):
         _refuse_config_without_block(root)
-        return _body(root, ())
+        return _body(root, ("_target_",))
+    entries = _entries(root if block is None else block)
     if not entries:
         _fail(block, f"`algorithms` has no `{OURS}` entry. Add `{OURS}: {{}}` to it.")
     if OURS not in entries:
@@ -88,6 +88,8 @@ def _entries(block: Node) -> dict[str, Node | None]:
             _fail(key, f"`{name}` is repeated. Keep one entry.")
         if name is not None:
             entries[name] = body
+        elif _canonical(key, NAMES):
+            _fail(key, f"`{key.value}` is an option. Indent it under `{OURS}:`.")
         elif target is None and (near := difflib.get_close_matches(str(key.value)[:80].lower(), _ENTRIES, 1, 0.85)):
             _fail(key, f"unknown algorithm {key.value!r}. Did you mean {near[0]!r}?")
     return entries
@@ -96,9 +98,9 @@ def _entries(block: Node) -> dict[str, Node | None]:
 def _refuse_config_without_block(root: MappingNode) -> None:
     keys = [key for key, _ in items(root) if isinstance(key, ScalarNode)]
     for key in keys:
-        if difflib.get_close_matches(key.value.lower(), ["algorithms"], 1, 0.8):
-            _fail(key, f"unknown key {key.value!r}. Did you mean 'algorithms'?")
-    if keys and not any(difflib.get_close_matches(key.value.lower(), NAMES, 1, 0.75) for key in keys):
+        if near := difflib.get_close_matches(key.value.lower(), ["algorithms", *_ENTRIES], 1, 0.8):
+            _fail(key, f"unknown key {key.value!r}. Did you mean {near[0]!r}?")
+    if keys and not any(difflib.get_close_matches(key.value.lower(), [*NAMES, "_target_"], 1, 0.75) for key in keys):
         _fail(root, f"there is no `algorithms:` block, and {keys[0].value!r} is not an option. Add `algorithms: {{{OURS}: {{}}}}`.")
 
 

@@ -48,5 +48,5 @@ for _ in range(2):
 normsurgery.functional.layer_norm(x, 8, backend="triton")
 """
     output = python("-W", "always", "-c", script, status=1)
-    assert output.count("Using the torch backend") == 1
+    assert output.count("Warning: Using the torch backend") == 1
     assert "pip install triton" in output.splitlines()[-1]

@@ -140,7 +140,7 @@ def _plan_spans(shape: Geometry, tile: Tile, chip: Chip, tuning: Tuning) -> Grou
     chunks = ceil_div(shape.length, tile.steps)
     # Short programs balance the load, up to the point where merging their partial sums shows.
     least = chip.sms * tuning.programs_per_sm
-    programs = min(max(strips * chunks // 8, least), 8 * least)
+    programs = min(max(strips * chunks // 8, least), 6 * least)
     splits = max(1, min(ceil_div(programs, strips), shape.length // SHORTEST_SPAN))
     span = ceil_div(chunks, splits) * tile.steps
     splits = ceil_div(shape.length, span)

@@ -61,12 +61,17 @@ class _Memory:
 
 def interpret(kernel: Any, programs: int, arguments: tuple) -> dict[str, int]:
     """Run a kernel, and return the bytes that it loaded or stored through each pointer."""
-    named = zip(kernel.arg_names, arguments)
+    on_host = [value.cpu() if isinstance(value, torch.Tensor) else value for value in arguments]
+    named = zip(kernel.arg_names, on_host)
     memory = _Memory([_Operand(name, value) for name, value in named if isinstance(value, torch.Tensor)])
     with _lock, contextlib.ExitStack() as patches, np.errstate(all="ignore"):
         for owner, name, replacement in (*_memory_patches(memory), *_language_patches()):
             patches.enter_context(mock.patch.object(owner, name, replacement))
-        kernel[(programs,)](*arguments)
+        kernel[(programs,)](*on_host)
+    written = {operand.name for operand in memory.operands if operand.written}
+    for name, original, result in zip(kernel.arg_names, arguments, on_host):
+        if name in written and result is not original:
+            original.copy_(result)
     return {operand.name: operand.read + operand.written for operand in memory.operands}
 
 
@@ -87,17 +92,10 @@ def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
     return [
         (builder, "create_masked_load", load),
         (builder, "create_masked_store", store),
-        # Copying each storage back onto itself would make autograd see saved inputs as changed.
-        (stock.GridExecutor, "_restore_args_dev", _copy_back(stock.GridExecutor._restore_args_dev)),
+        # Triton's own copying to the host and back keeps each tensor alive in a reference cycle.
+        (stock.GridExecutor, "_init_args_hst", lambda self, arguments, named: (arguments, named)),
+        (stock.GridExecutor, "_restore_args_dev", lambda *unused: None),
     ]
-
-
-def _copy_back(restore: Callable) -> Callable:
-    def only_from_gpus(self: Any, arguments: Any, *rest: Any) -> None:
-        if any(isinstance(value, torch.Tensor) and not value.is_cpu for value in arguments):
-            restore(self, arguments, *rest)
-
-    return only_from_gpus
 
 
 def _language_patches() -> list[tuple[Any, str, Callable]]:

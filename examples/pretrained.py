@@ -1,0 +1,87 @@
+"""Gradient error in bf16 autocast on pretrained models, beside stock autocast's and Composer's method.
+
+Each function here also suits the audit, from this folder: normsurgery audit pretrained:bert
+"""
+
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+from diffusers import DDPMScheduler, UNet2DModel
+from sklearn.datasets import load_sample_images
+from torch.nn import functional
+
+from normsurgery.accuracy import relative_error
+from normsurgery.bench.peers import COMPOSER, OURS, STOCK
+from normsurgery.bench.steps import using
+from normsurgery.tables import Table
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def unet(batch=2):
+    name = "google/ddpm-cifar10-32"
+    generator = torch.Generator().manual_seed(0)
+    photos = torch.stack([torch.tensor(photo) for photo in load_sample_images().images[:batch]])
+    images = functional.interpolate(photos.permute(0, 3, 1, 2) / 127.5 - 1, size=32, mode="area").contiguous().to(DEVICE)
+    noise, time = torch.randn(images.shape, generator=generator).to(DEVICE), torch.tensor([100, 400][:batch], device=DEVICE)
+    noisy = DDPMScheduler.from_pretrained(name).add_noise(images, noise, time)
+    return UNet2DModel.from_pretrained(name).to(DEVICE), lambda m: functional.mse_loss(m(noisy, time).sample.float(), noise)
+
+
+def language_model(name, auto_class, length):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = [" ".join(topics[topic].split()) for topic in ("objects", "naming")]
+    labels = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt").input_ids.to(DEVICE)
+    inputs = labels.clone()
+    if auto_class is transformers.AutoModelForMaskedLM:
+        inputs[:, 3::6] = tokenizer.mask_token_id
+        labels = labels.where(inputs != labels, -100)
+    elif auto_class is transformers.AutoModelForSeq2SeqLM:
+        inputs, labels = (half.contiguous() for half in labels.chunk(2, 1))
+    model = auto_class.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    return model, lambda m: m(input_ids=inputs, labels=labels).loss
+
+
+def distilgpt2(length=64):
+    return language_model("distilbert/distilgpt2", transformers.AutoModelForCausalLM, length)
+
+
+def gpt2(length=64):
+    return language_model("openai-community/gpt2", transformers.AutoModelForCausalLM, length)
+
+
+def bert(length=64):
+    return language_model("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM, length)
+
+
+def t5(length=64):
+    return language_model("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM, length)
+
+
+def smollm2(length=64):
+    return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, length)
+
+
+def loss_and_gradient(model, loss_fn, method=STOCK, dtype=None, backend="auto"):
+    with using(model, method, backend):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype is not None):
+            loss = loss_fn(model)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def bf16_errors(model, loss_fn, exact):
+    """Relative L2 error of the whole gradient against `exact`, by method."""
+    runs = ((method, loss_and_gradient(model, loss_fn, method, torch.bfloat16)) for method in (STOCK, COMPOSER, OURS))
+    return {method: relative_error(gradient, exact) for method, (_, gradient) in runs}
+
+
+if __name__ == "__main__":
+    rows = []
+    for build in (unet, distilgpt2, bert, t5, smollm2):
+        model, loss_fn = build()
+        _, exact = loss_and_gradient(model, loss_fn)
+        in_fp32 = relative_error(loss_and_gradient(model, loss_fn, OURS)[1], exact)
+        rows.append((model.config._name_or_path, f"{in_fp32:.0e}", *(f"{e:.2%}" for e in bf16_errors(model, loss_fn, exact).values())))
+    print(Table(("model", f"{OURS}, fp32", STOCK, COMPOSER, OURS), rows))

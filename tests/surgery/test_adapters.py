@@ -1,0 +1,166 @@
+"""Other libraries' norm classes, and users' own."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from normsurgery import NormSpec, NormSurgeryWarning, apply_low_precision_norm, register_norm, restore_torch_norms, summary
+from normsurgery.surgery import adapters
+from support import DEVICE, assert_identical, assert_same, autocast, kernels_run, randomised, step
+
+ROWS, IMAGES = (2, 5, 16), (2, 16, 3, 16)  # as wide as it has channels, so that the wrong axis raises no error
+
+
+def transformers(model, name):
+    return f"transformers.models.{model}.modeling_{model}", name
+
+
+CLASSES = [
+    (*transformers("llama", "LlamaRMSNorm"), {}, ROWS),
+    (*transformers("mistral", "MistralRMSNorm"), {"eps": 0.1}, ROWS),
+    (*transformers("qwen2", "Qwen2RMSNorm"), {}, ROWS),
+    (*transformers("qwen3", "Qwen3RMSNorm"), {}, IMAGES),
+    (*transformers("qwen3_next", "Qwen3NextRMSNorm"), {}, ROWS),
+    (*transformers("t5", "T5LayerNorm"), {}, ROWS),
+    (*transformers("gemma", "GemmaRMSNorm"), {}, ROWS),
+    (*transformers("gemma2", "Gemma2RMSNorm"), {}, ROWS),
+    (*transformers("gemma3", "Gemma3RMSNorm"), {}, ROWS),
+    (*transformers("gemma3n", "Gemma3nRMSNorm"), {}, ROWS),
+    (*transformers("convnext", "ConvNextLayerNorm"), {}, IMAGES),
+    (*transformers("convnext", "ConvNextLayerNorm"), {"data_format": "channels_first"}, IMAGES),
+    ("timm.layers", "LayerNorm", {}, ROWS),
+    ("timm.layers", "LayerNorm2d", {}, IMAGES),
+    ("timm.layers", "GroupNorm", {"num_groups": 4}, IMAGES),
+    ("timm.layers", "GroupNorm1", {}, IMAGES),
+    ("timm.layers", "GroupNormAct", {"num_groups": 4}, IMAGES),
+    ("timm.layers", "GroupNormAct", {"num_groups": 4, "act_layer": nn.Tanh}, IMAGES),
+    ("timm.layers", "RmsNorm", {}, ROWS),
+    ("diffusers.models.normalization", "RMSNorm", {"eps": 1e-6, "bias": True}, ROWS),
+    ("diffusers.models.normalization", "RMSNorm", {"eps": 1e-6, "elementwise_affine": False}, ROWS),
+]
+
+
+@pytest.mark.parametrize(("module", "name", "settings", "shape"), CLASSES, ids=[f"{c[1]}{c[2] or ''}" for c in CLASSES])
+@pytest.mark.parametrize("name_of_backend", ["triton", "torch"])
+def test_library_class(module, name, settings, shape, name_of_backend):
+    cls = getattr(pytest.importorskip(module), name)
+    stock = randomised(nn.Sequential(nn.Linear(16, 16), cls(16, **settings)))
+    x, random_state = torch.randn(shape, device=DEVICE), torch.get_rng_state()
+    model = pickle.loads(pickle.dumps(apply_low_precision_norm(copy.deepcopy(stock), backend=name_of_backend)))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    with kernels_run() as launched:
+        found, expected = step(model, x), step(stock, x)
+    assert bool(launched) == (name_of_backend == "triton")
+    assert_same(found, expected)
+    assert_same(step(model, x, dtype=torch.bfloat16), expected, 0.06)
+    assert isinstance(model[1], cls) and repr(model) == repr(stock)
+    assert type(restore_torch_norms(model)[1]) is cls and vars(model[1]).keys() == vars(stock[1]).keys()
+
+
+def test_group_norm_act_fuses_unless_something_stands_between():
+    layers = pytest.importorskip("timm.layers")
+    dropped = layers.GroupNormAct(8, 2, drop_layer=lambda: nn.Dropout(0.5))
+    model = apply_low_precision_norm(nn.Sequential(layers.GroupNormAct(8, 2, act_layer="silu"), dropped))
+    assert [(e.status, e.reason[:9]) for e in summary(model)] == [("fused", "with silu"), ("taken", "not fused")]
+    assert 0.6 < (model(torch.randn(50, 8, 4, 4)) == 0).float().mean() < 0.9
+
+
+def test_diffusers_adaptive_layers_and_fp32_layer_norm(backend):
+    layers = pytest.importorskip("diffusers.models.normalization")
+    stock = randomised(nn.ModuleList([layers.AdaLayerNormContinuous(16, 4, norm_type="rms_norm"), layers.AdaLayerNormZeroSingle(16), layers.FP32LayerNorm(16)]))
+    model, x = apply_low_precision_norm(copy.deepcopy(stock), backend=backend), torch.randn(ROWS, device=DEVICE)
+    assert [(e.name, e.status) for e in summary(model)] == [("0.norm", "taken"), ("1.norm", "taken"), ("2", "skipped")]
+    assert "fp32" in summary(model)["2"].reason
+    for index, condition in enumerate((x[:, 0, :4], x[:, 0])):
+        assert_same(step(model[index], x, condition), step(stock[index], x, condition))
+
+
+def test_mixed_dtypes_outside_autocast_follow_the_classs_own_rule():
+    stock = randomised(pytest.importorskip("transformers.models.t5.modeling_t5").T5LayerNorm(16)).half()
+    x = torch.randn(ROWS, device=DEVICE)
+    assert_identical([apply_low_precision_norm(copy.deepcopy(stock))(x)], [stock(x)])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (8, 16, 16, 16)}),
+        ("test_efficientnet_gn", {}),
+        ("poolformerv2_s12", {}),
+        ("test_vit", {"norm_layer": "rmsnorm", "img_size": 32}),
+        ("test_vit", {"img_size": 32}),
+    ],
+)
+def test_timm_model(name, settings):
+    stock = randomised(pytest.importorskip("timm").create_model(name, num_classes=4, **settings)).eval()
+    model, x = apply_low_precision_norm(copy.deepcopy(stock)), torch.randn(2, 3, 32, 32, device=DEVICE)
+    assert len(summary(model)) and not summary(model).counts["skipped"]
+    assert_same(step(model, x), step(stock, x), 2e-4)
+
+
+class MyNorm(nn.Module):
+    """An RMSNorm, unless it has a `quirk`."""
+
+    def __init__(self, quirk=None):
+        super().__init__()
+        self.scale, self.quirk = nn.Parameter(torch.ones(16)), quirk
+
+    def forward(self, x, gate=1):
+        square = x.square().mean(-1, keepdim=True)
+        if self.quirk == "detached":
+            square = square.detach()
+        y = x / (square.sqrt() + 1e-6) if self.quirk == "eps outside" else x * (square + 1e-6).rsqrt()
+        if self.quirk == "dropout":
+            y = nn.functional.dropout(y, 0.1, self.training)
+        return y * (self.scale.abs() if self.quirk == "abs" else self.scale) * gate
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    monkeypatch.setattr(adapters, "_registered", {})
+    register_norm(MyNorm, lambda module: NormSpec("rmsnorm", 1e-6, module.scale))
+
+
+def test_a_registered_class(registered, backend):
+    stock, x = randomised(MyNorm()), torch.randn(ROWS, device=DEVICE)
+    with torch.inference_mode(), autocast():
+        model = apply_low_precision_norm(copy.copy(stock), backend=backend)
+    assert_same(step(model, x), step(stock, x))
+    assert_same([model(x=x)], [stock(x)])
+    assert_identical([model(x, 3)], [stock(x, 3)])  # a call that the probe never saw runs the class's own code
+
+
+@pytest.mark.parametrize(("quirk", "reason"), [("detached", "gradients"), ("eps outside", "output"), ("dropout", "output"), ("abs", "output")])
+def test_the_probe_refuses_a_class_that_computes_something_else(registered, quirk, reason):
+    model, calls = nn.Sequential(MyNorm(quirk), MyNorm()).eval().to("meta"), []
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    random_state = torch.get_rng_state()
+    first, second = summary(apply_low_precision_norm(model))
+    assert (first.status, second.status) == ("skipped", "taken") and reason in first.reason
+    assert torch.equal(torch.get_rng_state(), random_state) and not calls and not model[0].training
+
+
+def test_a_familiar_name_is_not_proof():
+    gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma").GemmaRMSNorm
+    changed = type("GemmaRMSNorm", (gemma,), {"_norm": lambda self, x: x / x.abs().amax(-1, keepdim=True)})
+    with pytest.warns(NormSurgeryWarning, match="differs from the adapter's"):
+        apply_low_precision_norm(changed(16))
+
+
+def test_a_pickle_opens_where_its_class_is_not_registered(registered):
+    stock, x = randomised(MyNorm()), torch.randn(ROWS, device=DEVICE)
+    stored = pickle.dumps(apply_low_precision_norm(copy.deepcopy(stock)))
+    adapters._registered.clear()
+    with pytest.warns(NormSurgeryWarning, match="register_norm"):
+        assert_identical([pickle.loads(stored)(x)], [stock(x)])
+
+
+def test_bad_registrations(registered):
+    with pytest.raises(TypeError, match="subclass of torch"):
+        register_norm(MyNorm(), print)
+    register_norm(MyNorm, lambda module: NormSpec("rms_norm", 1e-6, module.scale))
+    with pytest.warns(NormSurgeryWarning, match="Did you mean 'rmsnorm'"):
+        apply_low_precision_norm(MyNorm())
