@@ -1,7 +1,9 @@
 """Count the bytes that Inductor moves for a residual sum and a norm: fused with it, or as an opaque operator."""
 
+from unittest import mock
+
 import torch
-from torch._inductor import config, metrics
+from torch._inductor import compile_fx, config, metrics
 
 from normsurgery import functional
 from normsurgery.tables import Table
@@ -17,24 +19,30 @@ def bytes_per_element(norm, dtype, backend):
         with torch.autocast(DEVICE, torch.bfloat16):
             return stream * 2, norm(stream, [768], weight, backend=backend)
 
-    inputs = [torch.randn(s, dtype=d, device=DEVICE, requires_grad=True) for s, d in (((4096, 768), dtype), ((4096, 768), torch.bfloat16), (768, torch.float32))]
+    inputs = [
+        torch.randn(s, dtype=d, device=DEVICE, requires_grad=True)
+        for s, d in (((4096, 768), dtype), ((4096, 768), torch.bfloat16), (768, torch.float32))
+    ]
     torch.compiler.reset()
     metrics.reset()
-    torch._logging.set_logs(inductor_metrics=True)  # Inductor counts only while it logs
-    torch._inductor.compile_fx.inductor_metrics_log.propagate = False
-    try:
-        with config.patch(force_disable_caches=True):
-            outputs = torch.compile(block, fullgraph=True)(*inputs)
-            kept = sum(t.nbytes for t in outputs[1].grad_fn.saved_tensors)
-            torch.autograd.grad(outputs, inputs, [torch.randn_like(output) for output in outputs])
-    finally:
-        torch._logging.set_logs()
+    # Newer Inductors count only while they log, and none counts a graph from its cache.
+    with (
+        mock.patch.object(compile_fx, "inductor_metrics_log", create=True),
+        config.patch(force_disable_caches=True),
+    ):
+        outputs = torch.compile(block, fullgraph=True)(*inputs)
+        kept = sum(t.nbytes for t in outputs[1].grad_fn.saved_tensors)
+        torch.autograd.grad(outputs, inputs, [torch.randn_like(output) for output in outputs])
     return metrics.num_bytes_accessed / inputs[0].numel(), kept / inputs[0].numel()
 
 
 if __name__ == "__main__":
     rows = [
-        (norm.__name__, dtype, *(f"{n:.1f}" for backend in ("auto", "torch") for n in bytes_per_element(norm, dtype, backend)))
+        (
+            norm.__name__,
+            dtype,
+            *(f"{n:.1f}" for backend in ("auto", "torch") for n in bytes_per_element(norm, dtype, backend)),
+        )
         for norm in (functional.layer_norm, functional.rms_norm)
         for dtype in (torch.float32, torch.bfloat16)
     ]

@@ -29,13 +29,18 @@ METHODS = {
     "normsurgery": (peers.OURS, torch.bfloat16),
     "normsurgery int8 recompute": ("normsurgery int8 recompute", torch.bfloat16),
 }
-FP16_METHODS = {"stock autocast fp16": (peers.STOCK, torch.float16), "normsurgery fp16": (peers.OURS, torch.float16)}
+FP16_METHODS = {
+    "stock autocast fp16": (peers.STOCK, torch.float16),
+    "normsurgery fp16": (peers.OURS, torch.float16),
+}
 
 
 def digits():
     images, labels = load_digits(return_X_y=True)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    return torch.tensor(images / 8 - 1, dtype=torch.float32).view(-1, 1, 8, 8)[order], torch.tensor(labels)[order]
+    return torch.tensor(images / 8 - 1, dtype=torch.float32).view(-1, 1, 8, 8)[order], torch.tensor(labels)[
+        order
+    ]
 
 
 class Classifier:
@@ -64,7 +69,9 @@ class Diffusion:
         time = torch.rand(len(images), generator=generator).to(DEVICE)
         noise = torch.randn(images.shape, generator=generator).to(DEVICE)
         angle = time.view(-1, 1, 1, 1) * torch.pi / 2
-        return functional.mse_loss(model(angle.cos() * images + angle.sin() * noise, 1000 * time).float(), noise)
+        return functional.mse_loss(
+            model(angle.cos() * images + angle.sin() * noise, 1000 * time).float(), noise
+        )
 
 
 class Language:
@@ -107,7 +114,9 @@ def train(task, method, seed, backend):
             curve.append(loss.item())
     # In fp32 with stock norms, so that only the weights are compared.
     with torch.no_grad():
-        return curve, task.loss(model, [tensor[split:] for tensor in data], torch.Generator().manual_seed(0)).item()
+        return curve, task.loss(
+            model, [tensor[split:] for tensor in data], torch.Generator().manual_seed(0)
+        ).item()
 
 
 def table(results):
@@ -117,14 +126,29 @@ def table(results):
         for method, result in methods.items():
             losses = result["held_out"]
             mean, paired = statistics.mean(losses), [ours - right for ours, right in zip(losses, exact)]
-            spread, within = f"{min(losses):.4f} to {max(losses):.4f}", "yes" if min(exact) <= mean <= max(exact) else "NO"
+            spread, within = (
+                f"{min(losses):.4f} to {max(losses):.4f}",
+                "yes" if min(exact) <= mean <= max(exact) else "NO",
+            )
             rows.append((task, method, f"{mean:.4f}", spread, f"{max(paired, key=abs):+.4f}", within))
-    return Table(("model", "method", "mean", "range of seeds", "largest gap to fp32, same seed", "mean in fp32's range"), rows)
+    return Table(
+        (
+            "model",
+            "method",
+            "mean",
+            "range of seeds",
+            "largest gap to fp32, same seed",
+            "mean in fp32's range",
+        ),
+        rows,
+    )
 
 
 def plot(results):
     figure = new_figure(13, 7)
-    for (top, bottom), (task, methods) in zip(figure.subplots(2, len(results["tasks"]), squeeze=False).T, results["tasks"].items()):
+    for (top, bottom), (task, methods) in zip(
+        figure.subplots(2, len(results["tasks"]), squeeze=False).T, results["tasks"].items()
+    ):
         for index, (method, result) in enumerate(methods.items()):
             steps = [10 * (point + 1) for point in range(len(result["curve"]))]
             top.plot(steps, result["curve"], label=method, linewidth=4.5 - 0.6 * index)

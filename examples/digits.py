@@ -60,7 +60,10 @@ def main(recipe, out):
     config = yaml.safe_load(recipe.read_bytes())
     torch.manual_seed(config["seed"])
     net, (train, held_out) = network(), digits()
-    print("Running the Triton kernels", "on the GPU." if DEVICE == "cuda" else "in the interpreter: right, but slow.")
+    print(
+        "Running the Triton kernels",
+        "on the GPU." if DEVICE == "cuda" else "in the interpreter: right, but slow.",
+    )
     Trainer(
         model=Classifier(net, num_classes=10),
         algorithms=[LowPrecisionNorm(**load_recipe(recipe))],
@@ -80,14 +83,20 @@ def main(recipe, out):
 
     batch, stock = images[: config["batch_size"]], network().to(DEVICE)
     with baselines.running_as(stock, baselines.stock_autocast):
-        print(f"Kept for backward: {kept_kib(net, batch):.0f} KiB, against {kept_kib(stock, batch):.0f} KiB with stock autocast")
+        print(
+            f"Kept for backward: {kept_kib(net, batch):.0f} KiB, against {kept_kib(stock, batch):.0f} KiB with stock autocast"
+        )
 
     out.parent.mkdir(parents=True, exist_ok=True)
     torch.jit.script(net).save(out)
     exported = torch.jit.load(out)
     difference = ((exported(images) - logits).norm() / logits.norm()).item()
-    stock_norms = all(name in str(exported.inlined_graph) for name in ("aten::group_norm", "aten::layer_norm"))
-    print(f"Exported {out} and loaded it again: its fp32 logits are within {difference:.2%} of the live model's.")
+    stock_norms = all(
+        name in str(exported.inlined_graph) for name in ("aten::group_norm", "aten::layer_norm")
+    )
+    print(
+        f"Exported {out} and loaded it again: its fp32 logits are within {difference:.2%} of the live model's."
+    )
     if not (accuracy >= 0.9 and difference < 0.02 and stock_norms):
         raise SystemExit("The accuracy is under 90%, or the export does not match.")
 

@@ -31,7 +31,9 @@ images = functional.interpolate(digits[:, None], size=unet.config.sample_size).r
 def loss_on(batch, seed):
     generator = torch.Generator(device).manual_seed(seed)
     noise = torch.randn(batch.shape, generator=generator, device=device)
-    time = torch.randint(scheduler.config.num_train_timesteps, (len(batch),), generator=generator, device=device)
+    time = torch.randint(
+        scheduler.config.num_train_timesteps, (len(batch),), generator=generator, device=device
+    )
     with torch.autocast(device, torch.bfloat16):
         return functional.mse_loss(unet(scheduler.add_noise(batch, noise, time), time).sample.float(), noise)
 

@@ -23,10 +23,19 @@ def unet(batch=2):
     name = "google/ddpm-cifar10-32"
     generator = torch.Generator().manual_seed(0)
     photos = torch.stack([torch.tensor(photo) for photo in load_sample_images().images[:batch]])
-    images = functional.interpolate(photos.permute(0, 3, 1, 2) / 127.5 - 1, size=32, mode="area").contiguous().to(DEVICE)
-    noise, time = torch.randn(images.shape, generator=generator).to(DEVICE), torch.tensor([100, 400][:batch], device=DEVICE)
+    images = (
+        functional.interpolate(photos.permute(0, 3, 1, 2) / 127.5 - 1, size=32, mode="area")
+        .contiguous()
+        .to(DEVICE)
+    )
+    noise, time = (
+        torch.randn(images.shape, generator=generator).to(DEVICE),
+        torch.tensor([100, 400][:batch], device=DEVICE),
+    )
     noisy = DDPMScheduler.from_pretrained(name).add_noise(images, noise, time)
-    return UNet2DModel.from_pretrained(name).to(DEVICE), lambda m: functional.mse_loss(m(noisy, time).sample.float(), noise)
+    return UNet2DModel.from_pretrained(name).to(DEVICE), lambda m: functional.mse_loss(
+        m(noisy, time).sample.float(), noise
+    )
 
 
 def language_model(name, auto_class, length):
@@ -73,7 +82,10 @@ def loss_and_gradient(model, loss_fn, method=STOCK, dtype=None, backend="auto"):
 
 def bf16_errors(model, loss_fn, exact):
     """Relative L2 error of the whole gradient against `exact`, by method."""
-    runs = ((method, loss_and_gradient(model, loss_fn, method, torch.bfloat16)) for method in (STOCK, COMPOSER, OURS))
+    runs = (
+        (method, loss_and_gradient(model, loss_fn, method, torch.bfloat16))
+        for method in (STOCK, COMPOSER, OURS)
+    )
     return {method: relative_error(gradient, exact) for method, (_, gradient) in runs}
 
 
@@ -83,5 +95,11 @@ if __name__ == "__main__":
         model, loss_fn = build()
         _, exact = loss_and_gradient(model, loss_fn)
         in_fp32 = relative_error(loss_and_gradient(model, loss_fn, OURS)[1], exact)
-        rows.append((model.config._name_or_path, f"{in_fp32:.0e}", *(f"{e:.2%}" for e in bf16_errors(model, loss_fn, exact).values())))
+        rows.append(
+            (
+                model.config._name_or_path,
+                f"{in_fp32:.0e}",
+                *(f"{e:.2%}" for e in bf16_errors(model, loss_fn, exact).values()),
+            )
+        )
     print(Table(("model", f"{OURS}, fp32", STOCK, COMPOSER, OURS), rows))

@@ -31,7 +31,9 @@ with (
     mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
     mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
 ):
-    y, allocated = live_bytes(lambda: sharded_group_norm(local, 32, norm.weight, norm.bias, activation="silu"))
+    y, allocated = live_bytes(
+        lambda: sharded_group_norm(local, 32, norm.weight, norm.bias, activation="silu")
+    )
     y.float().square().mean().backward()
 torch.testing.assert_close(y.float(), expected.chunk(ranks, dim=2)[rank], rtol=2**-7, atol=1e-4)
 
@@ -43,6 +45,8 @@ assert torch.equal(whole.to_local(), y)
 if rank == 0:
     print(f"{ranks} ranks agree with the unsharded norm.")
     print(f"Input, output and statistics on rank 0: {(local.nbytes + allocated) / 2**20:.2f} MiB")
-    print(f"Forward: {gather.call_count} all-gather of {gather.call_args.args[1].nbytes} bytes from each rank")
+    print(
+        f"Forward: {gather.call_count} all-gather of {gather.call_args.args[1].nbytes} bytes from each rank"
+    )
     print(f"Backward: {reduce.call_count} all-reduce of {reduce.call_args.args[0].nbytes} bytes")
 dist.destroy_process_group()

@@ -16,11 +16,17 @@ def unet():
 
 def vae():
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    return AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512, **blocks)
+    return AutoencoderKL(
+        block_out_channels=(128, 256, 512, 512), layers_per_block=2, sample_size=512, **blocks
+    )
 
 
 INPUTS = {
-    unet: lambda batch: (torch.randn(batch, 4, 64, 64), torch.randint(1000, (batch,)), torch.randn(batch, 77, 768)),
+    unet: lambda batch: (
+        torch.randn(batch, 4, 64, 64),
+        torch.randint(1000, (batch,)),
+        torch.randn(batch, 77, 768),
+    ),
     vae: lambda batch: (torch.randn(batch, 3, 512, 512),),
 }
 
@@ -49,5 +55,8 @@ def bytes_per_sample(build, methods):
 if __name__ == "__main__":
     methods = [*BASELINES, *OUR_MODES]
     counts = [bytes_per_sample(build, methods) for build in (vae, unet)]
-    rows = [(m, *(cell for c in counts for cell in (f"{c[m] / 2**30:.2f}", f"{c[m] / c[COMPOSER]:.3f}"))) for m in methods]
+    rows = [
+        (m, *(cell for c in counts for cell in (f"{c[m] / 2**30:.2f}", f"{c[m] / c[COMPOSER]:.3f}")))
+        for m in methods
+    ]
     print(Table(("method", "VAE, GiB", "over Composer's", "UNet, GiB", "over Composer's"), rows))

@@ -87,9 +87,17 @@ def launch_from_another_device():
         mock.patch.object(launch, "_build", return_value=compiled),
         mock.patch.object(launch, "_CALLS_LAUNCHER", True),
         mock.patch.multiple(torch.cuda, current_device=lambda: current[-1], device=switch),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: f"stream {index}", create=True),
+        mock.patch.object(
+            torch._C, "_cuda_getCurrentRawStream", lambda index: f"stream {index}", create=True
+        ),
     ):
-        launch.launch(rows.kernels.row_forward, 1, (torch.empty(4).as_subclass(OnSecondGpu),), (), launch.Constants(warps=1))
+        launch.launch(
+            rows.kernels.row_forward,
+            1,
+            (torch.empty(4).as_subclass(OnSecondGpu),),
+            (),
+            launch.Constants(warps=1),
+        )
     return seen, current
 
 

@@ -11,12 +11,14 @@ import torch
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 from hypothesis import HealthCheck, settings
-
-from normsurgery import notices
 from ranks import Ranks
 from support import kernels_run
 
-settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+from normsurgery import notices
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 # Tests compare against fp32 convolutions.
 torch.backends.cudnn.allow_tf32 = False
@@ -49,7 +51,9 @@ def backend(request):
     with kernels_run() as names:
         yield request.param
     if hasattr(request.node, "finished"):
-        assert bool(names) == (request.param == "triton"), f"the {request.param} backend ran these kernels: {names}"
+        assert bool(names) == (request.param == "triton"), (
+            f"the {request.param} backend ran these kernels: {names}"
+        )
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,8 @@ import copy
 
 import torch
 import torch.distributed as dist
+from ranks import collectives
+from support import DEVICE, assert_same, autocast, randomised, small_images, small_net
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -14,8 +16,6 @@ from normsurgery import apply_low_precision_norm, recomputing, restore_torch_nor
 from normsurgery.accuracy import errors
 from normsurgery.distributed import sharded_group_norm
 from normsurgery.workloads import with_gradients
-from ranks import collectives
-from support import DEVICE, assert_same, autocast, randomised, small_images, small_net
 
 _meshes = {}
 
@@ -52,11 +52,14 @@ def plain_shards(workload, rows, mean=0.5, step=0.0, reduce=True, **options):
         settings = {"activation": workload.activation, "reduce_param_grads": reduce, **options}
         y = sharded_group_norm(x, workload.groups, tensors.weight, tensors.bias, **settings)
         consumer = y.sin()
-    statistics = torch.cat([t for t in y.grad_fn.saved_tensors[2:4] if t is not None])
+    mean, rstd = y.grad_fn.saved_tensors[2:4]
+    statistics = rstd if workload.autocast or "save_format" in options else torch.cat([mean, rstd])
     with collectives() as backward:
         rebuilt = consumer.grad_fn._saved_self
         y, dx, dw, db = with_gradients(y, local)
-    assert torch.equal(rebuilt, y) and (rebuilt.data_ptr() != y.data_ptr()) == bool(options.get("recompute_output") and y.numel())
+    assert torch.equal(rebuilt, y) and (rebuilt.data_ptr() != y.data_ptr()) == bool(
+        options.get("recompute_output") and y.numel()
+    )
     assert all(torch.equal(statistics, other) for other in everyones(statistics))
     assert y.dtype == workload.out_dtype and (not x.numel() or y.stride() == dx.stride() == x.stride())
     if not reduce:
@@ -71,7 +74,9 @@ def last_rank_differs(change):
     arguments = {"local": torch.randn(2, 8, 3), "num_groups": 2, "weight": torch.ones(8, requires_grad=True)}
     message = None
     try:
-        sharded_group_norm(**{**arguments, **(change if dist.get_rank() == dist.get_world_size() - 1 else {})})
+        sharded_group_norm(
+            **{**arguments, **(change if dist.get_rank() == dist.get_world_size() - 1 else {})}
+        )
     except (ValueError, TypeError) as error:
         message = str(error)
     assert sharded_group_norm(**arguments).isfinite().all()
@@ -106,7 +111,13 @@ def dtensor_input(workload, mesh_shape, dims, parameters, backend):
     }[workload.kind]()
     for name, value in zip(("weight", "bias"), tensors.leaves()[1:]):
         held = [Shard(0) if parameters == "sharded" and dim == 1 else Replicate() for dim in dims]
-        setattr(norm[0], name, nn.Parameter(value.detach() if parameters == "plain" else distribute_tensor(value.detach(), mesh, held)))
+        setattr(
+            norm[0],
+            name,
+            nn.Parameter(
+                value.detach() if parameters == "plain" else distribute_tensor(value.detach(), mesh, held)
+            ),
+        )
     apply_low_precision_norm(norm, backend=backend)
     x, dy = (distribute_tensor(t.detach(), mesh, placements) for t in (tensors.x, tensors.dy))
     with collectives() as forward, autocast(workload.autocast):
@@ -124,7 +135,10 @@ def sequence_parallel(backend):
     y = apply_low_precision_norm(model, backend=backend)(x.chunk(2, 1)[dist.get_rank()])
     y.to_local().sin().sum().backward()
     stock(x).sin().sum().backward()
-    assert_same([whole(y), *(whole(p.grad) for p in model.parameters())], [stock(x), *(p.grad for p in stock.parameters())])
+    assert_same(
+        [whole(y), *(whole(p.grad) for p in model.parameters())],
+        [stock(x), *(p.grad for p in stock.parameters())],
+    )
 
 
 class Pointwise(nn.Module):
@@ -140,15 +154,26 @@ class Pointwise(nn.Module):
             return self.last(nn.functional.silu(self.norm(self.first(x))))
         affine = self.norm.weight, self.norm.bias
         # DDP averages every gradient over all ranks, so the norm must not sum its own first.
-        settings = {"group": self.sharded_over, "reduce_param_grads": False, "activation": "silu", **self.options}
+        settings = {
+            "group": self.sharded_over,
+            "reduce_param_grads": False,
+            "activation": "silu",
+            **self.options,
+        }
         return self.last(sharded_group_norm(self.first(x), 2, *affine, **settings))
+
+
+def averaged(loss, model):
+    """Over gloo, torch 2.7's FSDP2 sums gradients where it means to average them, with or without surgery."""
+    sums = isinstance(model, FSDPModule) and DEVICE == "cpu" and torch.__version__ < "2.8"
+    return loss / dist.get_world_size() if sums else loss
 
 
 def train(model, x, steps=4):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for _ in range(steps):
         loss = (model(x) - x.sin()).square().mean()
-        loss.backward()
+        averaged(loss, model).backward()
         optimizer.step()
         optimizer.zero_grad()
     return [whole(p).detach() for p in model.parameters()]
@@ -159,7 +184,11 @@ def train_on_data_by_space(wrapper, backend):
     single = randomised(Pointwise())
     sharded = Pointwise(mesh.get_group(1), backend=backend).to(DEVICE)
     sharded.load_state_dict(single.state_dict())
-    sharded = nn.parallel.DistributedDataParallel(sharded) if wrapper == "ddp" else fully_shard(sharded, mesh=mesh_of(4))
+    sharded = (
+        nn.parallel.DistributedDataParallel(sharded)
+        if wrapper == "ddp"
+        else fully_shard(sharded, mesh=mesh_of(4))
+    )
     data, space = mesh.get_coordinate()
     assert_same(train(sharded, images.chunk(2)[data].chunk(2, 2)[space]), train(single, images))
 
@@ -167,7 +196,10 @@ def train_on_data_by_space(wrapper, backend):
 def train_dtensors_on_data_by_space(backend):
     single = randomised(nn.Sequential(nn.GroupNorm(1, 3), nn.SiLU(), nn.GroupNorm(3, 3)))
     sharded = apply_low_precision_norm(copy.deepcopy(single), backend=backend)
-    assert_same(train(sharded, distribute_tensor(small_images(), mesh_of(2, 2), [Shard(0), Shard(2)])), train(single, small_images()))
+    assert_same(
+        train(sharded, distribute_tensor(small_images(), mesh_of(2, 2), [Shard(0), Shard(2)])),
+        train(single, small_images()),
+    )
 
 
 def wrap(model, wrapper):
@@ -190,7 +222,7 @@ def data_parallel(wrapper, surgery_first, **options):
     assert summary(model).counts == {"fused": 1, "taken": 2}
     for _ in range(2):
         single(images).square().mean().backward()
-        model(images.chunk(2)[dist.get_rank()]).square().mean().backward()
+        averaged(model(images.chunk(2)[dist.get_rank()]).square().mean(), model).backward()
     assert_same([whole(p.grad) for p in model.parameters()], [p.grad for p in single.parameters()])
     assert summary(restore_torch_norms(model)).counts == {"skipped": 3}
     assert_same([model(images)], [single(images)])
@@ -210,7 +242,9 @@ def fsdp1_as_composer_wraps(**options):
     state = State(copy.deepcopy(single), 0, "run", DeviceCPU())
     LowPrecisionNorm(**options).apply(Event.INIT, state, Logger(state))
     device = images.device
-    model = FullyShardedDataParallel(state.model, auto_wrap_policy=ModuleWrapPolicy([nn.LayerNorm]), device_id=device, use_orig_params=True)
+    model = FullyShardedDataParallel(
+        state.model, auto_wrap_policy=ModuleWrapPolicy([nn.LayerNorm]), device_id=device, use_orig_params=True
+    )
     single(images).square().mean().backward()
     model(images.chunk(2)[dist.get_rank()]).square().mean().backward()
     with FullyShardedDataParallel.summon_full_params(model, with_grads=True):

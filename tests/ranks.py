@@ -10,7 +10,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-
 from support import DEVICE, kernels_run
 
 
@@ -20,11 +19,17 @@ class Ranks:
         self.device = "cuda" if torch.cuda.device_count() >= size else "cpu"
         self.folder = tempfile.TemporaryDirectory()
         self.pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(size)]
-        settings = {"TRITON_INTERPRET": str(int(self.device == "cpu")), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        settings = {
+            "TRITON_INTERPRET": str(int(self.device == "cpu")),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
         if self.device != DEVICE:
             settings["CUDA_VISIBLE_DEVICES"] = ""
         with mock.patch.dict(os.environ, settings):
-            joined = [pool.submit(_join, rank, size, self.folder.name) for rank, pool in enumerate(self.pools)]
+            joined = [
+                pool.submit(_join, rank, size, self.folder.name) for rank, pool in enumerate(self.pools)
+            ]
         for future in joined:
             future.result()
 
@@ -33,7 +38,9 @@ class Ranks:
         futures = [pool.submit(_call, function, args, kwargs) for pool in self.pools]
         wait(futures)
         # A rank that fails makes the others time out, so report it first.
-        futures_by_blame = sorted(futures, key=lambda future: not isinstance(future.exception(), AssertionError))
+        futures_by_blame = sorted(
+            futures, key=lambda future: not isinstance(future.exception(), AssertionError)
+        )
         ran = [future.result()[1] for future in futures_by_blame]
         assert "backend" not in kwargs or any(ran) == (kwargs["backend"] == "triton")
         return [future.result()[0] for future in futures]
@@ -72,7 +79,9 @@ def collectives():
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             if any(kind.__name__ == "DTensor" for kind in types):
                 return NotImplemented  # to see what DTensor itself sends
-            if "c10d" in operator.namespace and not any(word in operator.__name__ for word in ("wait", "wrap")):
+            if "c10d" in operator.namespace and not any(
+                word in operator.__name__ for word in ("wait", "wrap")
+            ):
                 sizes.append(max(t.numel() for t in tree_leaves(args) if isinstance(t, torch.Tensor)))
             return operator(*args, **(kwargs or {}))
 

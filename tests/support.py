@@ -54,7 +54,9 @@ def randomised(model):
 def small_net():
     """Takes `small_images`. It has a fusible GroupNorm, a LayerNorm and an RMSNorm, each with a consumer."""
     layers = [nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1), nn.Flatten()]
-    return randomised(nn.Sequential(*layers, nn.LayerNorm(144), nn.Linear(144, 32), nn.RMSNorm(32), nn.Linear(32, 5)))
+    return randomised(
+        nn.Sequential(*layers, nn.LayerNorm(144), nn.Linear(144, 32), nn.RMSNorm(32), nn.Linear(32, 5))
+    )
 
 
 def small_images(batch=4):
@@ -98,6 +100,13 @@ WITHOUT_NORMSURGERY = "import sys; sys.modules['normsurgery'] = None\n"
 def python(*arguments, cwd=None, status=0, **environment):
     """Run Python on the source tree, and return what it printed."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), **environment}
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr

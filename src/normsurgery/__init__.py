@@ -9,7 +9,13 @@ from normsurgery.core.recompute import recomputing
 from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import OptionError
-from normsurgery.surgery import NormSpec, apply_low_precision_norm, register_norm, restore_torch_norms, summary
+from normsurgery.surgery import (
+    NormSpec,
+    apply_low_precision_norm,
+    register_norm,
+    restore_torch_norms,
+    summary,
+)
 
 if TYPE_CHECKING:
     from normsurgery.integrations.composer import LowPrecisionNorm as LowPrecisionNorm

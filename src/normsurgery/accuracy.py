@@ -29,10 +29,15 @@ class Error(NamedTuple):
         return self.error <= self.bound  # and so not NaN
 
 
-def errors(workload: Workload, tensors: Tensors, results: list[Tensor], save_format: str = "half") -> list[Error]:
+def errors(
+    workload: Workload, tensors: Tensors, results: list[Tensor], save_format: str = "half"
+) -> list[Error]:
     """Of `results`: y, then the gradient of each leaf of `tensors`."""
     exact, by_torch = (reference(workload, tensors, dtype) for dtype in (torch.float64, torch.float32))
-    names = ["y", *(name for name, t in zip(("dx", "dW", "dB"), tensors) if t is not None and t.requires_grad)]
+    names = [
+        "y",
+        *(name for name, t in zip(("dx", "dW", "dB"), tensors) if t is not None and t.requires_grad),
+    ]
     found = []
     for name, result, right, rough in zip(names, results, exact, by_torch, strict=True):
         if name != "y" and save_format in EIGHT_BIT:

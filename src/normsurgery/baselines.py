@@ -59,7 +59,9 @@ def running_as(model: nn.Module, method: Callable[[Tensor, Call], Tensor]) -> It
             del module.forward
 
 
-def _by_method(module: Any, kind: str, method: Callable[[Tensor, Call], Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
+def _by_method(
+    module: Any, kind: str, method: Callable[[Tensor, Call], Tensor], *args: Tensor, **kwargs: Tensor
+) -> Tensor:
     (x,) = (*args, *kwargs.values())
     over = module.num_groups if kind == "groupnorm" else module.normalized_shape
     return method(x, Call(kind, over, module.weight, getattr(module, "bias", None), module.eps))
@@ -68,7 +70,12 @@ def _by_method(module: Any, kind: str, method: Callable[[Tensor, Call], Tensor],
 def _widened(module: Any, *args: Any, **kwargs: Any) -> Any:
     """A subclass is taken to end in torch's norm, unless it manages fp32 itself."""
     weight = module.weight
-    if args and not args[0].is_cuda and autocast_dtype(args[0]) and "fp32" not in type(module).__name__.lower():
+    if (
+        args
+        and not args[0].is_cuda
+        and autocast_dtype(args[0])
+        and "fp32" not in type(module).__name__.lower()
+    ):
         if weight is None or weight.dtype == torch.float32:
             args = (args[0].float(), *args[1:])
     return type(module).forward(module, *args, **kwargs)

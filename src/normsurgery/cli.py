@@ -71,7 +71,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--host", action="store_true", help="time the host's share of a call; needs no GPU")
     add("--only", metavar="TEXT", help="run only the cases with TEXT in their name")
     add("--no-compile", action="store_true", help="leave out torch.compile")
-    add("--report", type=Path, metavar="JSON", help="time nothing; make the table and plot from earlier results")
+    add(
+        "--report",
+        type=Path,
+        metavar="JSON",
+        help="time nothing; make the table and plot from earlier results",
+    )
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results (default: out/bench)")
 
     add = command("audit", _audit)
@@ -99,10 +104,18 @@ def _check(arguments: argparse.Namespace) -> int:
     os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
     from normsurgery import check
 
-    print(f"Checking on {torch.cuda.get_device_name()}." if device == "cuda" else "No GPU found: checking in Triton's interpreter.")
+    print(
+        f"Checking on {torch.cuda.get_device_name()}."
+        if device == "cuda"
+        else "No GPU found: checking in Triton's interpreter."
+    )
     outcomes = check.check(device)
     failed = sum(bool(outcome.problems) for outcome in outcomes)
-    print(check.table(outcomes), f"{len(outcomes) - failed} of {len(outcomes)} cases agree with float64.", sep="\n")
+    print(
+        check.table(outcomes),
+        f"{len(outcomes) - failed} of {len(outcomes)} cases agree with float64.",
+        sep="\n",
+    )
     return int(failed > 0)
 
 

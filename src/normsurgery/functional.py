@@ -32,7 +32,9 @@ def group_norm(
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
     """GroupNorm, followed in the same kernel by `activation`: "silu", "relu", "gelu" or None."""
-    return dispatch(input, Call("groupnorm", num_groups, weight, bias, eps, activation), compute_options(options))
+    return dispatch(
+        input, Call("groupnorm", num_groups, weight, bias, eps, activation), compute_options(options)
+    )
 
 
 def layer_norm(

@@ -60,7 +60,9 @@ class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
         if torch.jit.is_scripting():
             return torch.rms_norm(x, self.normalized_shape, self.weight, self.eps)
         else:
-            return dispatch(x, Call("rmsnorm", self.normalized_shape, self.weight, None, self.eps), self.low_precision)
+            return dispatch(
+                x, Call("rmsnorm", self.normalized_shape, self.weight, None, self.eps), self.low_precision
+            )
 
 
 SWAPS: dict[type, type] = {

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 
+from normsurgery.compiling import constant_while_compiling
+
 _given: set[str] = set()
 
 
@@ -11,13 +13,8 @@ class NormSurgeryWarning(UserWarning):
     """The result is right, but something that was asked for did not happen."""
 
 
-def warn_once(message: str) -> bool:
+@constant_while_compiling
+def warn_once(message: str) -> None:
     if message not in _given:
         _given.add(message)
         warnings.warn(message, NormSurgeryWarning, stacklevel=2)
-    return True
-
-
-# What torch.compiler.assume_constant_result does, without its import of Dynamo: the function runs
-# while tracing, so the warning is not a graph break.
-warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -12,6 +12,8 @@ from typing import Any, TypedDict
 
 import torch
 
+from normsurgery.compiling import constant_while_compiling
+
 SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 CHOICES = {
     "backend": ("auto", "triton", "torch"),
@@ -97,6 +99,7 @@ def compute_options(keywords: Mapping[str, Any]) -> ComputeOptions:
     return _compute_options(*keywords, *keywords.values())
 
 
+@constant_while_compiling
 def _compute_options(*flat: Any) -> ComputeOptions:
     """`flat` is the names, then the values."""
     try:
@@ -105,10 +108,6 @@ def _compute_options(*flat: Any) -> ComputeOptions:
         given = dict(zip(flat, flat[len(flat) // 2 :]))
     _check_names(given, KEYWORDS)
     return _parsed.setdefault(flat, ComputeOptions(**given))
-
-
-# Dynamo calls it once while tracing, as torch.compiler.assume_constant_result would have it.
-_compute_options._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _check_names(given: Iterable[str], known: tuple[str, ...]) -> None:

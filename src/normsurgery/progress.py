@@ -19,7 +19,13 @@ class Progress:
         if self.enabled:
             line = f"[{self.done}{f'/{self.total}' if self.total else ''}, {self.seconds:.0f} s] {label}"
             # In a terminal, the cursor returns to the start, so that whatever is printed next replaces it.
-            print(*(("\x1b[K", line[:78], "\r") if sys.stderr.isatty() else (line, "\n")), sep="", end="", file=sys.stderr, flush=True)
+            print(
+                *(("\x1b[K", line[:78], "\r") if sys.stderr.isatty() else (line, "\n")),
+                sep="",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def close(self) -> None:
         if self.enabled and sys.stderr.isatty():

@@ -20,7 +20,10 @@ COMPOSERS = {"low_precision_groupnorm": "groupnorm", "low_precision_layernorm": 
 _ENTRIES = (OURS, *COMPOSERS)
 # Launchers and Hydra configs keep the training config under one of these.
 _SECTIONS = ("parameters", "trainer")
-_TRUTHS = {**dict.fromkeys(("true", "yes", "on", "y"), True), **dict.fromkeys(("false", "no", "off", "n"), False)}
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "on", "y"), True),
+    **dict.fromkeys(("false", "no", "off", "n"), False),
+}
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(str|bool|int|float|null|seq|map|timestamp)")
 
 
@@ -53,7 +56,9 @@ def _options(root: Node | None, path: object) -> dict[str, Any]:
         return _from_composers(entries)
     if len(entries) > 1:
         others = " and ".join(name for name in entries if name != OURS)
-        warnings.warn(f"{path}: `{OURS}` decides, so {others} can be removed.", NormSurgeryWarning, stacklevel=3)
+        warnings.warn(
+            f"{path}: `{OURS}` decides, so {others} can be removed.", NormSurgeryWarning, stacklevel=3
+        )
     return _body(entries[OURS], ("_target_",))
 
 
@@ -90,7 +95,9 @@ def _entries(block: Node) -> dict[str, Node | None]:
             entries[name] = body
         elif _canonical(key, NAMES):
             _fail(key, f"`{key.value}` is an option. Indent it under `{OURS}:`.")
-        elif target is None and (near := difflib.get_close_matches(str(key.value)[:80].lower(), _ENTRIES, 1, 0.85)):
+        elif target is None and (
+            near := difflib.get_close_matches(str(key.value)[:80].lower(), _ENTRIES, 1, 0.85)
+        ):
             _fail(key, f"unknown algorithm {key.value!r}. Did you mean {near[0]!r}?")
     return entries
 
@@ -100,8 +107,13 @@ def _refuse_config_without_block(root: MappingNode) -> None:
     for key in keys:
         if near := difflib.get_close_matches(key.value.lower(), ["algorithms", *_ENTRIES], 1, 0.8):
             _fail(key, f"unknown key {key.value!r}. Did you mean {near[0]!r}?")
-    if keys and not any(difflib.get_close_matches(key.value.lower(), [*NAMES, "_target_"], 1, 0.75) for key in keys):
-        _fail(root, f"there is no `algorithms:` block, and {keys[0].value!r} is not an option. Add `algorithms: {{{OURS}: {{}}}}`.")
+    if keys and not any(
+        difflib.get_close_matches(key.value.lower(), [*NAMES, "_target_"], 1, 0.75) for key in keys
+    ):
+        _fail(
+            root,
+            f"there is no `algorithms:` block, and {keys[0].value!r} is not an option. Add `algorithms: {{{OURS}: {{}}}}`.",
+        )
 
 
 def _from_composers(entries: dict[str, Node | None]) -> dict[str, Any]:
@@ -113,7 +125,10 @@ def _from_composers(entries: dict[str, Node | None]) -> dict[str, Any]:
         return {"enabled": False}
     first, *others = active.values()
     if others and others[0] != first:
-        _fail(list(entries.values())[1], f"{' and '.join(entries)} have different settings. Use one `{OURS}` entry.")
+        _fail(
+            list(entries.values())[1],
+            f"{' and '.join(entries)} have different settings. Use one `{OURS}` entry.",
+        )
     return {kind: kind in active for kind in ("groupnorm", "layernorm", "rmsnorm")} | first
 
 
@@ -154,9 +169,15 @@ def _value(name: str, node: Node) -> Any:
     if name in SWITCHES and _truth(node) is not None:
         return _truth(node)
     if "${" in node.value:
-        _fail(node, f"`{name}` holds the interpolation {node.value}. Write the value, or build the algorithm with Hydra.")
+        _fail(
+            node,
+            f"`{name}` holds the interpolation {node.value}. Write the value, or build the algorithm with Hydra.",
+        )
     if name in (*PATTERNS, "attribute") and not node.tag.endswith(":str"):
-        _fail(node, f'`{name}` takes module names, not {node.value}. If that is a name, quote it: "{node.value}".')
+        _fail(
+            node,
+            f'`{name}` takes module names, not {node.value}. If that is a name, quote it: "{node.value}".',
+        )
     return node.value.strip()
 
 

@@ -22,4 +22,6 @@ class Table(NamedTuple):
         def line(row: Sequence[object], tag: str) -> str:
             return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in row) + "</tr>"
 
-        return "<table>" + line(self.header, "th") + "".join(line(row, "td") for row in self.rows) + "</table>"
+        return (
+            "<table>" + line(self.header, "th") + "".join(line(row, "td") for row in self.rows) + "</table>"
+        )

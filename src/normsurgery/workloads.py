@@ -64,8 +64,13 @@ class Workload:
             raise ValueError(f"groupnorm needs a shape (N, C, ...), not {self.shape}.")
 
     def __str__(self) -> str:
-        parts = [self.kind + (f"+{self.activation}" if self.activation else ""), "x".join(map(str, self.shape))]
-        parts += ["channels-last"] * self.channels_last + [dtype_name(self.dtype)] * (self.dtype != torch.bfloat16)
+        parts = [
+            self.kind + (f"+{self.activation}" if self.activation else ""),
+            "x".join(map(str, self.shape)),
+        ]
+        parts += ["channels-last"] * self.channels_last + [dtype_name(self.dtype)] * (
+            self.dtype != torch.bfloat16
+        )
         return " ".join(parts + ["autocast"] * (self.autocast is not None))
 
     def but(self, **changes: Any) -> Workload:
@@ -82,12 +87,19 @@ class Workload:
 
     def empty_tensors(self, device: torch.device | str) -> Tensors:
         layout = CHANNELS_LAST[len(self.shape)] if self.channels_last else torch.contiguous_format
-        x, dy = (torch.empty(self.shape, dtype=d, device=device, memory_format=layout) for d in (self.dtype, self.out_dtype))
+        x, dy = (
+            torch.empty(self.shape, dtype=d, device=device, memory_format=layout)
+            for d in (self.dtype, self.out_dtype)
+        )
         size = self.shape[1:2] if self.kind == "groupnorm" else self.shape[-self.row_dims :]
-        weight, bias = (torch.empty(size, dtype=self.weight_dtype, device=device, requires_grad=True) for _ in "wb")
+        weight, bias = (
+            torch.empty(size, dtype=self.weight_dtype, device=device, requires_grad=True) for _ in "wb"
+        )
         return Tensors(x.requires_grad_(), weight, None if self.kind == "rmsnorm" else bias, dy)
 
-    def random_tensors(self, device: torch.device | str, mean: float = 0.5, std: float = 1.0, seed: int = 0) -> Tensors:
+    def random_tensors(
+        self, device: torch.device | str, mean: float = 0.5, std: float = 1.0, seed: int = 0
+    ) -> Tensors:
         """Parameters are random too: ones and zeros hide faults."""
         tensors, generator = self.empty_tensors(device), torch.Generator(device).manual_seed(seed)
         for tensor, moments in zip(tensors, ((mean, std), (0, 1), (0, 1), (0, 1))):

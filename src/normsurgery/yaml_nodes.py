@@ -38,7 +38,9 @@ def read_nodes(path: Path) -> yaml.Node | None:
         if "alias" in f"{error.context} {error.problem}":
             hint = " Put a glob that starts with * in quotes."
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise UnreadableYaml(f"not valid YAML: {problem}.{hint}", error.problem_mark and error.problem_mark.line + 1) from None
+        raise UnreadableYaml(
+            f"not valid YAML: {problem}.{hint}", error.problem_mark and error.problem_mark.line + 1
+        ) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UnreadableYaml(f"not a YAML text file: {error}") from None
 
@@ -72,7 +74,9 @@ def _check_size(text: str) -> None:
         elif isinstance(event, yaml.ScalarEvent):
             total += 1
         if total > MOST_VALUES:
-            raise UnreadableYaml(f"with aliases expanded, it holds more than the limit of {MOST_VALUES:,} values.", line)
+            raise UnreadableYaml(
+                f"with aliases expanded, it holds more than the limit of {MOST_VALUES:,} values.", line
+            )
         if len(unfinished) > DEEPEST_NESTING:
             raise UnreadableYaml(f"it nests deeper than the limit of {DEEPEST_NESTING} levels.", line)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import DEVICE, KINDS, assert_accurate, assert_identical, run
 
 from normsurgery import accuracy, functional
 from normsurgery.backends.on_torch import pieces
@@ -11,13 +12,26 @@ from normsurgery.backends.on_triton.launch import override
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
-from support import DEVICE, KINDS, assert_accurate, assert_identical, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 RESIDENT_GROUP = ["group_forward", "group_backward", "merge_sums"]
-SPLIT_GROUP = ["group_partial_moments", "merge_moments", "group_apply", "group_partial_sums", "merge_sums", "group_input_gradient"]
+SPLIT_GROUP = [
+    "group_partial_moments",
+    "merge_moments",
+    "group_apply",
+    "group_partial_sums",
+    "merge_sums",
+    "group_input_gradient",
+]
 RESIDENT_ROW = ["row_forward", "row_backward", "merge_sums"]
-WIDE_ROW = ["group_partial_moments", "merge_moments", "row_apply", "row_partial_sums", "row_backward", "merge_sums"]
+WIDE_ROW = [
+    "group_partial_moments",
+    "merge_moments",
+    "row_apply",
+    "row_partial_sums",
+    "row_backward",
+    "merge_sums",
+]
 PATHS = {
     Workload("groupnorm", (3, 20, 7, 9), 2): RESIDENT_GROUP,
     Workload("groupnorm", (2, 40, 6, 5), 4, channels_last=True): RESIDENT_GROUP,
@@ -37,7 +51,9 @@ def test_each_shape_takes_the_path_it_stands_for(workload, kernels):
     assert kernels == PATHS[workload]
 
 
-@pytest.mark.parametrize(("dtype", "weight_dtype"), [(BF16, FP32), (BF16, BF16), (FP16, FP16), (FP32, FP32), (FP32, BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"), [(BF16, FP32), (BF16, BF16), (FP16, FP16), (FP32, FP32), (FP32, BF16)], ids=str
+)
 @pytest.mark.parametrize("workload", PATHS, ids=str)
 def test_within_three_times_torchs_error(workload, dtype, weight_dtype, backend):
     y, dx, *_ = assert_accurate(workload.but(dtype=dtype, weight_dtype=weight_dtype), backend=backend)
@@ -47,7 +63,9 @@ def test_within_three_times_torchs_error(workload, dtype, weight_dtype, backend)
 @pytest.mark.parametrize("activation", ["silu", "relu", "gelu"])
 @pytest.mark.parametrize("workload", GROUP_PATHS, ids=str)
 def test_fused_activation(workload, activation, backend):
-    assert_accurate(workload.but(activation=activation, dtype=FP32 if activation == "gelu" else BF16), backend=backend)
+    assert_accurate(
+        workload.but(activation=activation, dtype=FP32 if activation == "gelu" else BF16), backend=backend
+    )
 
 
 @pytest.mark.parametrize("workload", PATHS, ids=str)
@@ -60,7 +78,9 @@ def test_fp32_under_autocast_keeps_a_16_bit_copy_within_its_own_bound(workload, 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_backward_keeps_two_bytes_per_element_and_no_pre_activation(kind, dtype, backend):
-    workload = Workload(kind, (2, 8, 512), 2, "silu" if kind == "groupnorm" else None, dtype=dtype, autocast=BF16)
+    workload = Workload(
+        kind, (2, 8, 512), 2, "silu" if kind == "groupnorm" else None, dtype=dtype, autocast=BF16
+    )
     tensors = workload.random_tensors(DEVICE)
     y, alive = live_bytes(lambda: workload.ours(tensors._replace(x=tensors.x * 2), backend=backend))
     assert 2 <= (alive - y.nbytes) / y.numel() < 2.02
@@ -73,7 +93,9 @@ def test_results_repeat_bit_for_bit_and_inputs_are_untouched(workload, backend):
     assert_identical(tensors, workload.random_tensors(DEVICE))
 
 
-@pytest.mark.parametrize("workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (3, 20000))], ids=str)
+@pytest.mark.parametrize(
+    "workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (3, 20000))], ids=str
+)
 def test_programs_that_loop_over_several_tiles(workload, kernels):
     with override(tuning=Tuning(programs_per_sm=1, tile_elements=512), chip_off_gpu=Chip(sms=1)):
         assert_accurate(workload.but(dtype=FP32), backend="triton")
@@ -90,10 +112,14 @@ def test_torch_backend_in_many_pieces(workload, size, save_format, monkeypatch):
 
 
 def test_float64_goes_to_torch():
-    x, weight = (torch.randn(s, dtype=torch.float64, device=DEVICE, requires_grad=True) for s in ((2, 4, 3), 4))
+    x, weight = (
+        torch.randn(s, dtype=torch.float64, device=DEVICE, requires_grad=True) for s in ((2, 4, 3), 4)
+    )
     with torch.autocast(DEVICE, BF16):
         assert functional.group_norm(x, 2, weight, backend="triton").dtype == torch.float64
-    assert torch.autograd.gradcheck(lambda *t: functional.group_norm(t[0], 2, t[1], activation="silu"), (x, weight))
+    assert torch.autograd.gradcheck(
+        lambda *t: functional.group_norm(t[0], 2, t[1], activation="silu"), (x, weight)
+    )
 
 
 def test_rms_norm_has_torchs_default_eps(backend):
@@ -113,9 +139,16 @@ def test_the_bound_catches_a_result_that_is_slightly_off(index):
 @st.composite
 def workloads(draw):
     kind = draw(st.sampled_from(KINDS))
-    dtypes = {"dtype": draw(st.sampled_from([BF16, FP16, FP32])), "weight_dtype": draw(st.sampled_from([FP32, BF16]))}
+    dtypes = {
+        "dtype": draw(st.sampled_from([BF16, FP16, FP32])),
+        "weight_dtype": draw(st.sampled_from([FP32, BF16])),
+    }
     if kind != "groupnorm":
-        shape = (*draw(st.lists(st.integers(1, 5), max_size=2)), draw(st.integers(1, 4)), draw(st.integers(2, 700)))
+        shape = (
+            *draw(st.lists(st.integers(1, 5), max_size=2)),
+            draw(st.integers(1, 4)),
+            draw(st.integers(2, 700)),
+        )
         return Workload(kind, shape, row_dims=draw(st.integers(1, 2)), **dtypes)
     groups, space = draw(st.integers(1, 6)), draw(st.lists(st.integers(1, 11), max_size=3))
     shape = (draw(st.integers(1, 3)), groups * draw(st.integers(2, 10)), *space)
@@ -131,7 +164,9 @@ def moved(tensor, offset, spread):
 
 
 @settings(max_examples=60)
-@given(workloads(), st.integers(0, 9), st.sampled_from([1, 1, 2]), st.sampled_from([0.0, -3.0]), st.booleans())
+@given(
+    workloads(), st.integers(0, 9), st.sampled_from([1, 1, 2]), st.sampled_from([0.0, -3.0]), st.booleans()
+)
 def test_any_shape_layout_dtype_and_offset(backend, workload, offset, spread, mean, split):
     tensors = workload.random_tensors(DEVICE, mean)
     tensors = tensors._make(t if t is None else moved(t, offset, spread) for t in tensors)

@@ -1,13 +1,13 @@
 """When Triton is used, when torch stands in, and what is said about it."""
 
+import compiled_work
 import pytest
 import torch
+from support import DEVICE, kernels_run, python
 
-import compiled_work
 from normsurgery import functional
 from normsurgery.backends.contract import KernelBuildError
 from normsurgery.workloads import Workload
-from support import DEVICE, kernels_run, python
 
 
 def test_auto_is_triton_on_a_gpu_and_torch_elsewhere():
@@ -22,7 +22,9 @@ def test_triton_on_a_cpu_says_what_is_missing(uninterpreted):
 
 
 def test_auto_warns_once_and_uses_torch_when_a_kernel_cannot_be_built(uninterpreted):
-    messages, builds, agrees = uninterpreted(compiled_work.with_failing_build, OSError("no C compiler"), "auto", 24)
+    messages, builds, agrees = uninterpreted(
+        compiled_work.with_failing_build, OSError("no C compiler"), "auto", 24
+    )
     assert len(messages) == 1 and "no C compiler" in messages[0]
     assert builds == 2 and agrees  # forward and backward, each tried once
 

@@ -2,10 +2,10 @@
 
 import math
 
+import compiled_work
 import pytest
 import torch
 
-import compiled_work
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
 from normsurgery.inspection.counts import inspect_workload
@@ -18,7 +18,15 @@ def image(*shape, channels_last=False):
     return Workload("groupnorm", shape, activation="silu", channels_last=channels_last)
 
 
-UNEVEN = [(320, 104, 152), (640, 52, 76), (320, 26, 38), (1280, 26, 38), (640, 13, 19), (1280, 13, 19), (128, 832, 1216)]
+UNEVEN = [
+    (320, 104, 152),
+    (640, 52, 76),
+    (320, 26, 38),
+    (1280, 26, 38),
+    (640, 13, 19),
+    (1280, 13, 19),
+    (128, 832, 1216),
+]
 VIDEO = [(128, 17, 256, 256), (512, 5, 60, 90), (320, 16, 32, 32)]
 IMAGES = [
     image(batch, *shape, channels_last=last)
@@ -26,7 +34,12 @@ IMAGES = [
     for batch in (1, 2, 3, 4, 5, 8, 16, 32)
     for last in (False, True)
 ]
-ROWS = [Workload(kind, (n, w)) for kind in ("layernorm", "rmsnorm") for w in ROW_WIDTHS for n in (4096, 5000, 16384, 65536)]
+ROWS = [
+    Workload(kind, (n, w))
+    for kind in ("layernorm", "rmsnorm")
+    for w in ROW_WIDTHS
+    for n in (4096, 5000, 16384, 65536)
+]
 
 
 def assert_meets_counted_targets(workload, launches):
@@ -41,7 +54,9 @@ def assert_meets_counted_targets(workload, launches):
 
 
 def test_bytes_launches_and_programs_over_all_production_shapes(uninterpreted):
-    for workload, launches in zip(IMAGES + ROWS, uninterpreted(compiled_work.counts, IMAGES + ROWS), strict=True):
+    for workload, launches in zip(
+        IMAGES + ROWS, uninterpreted(compiled_work.counts, IMAGES + ROWS), strict=True
+    ):
         assert launches
         assert_meets_counted_targets(workload, launches)
 
@@ -85,10 +100,16 @@ def test_machine_code_on_an_h100(workload, uninterpreted):
 # Between them: every kernel, and every branch on a constant in each prologue and epilogue.
 VARIANTS = [
     (image(8, 640, 16, 16).but(activation="gelu", dtype=FP32, autocast=FP16), {}),
-    (image(8, 1280, 8, 8, channels_last=True).but(activation=None), {"save_format": "int8", "scale_rounding": "down"}),
+    (
+        image(8, 1280, 8, 8, channels_last=True).but(activation=None),
+        {"save_format": "int8", "scale_rounding": "down"},
+    ),
     (image(8, 320, 64, 64), {"save_format": "fp8", "scale_dtype": "float16"}),
     (image(8, 320, 64, 64, channels_last=True).but(activation="relu", dtype=FP16, weight_dtype=FP16), {}),
-    (Workload("layernorm", (4096, 8192)), {"save_format": "int8", "scale_rounding": "none", "scale_dtype": "float32"}),
+    (
+        Workload("layernorm", (4096, 8192)),
+        {"save_format": "int8", "scale_rounding": "none", "scale_dtype": "float32"},
+    ),
     (Workload("layernorm", (4096, 768), dtype=FP32, autocast=BF16), {}),
     (Workload("rmsnorm", (64, 32768), weight_dtype=BF16), {}),
 ]
@@ -102,7 +123,9 @@ def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted
     assert_clean(uninterpreted(inspect_workload, workload, target, **options), 128, 64 if options else None)
 
 
-@pytest.mark.parametrize("workload", [image(8, 320, 64, 64, channels_last=True), Workload("rmsnorm", (4096, 768))], ids=str)
+@pytest.mark.parametrize(
+    "workload", [image(8, 320, 64, 64, channels_last=True), Workload("rmsnorm", (4096, 768))], ids=str
+)
 def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload, save_format="int8", recompute_output=True)
     (rebuild,) = [launch for launch in inspection.launches if launch.phase == "rebuild"]
@@ -111,16 +134,26 @@ def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
 
 
 @pytest.mark.parametrize(
-    "workload", [Workload("layernorm", (64, 4096)), Workload("rmsnorm", (64, 768), dtype=FP32), image(8, 1280, 8, 8, channels_last=True)], ids=str
+    "workload",
+    [
+        Workload("layernorm", (64, 4096)),
+        Workload("rmsnorm", (64, 768), dtype=FP32),
+        image(8, 1280, 8, 8, channels_last=True),
+    ],
+    ids=str,
 )
 def test_what_is_kept_does_not_change_the_order_of_sums(workload, uninterpreted):
     """On a GPU, the thread layout decides it, and with it the last bit of the output."""
-    half, int8 = (uninterpreted(compiled_work.statistics_layouts, workload, kept) for kept in ("half", "int8"))
+    half, int8 = (
+        uninterpreted(compiled_work.statistics_layouts, workload, kept) for kept in ("half", "int8")
+    )
     assert half == int8
 
 
 def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
-    sequences = [Workload("layernorm", (batch, length, 320)) for batch in (1, 3, 16) for length in (1, 16, 77, 1023)]
+    sequences = [
+        Workload("layernorm", (batch, length, 320)) for batch in (1, 3, 16) for length in (1, 16, 77, 1023)
+    ]
     assert uninterpreted(compiled_work.distinct_kernels, sequences) == 3
     images = [image(batch, 320, height, 64) for batch in (1, 2, 7, 16) for height in (64, 72, 96)]
     assert uninterpreted(compiled_work.distinct_kernels, images) == 6

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
 from torch.autograd import forward_ad
 
 from normsurgery import functional
@@ -11,7 +12,6 @@ from normsurgery.accuracy import reference, relative_error
 from normsurgery.backends.on_triton import groups
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.workloads import Workload, with_gradients
-from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
@@ -42,14 +42,18 @@ def test_fp32_values_beyond_fp16_under_fp16_autocast(workload, backend):
     assert_accurate(workload, workload.random_tensors(DEVICE, mean=70_000, std=2000), backend=backend)
 
 
-@pytest.mark.parametrize("workload", [Workload("layernorm", (1, 10)), Workload("groupnorm", (1, 10), 2)], ids=str)
+@pytest.mark.parametrize(
+    "workload", [Workload("layernorm", (1, 10)), Workload("groupnorm", (1, 10), 2)], ids=str
+)
 def test_eps_that_underflows_fp16(workload, backend):
     workload = workload.but(dtype=FP16, weight_dtype=FP16, eps=1e-12)
     tensors = workload.random_tensors(DEVICE, mean=0, std=0)
     assert torch.equal(workload.ours(tensors, backend=backend)[0], tensors.bias)
 
 
-@pytest.mark.parametrize("workload", [LAYER.but(shape=(50, 3)), RMS.but(shape=(50, 3)), GROUP.but(shape=(9, 12, 3))], ids=str)
+@pytest.mark.parametrize(
+    "workload", [LAYER.but(shape=(50, 3)), RMS.but(shape=(50, 3)), GROUP.but(shape=(9, 12, 3))], ids=str
+)
 def test_padding_lanes_are_not_counted(workload, backend):
     assert_accurate(workload, workload.random_tensors(DEVICE, mean=10), backend=backend)
 
@@ -101,7 +105,9 @@ def test_dy_in_the_other_layout(workload, channels_last, backend):
 @small
 def test_stride_zero_dy(workload, backend):
     tensors = workload.random_tensors(DEVICE)
-    assert_accurate(workload, tensors._replace(dy=tensors.dy.new_ones(()).expand(workload.shape)), backend=backend)
+    assert_accurate(
+        workload, tensors._replace(dy=tensors.dy.new_ones(()).expand(workload.shape)), backend=backend
+    )
 
 
 def test_channels_last_is_read_in_place(kernels):
@@ -122,15 +128,31 @@ def test_ambiguous_strides(order, backend):
 @small
 def test_misaligned_storage(workload, backend):
     tensors = workload.random_tensors(DEVICE)
-    aligned = assert_accurate(workload, tensors, backend=backend)  # first, so that a stale kernel would be reused
-    x = torch.cat([tensors.x.new_zeros(1), tensors.x.detach().flatten()])[1:].view(workload.shape).requires_grad_()
+    aligned = assert_accurate(
+        workload, tensors, backend=backend
+    )  # first, so that a stale kernel would be reused
+    x = (
+        torch.cat([tensors.x.new_zeros(1), tensors.x.detach().flatten()])[1:]
+        .view(workload.shape)
+        .requires_grad_()
+    )
     assert x.data_ptr() % 16
-    assert relative_error(assert_accurate(workload, tensors._replace(x=x), backend=backend)[0], aligned[0]) < 1e-3
+    assert (
+        relative_error(assert_accurate(workload, tensors._replace(x=x), backend=backend)[0], aligned[0])
+        < 1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["triton", "torch"])
 @pytest.mark.parametrize(
-    "workload", [LAYER.but(shape=(3, 0, 2520)), RMS.but(shape=(0, 8)), GROUP.but(shape=(0, 8, 4, 4)), GROUP.but(shape=(2, 8, 0))], ids=str
+    "workload",
+    [
+        LAYER.but(shape=(3, 0, 2520)),
+        RMS.but(shape=(0, 8)),
+        GROUP.but(shape=(0, 8, 4, 4)),
+        GROUP.but(shape=(2, 8, 0)),
+    ],
+    ids=str,
 )
 def test_empty(workload, name):
     with kernels_run() as launched:
@@ -139,14 +161,20 @@ def test_empty(workload, name):
     assert all(g.numel() and not g.any() for g in parameters) and not launched
 
 
-@pytest.mark.parametrize("missing", ["bias", "affine", "weight gradient", "input gradient", "parameter gradients"])
-@pytest.mark.parametrize("workload", [GROUP.but(activation="silu"), SPLIT, LAYER, LAYER.but(shape=(2, 9000))], ids=str)
+@pytest.mark.parametrize(
+    "missing", ["bias", "affine", "weight gradient", "input gradient", "parameter gradients"]
+)
+@pytest.mark.parametrize(
+    "workload", [GROUP.but(activation="silu"), SPLIT, LAYER, LAYER.but(shape=(2, 9000))], ids=str
+)
 def test_missing_parameters_and_gradients_cost_nothing(workload, missing, backend):
     x, weight, bias, dy = tensors = workload.random_tensors(DEVICE)
     x.requires_grad_(missing != "input gradient")
     weight.requires_grad_(missing not in ("weight gradient", "parameter gradients"))
     bias.requires_grad_(missing != "parameter gradients")
-    tensors = tensors._make((x, None if missing == "affine" else weight, None if missing in ("bias", "affine") else bias, dy))
+    tensors = tensors._make(
+        (x, None if missing == "affine" else weight, None if missing in ("bias", "affine") else bias, dy)
+    )
     with recording() as launches:
         assert_accurate(workload, tensors, backend=backend)
     written = {name for launch in launches for name in launch.operands} & {"dx_ptr", "dw_ptr", "db_ptr"}
@@ -209,7 +237,10 @@ def only_last_programs(count):
 )
 def test_offsets_beyond_32_bits_and_grids_beyond_65535(workload, kernels):
     """Only the end of the tensor is ever touched, so off a GPU it takes no memory."""
-    tensors, tail = workload.empty_tensors(DEVICE), workload.but(shape=(8 if workload.kind == "layernorm" else 1, *workload.shape[1:]))
+    tensors, tail = (
+        workload.empty_tensors(DEVICE),
+        workload.but(shape=(8 if workload.kind == "layernorm" else 1, *workload.shape[1:])),
+    )
     values = tail.random_tensors(DEVICE)
     with torch.no_grad(), only_last_programs(4):
         tensors.x[-len(values.x) :] = values.x
@@ -226,9 +257,13 @@ def test_one_channels_last_sample_beyond_32_bits(kernels):
     workload = Workload("groupnorm", (1, 128, 16128, 1200), channels_last=True)
     x = workload.empty_tensors(DEVICE).x.detach()
     x[:, :, -1] = torch.randn(128, 1200)
-    norm = describe(x, workload.call(workload.but(shape=(1, 128, 1, 1)).random_tensors(DEVICE)), ComputeOptions())
+    norm = describe(
+        x, workload.call(workload.but(shape=(1, 128, 1, 1)).random_tensors(DEVICE)), ComputeOptions()
+    )
     with only_last_programs(2):
-        y, _ = groups.apply(Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float(), True), None, None, norm)
+        y, _ = groups.apply(
+            Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float(), True), None, None, norm
+        )
     assert torch.equal(y[:, :, -1], 2 * x[:, :, -1])
 
 
@@ -259,7 +294,9 @@ def penalty_gradients(norm, tensors):
 
 
 @pytest.mark.parametrize(
-    ("options", "tolerance"), [({}, 1e-4), ({"autocast": FP16}, 0.01), ({"save_format": "int8"}, 0.08)], ids=["fp32", "autocast", "int8"]
+    ("options", "tolerance"),
+    [({}, 1e-4), ({"autocast": FP16}, 0.01), ({"save_format": "int8"}, 0.08)],
+    ids=["fp32", "autocast", "int8"],
 )
 @pytest.mark.parametrize("workload", [*SMALL, GROUP.but(activation="silu", channels_last=True)], ids=str)
 def test_second_derivative(workload, options, tolerance, backend):
@@ -269,7 +306,9 @@ def test_second_derivative(workload, options, tolerance, backend):
     tensors = tensors._replace(dy=tensors.dy.float() / 64)
     tensors.weight.detach().add_(1)
     found = penalty_gradients(lambda t: workload.ours(t, backend=backend, **options), tensors)
-    expected = penalty_gradients(lambda t: workload.stock(t._replace(x=t.x.contiguous())), tensors.to(torch.float64))
+    expected = penalty_gradients(
+        lambda t: workload.stock(t._replace(x=t.x.contiguous())), tensors.to(torch.float64)
+    )
     assert max(map(relative_error, found, expected)) < tolerance
 
 
@@ -284,10 +323,21 @@ def test_torch_func_and_forward_mode(workload, name):
             return (norm(tensors._replace(x=x, weight=weight)) * tensors.dy).sum()
 
         with forward_ad.dual_level():
-            tangent = forward_ad.unpack_dual(norm(tensors._replace(x=forward_ad.make_dual(tensors.x, tensors.dy)))).tangent
+            tangent = forward_ad.unpack_dual(
+                norm(tensors._replace(x=forward_ad.make_dual(tensors.x, tensors.dy)))
+            ).tangent
         return tangent, *torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(tensors.weight, batch)
 
-    assert max(map(relative_error, transformed(lambda t: workload.ours(t, backend=name)), transformed(workload.stock))) < 1e-5
+    assert (
+        max(
+            map(
+                relative_error,
+                transformed(lambda t: workload.ours(t, backend=name)),
+                transformed(workload.stock),
+            )
+        )
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("autocast", [None, FP16])
@@ -295,7 +345,9 @@ def test_batched_gradients(autocast, backend):
     workload = GROUP.but(dtype=FP32, autocast=autocast)
     tensors = workload.random_tensors(DEVICE)
     y = workload.ours(tensors, backend=backend)
-    (batched,) = torch.autograd.grad(y, tensors.x, torch.stack([tensors.dy, -tensors.dy]), is_grads_batched=True)
+    (batched,) = torch.autograd.grad(
+        y, tensors.x, torch.stack([tensors.dy, -tensors.dy]), is_grads_batched=True
+    )
     assert relative_error(batched[1], -reference(workload, tensors, torch.float64)[1]) < 1e-3
 
 

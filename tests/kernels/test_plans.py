@@ -51,4 +51,7 @@ def test_row_plans(rows, width, itemsize, tuning):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_one_large_image_gives_every_sm_work(interleaved):
-    assert plans.plan_groups(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs >= 4 * H100.sms
+    assert (
+        plans.plan_groups(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs
+        >= 4 * H100.sms
+    )

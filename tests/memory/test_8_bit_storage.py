@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import DEVICE, assert_accurate, autocast, run, small_images, small_net
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, backends
@@ -11,7 +12,6 @@ from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
-from support import DEVICE, assert_accurate, autocast, run, small_images, small_net
 
 FP32 = torch.float32
 formats = pytest.mark.parametrize("save_format", ["int8", "fp8"])
@@ -60,8 +60,15 @@ def test_rounding_up_never_clips_and_rounding_down_saturates(save_format, scale_
 def test_an_exact_power_of_two_stays(save_format, rounding, backend):
     powers = 2.0 ** torch.arange(-20, 8)[:, None]
     exact = LARGEST_CODE[save_format] * powers
-    for absmax, moves in ((exact, {}), (exact * (1 + 2**-21), {"up": 2}), (exact * (1 - 2**-21), {"down": 0.5})):
-        assert torch.equal(stored(-absmax.expand(-1, 32).contiguous(), backend, save_format, rounding)[1], powers * moves.get(rounding, 1))
+    for absmax, moves in (
+        (exact, {}),
+        (exact * (1 + 2**-21), {"up": 2}),
+        (exact * (1 - 2**-21), {"down": 0.5}),
+    ):
+        assert torch.equal(
+            stored(-absmax.expand(-1, 32).contiguous(), backend, save_format, rounding)[1],
+            powers * moves.get(rounding, 1),
+        )
 
 
 @scale_dtypes
@@ -69,9 +76,15 @@ def test_an_exact_power_of_two_stays(save_format, rounding, backend):
 def test_codes_come_from_the_scale_as_stored(save_format, scale_dtype, backend):
     blocks, largest = torch.randn(200, 32), LARGEST_CODE[save_format]
     codes, scales, _ = stored(blocks, backend, save_format, "none", scale_dtype)
-    torch.testing.assert_close(scales, blocks.abs().amax(1, keepdim=True) / largest, rtol=torch.finfo(scale_dtype).eps, atol=0)
+    torch.testing.assert_close(
+        scales, blocks.abs().amax(1, keepdim=True) / largest, rtol=torch.finfo(scale_dtype).eps, atol=0
+    )
     scaled = (blocks / scales).clamp(-largest, largest)
-    expected = scaled.round().to(torch.int8) if save_format == "int8" else scaled.to(torch.float8_e4m3fn).view(torch.uint8)
+    expected = (
+        scaled.round().to(torch.int8)
+        if save_format == "int8"
+        else scaled.to(torch.float8_e4m3fn).view(torch.uint8)
+    )
     assert (codes != expected).float().mean() < 1e-3  # ties aside
 
 
@@ -91,7 +104,13 @@ def test_fp8_matches_torchs_cast_at_every_value_and_tie(backend):
 @formats
 def test_zero_subnormal_inf_and_nan_blocks(save_format, scale_dtype, rounding, backend):
     blocks = torch.rand(6, 32)
-    blocks[0], blocks[1], blocks[2, 5], blocks[3, 5], blocks[4, 5] = 0, 1e-41, torch.inf, -torch.inf, torch.nan
+    blocks[0], blocks[1], blocks[2, 5], blocks[3, 5], blocks[4, 5] = (
+        0,
+        1e-41,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+    )
     _, scales, read = stored(blocks, backend, save_format, rounding, scale_dtype)
     assert (scales[:2] > 0).all() and not read[0].any() and (read[1].abs() < 1e-39).all()
     assert read[2:5].isnan().all() and read[5].isfinite().all()
@@ -108,13 +127,23 @@ def test_every_path_keeps_the_output_to_the_bit(workload, save_format, backend):
 @pytest.mark.parametrize("workload", PATHS[:6], ids=str)
 def test_at_most_8_and_a_half_bits_per_element(workload, backend):
     tensors = workload.random_tensors(DEVICE)
-    y, alive = live_bytes(lambda: workload.ours(tensors._replace(x=tensors.x * 2), backend=backend, save_format="int8"))
+    y, alive = live_bytes(
+        lambda: workload.ours(tensors._replace(x=tensors.x * 2), backend=backend, save_format="int8")
+    )
     rstd = y.grad_fn.saved_tensors[3]
     assert 8 < 8 * (alive - y.nbytes - rstd.nbytes) / y.numel() <= 8.5
 
 
 @pytest.mark.parametrize("rounding", ["up", "none"])
-@pytest.mark.parametrize("workload", [Workload("groupnorm", (2, 256, 8, 8), 8), Workload("layernorm", (64, 768)), Workload("rmsnorm", (64, 768))], ids=str)
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("groupnorm", (2, 256, 8, 8), 8),
+        Workload("layernorm", (64, 768)),
+        Workload("rmsnorm", (64, 768)),
+    ],
+    ids=str,
+)
 def test_int8_on_gaussian_input(workload, rounding, backend):
     tensors = workload.random_tensors(DEVICE, mean=0)
     found = run(workload, tensors, backend=backend, save_format="int8", scale_rounding=rounding)
@@ -129,9 +158,13 @@ def test_lines_too_short_for_scales_keep_16_bits(backend):
 
 
 @pytest.mark.parametrize("save_format", ["half", "int8", "fp8"])
-@pytest.mark.parametrize(("scale", "size", "skips"), [(2.0**8, 1, False), (2.0**40, 1, True), (2.0**8, 1e6, True)])
+@pytest.mark.parametrize(
+    ("scale", "size", "skips"), [(2.0**8, 1, False), (2.0**40, 1, True), (2.0**8, 1e6, True)]
+)
 def test_grad_scaler_skips_exactly_the_steps_that_overflow(scale, size, skips, save_format, backend):
-    model = apply_low_precision_norm(small_net(), backend=backend, save_format=save_format, scale_dtype="float16")
+    model = apply_low_precision_norm(
+        small_net(), backend=backend, save_format=save_format, scale_dtype="float16"
+    )
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(DEVICE, scale)
     before = nn.utils.parameters_to_vector(model.parameters())
     with autocast(torch.float16):
@@ -139,4 +172,8 @@ def test_grad_scaler_skips_exactly_the_steps_that_overflow(scale, size, skips, s
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
-    assert torch.equal(before, nn.utils.parameters_to_vector(model.parameters())) == skips == (scaler.get_scale() < scale)
+    assert (
+        torch.equal(before, nn.utils.parameters_to_vector(model.parameters()))
+        == skips
+        == (scaler.get_scale() < scale)
+    )

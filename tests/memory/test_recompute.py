@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +15,6 @@ from normsurgery import NormSurgeryWarning, apply_low_precision_norm, recomputin
 from normsurgery.core import recompute
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
-from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 
 BF16 = torch.bfloat16
 
@@ -35,7 +35,12 @@ class Block(nn.Module):
 
     def __init__(self, use):
         super().__init__()
-        self.first, self.norm, self.a, self.b = nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.first, self.norm, self.a, self.b = (
+            nn.Linear(32, 32),
+            nn.LayerNorm(32),
+            nn.Linear(32, 32),
+            nn.Linear(32, 32),
+        )
         self.use = use
 
     def forward(self, x):
@@ -88,7 +93,9 @@ def test_the_output_is_freed_and_gradients_are_the_same_to_the_bit(use, backend)
 )
 def test_every_path_rebuilds_its_output(workload, save_format, backend):
     with recomputing():
-        y = workload.ours(workload.random_tensors(DEVICE), backend=backend, recompute_output=True, save_format=save_format)
+        y = workload.ours(
+            workload.random_tensors(DEVICE), backend=backend, recompute_output=True, save_format=save_format
+        )
         consumer = y.sin()
     rebuilt = consumer.grad_fn._saved_self
     assert rebuilt.data_ptr() != y.data_ptr() and rebuilt.stride() == y.stride()
@@ -126,7 +133,11 @@ def test_retain_graph_accumulation_and_separate_backward_calls(backend):
             model(x)
         # The norm's own backward has freed its tensors before the second consumer runs.
         first = torch.autograd.grad(model.parts[0].sum(), model.first.weight)
-        return [*(p.grad for p in model.parameters()), *first, *torch.autograd.grad(model.parts[1].sum(), model.b.weight)]
+        return [
+            *(p.grad for p in model.parameters()),
+            *first,
+            *torch.autograd.grad(model.parts[1].sum(), model.b.weight),
+        ]
 
     def use(block, y):
         block.parts = block.a(y), block.b(y)
@@ -171,7 +182,9 @@ class Checkpointed(nn.Module):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_under_activation_checkpointing(reentrant, backend, recwarn):
     plain = apply_low_precision_norm(small_net(), backend=backend)
-    model = apply_low_precision_norm(Checkpointed(copy.deepcopy(plain), reentrant), backend=backend, recompute_output=True)
+    model = apply_low_precision_norm(
+        Checkpointed(copy.deepcopy(plain), reentrant), backend=backend, recompute_output=True
+    )
     assert_identical(step(model, small_images(), dtype=BF16), step(plain, small_images(), dtype=BF16))
     # The reentrant kind builds an ordinary graph in backward, where recompute still applies.
     assert sum("checkpointing" in str(w.message) for w in recwarn) == (not reentrant)
@@ -183,7 +196,9 @@ def test_a_users_hooks_see_every_tensor(backend):
     with pytest.warns(NormSurgeryWarning, match="saved-tensor hooks"):
         results = []
         for model, seen in shapes.items():
-            with torch.autograd.graph.saved_tensors_hooks(lambda t, seen=seen: seen.append(t.shape) or t.clone(), lambda t: t):
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda t, seen=seen: seen.append(t.shape) or t.clone(), lambda t: t
+            ):
                 results.append(step(model, x, dtype=BF16))
     assert_identical(*results)
     assert shapes[recomputed] == shapes[plain] != []

@@ -2,16 +2,26 @@
 
 import copy
 
+import compiled_bytes
 import pytest
 import torch
+from support import (
+    DEVICE,
+    KINDS,
+    assert_identical,
+    assert_same,
+    autocast,
+    randomised,
+    small_images,
+    small_net,
+    step,
+)
 from torch import nn
 
-import compiled_bytes
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, functional
 from normsurgery.core.arguments import describe
 from normsurgery.options import ComputeOptions
 from normsurgery.workloads import Workload, with_gradients
-from support import DEVICE, KINDS, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -24,22 +34,28 @@ def _fresh_compiler():
 def test_inductor_with_dynamic_shapes_compiles_once(backend):
     model = apply_low_precision_norm(small_net(), backend=backend)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    for batch in (6, 7, 9):
-        with torch._dynamo.config.patch(error_on_recompile=batch > 6):
+    for batch in (7, 9, 11):
+        with torch._dynamo.config.patch(error_on_recompile=batch > 7):
             assert_same(step(compiled, small_images(batch)), step(model, small_images(batch)))
 
 
 def test_the_kernels_run_inside_the_graph(kernels):
     """A guard that mistook compiling for exporting would silently run stock norms."""
-    compiled = torch.compile(apply_low_precision_norm(small_net(), backend="triton"), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        apply_low_precision_norm(small_net(), backend="triton"), fullgraph=True, backend="aot_eager"
+    )
     step(compiled, small_images())
     assert {"group_forward", "group_backward", "row_forward", "row_backward"} <= set(kernels)
 
 
-@pytest.mark.parametrize(("options", "limit"), [({}, 2.1), ({"save_format": "int8"}, 1.15)], ids=["half", "int8"])
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, 2.1), ({"save_format": "int8"}, 1.15)], ids=["half", "int8"]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_dtype_and_memory_contract_under_inductor(kind, options, limit):
-    workload = Workload(kind, (4, 8, 256), 2, "silu" if kind == "groupnorm" else None, dtype=FP32, autocast=BF16)
+    workload = Workload(
+        kind, (4, 8, 256), 2, "silu" if kind == "groupnorm" else None, dtype=FP32, autocast=BF16
+    )
     tensors = workload.random_tensors(DEVICE, mean=30)
     function, over = getattr(functional, kind.replace("norm", "_norm")), 2 if kind == "groupnorm" else [256]
     extra = {"activation": "silu"} if kind == "groupnorm" else {}
@@ -50,17 +66,23 @@ def test_dtype_and_memory_contract_under_inductor(kind, options, limit):
 
     y = torch.compile(norm, fullgraph=True, dynamic=True)(*tensors.leaves())
     parameters = sum(p.nbytes for p in tensors.leaves()[1:])
-    assert y.dtype == BF16 and (sum(t.nbytes for t in y.grad_fn.saved_tensors) - parameters) / y.numel() < limit
+    assert (
+        y.dtype == BF16 and (sum(t.nbytes for t in y.grad_fn.saved_tensors) - parameters) / y.numel() < limit
+    )
     assert_same(with_gradients(y, tensors), with_gradients(norm(*tensors.leaves()), tensors), 2e-3)
 
 
 def test_leaving_a_row_norm_to_inductor_moves_fewer_bytes():
-    (fused, kept), (opaque, _) = (compiled_bytes.bytes_per_element(functional.layer_norm, FP32, b) for b in ("auto", "torch"))
+    (fused, kept), (opaque, _) = (
+        compiled_bytes.bytes_per_element(functional.layer_norm, FP32, b) for b in ("auto", "torch")
+    )
     assert 0 < fused < opaque and kept < 2.1
 
 
 def test_channels_last_survives(backend):
-    model = apply_low_precision_norm(randomised(nn.Sequential(nn.GroupNorm(1, 3), nn.GELU())), backend=backend)
+    model = apply_low_precision_norm(
+        randomised(nn.Sequential(nn.GroupNorm(1, 3), nn.GELU())), backend=backend
+    )
     x = small_images().contiguous(memory_format=torch.channels_last)
     found = step(torch.compile(model, fullgraph=True), x, dtype=BF16)
     assert found[0].stride() == x.stride()
@@ -69,7 +91,11 @@ def test_channels_last_survives(backend):
 
 def test_recompute_steps_aside_without_a_graph_break():
     model = apply_low_precision_norm(small_net(), backend="torch")
-    compiled = torch.compile(apply_low_precision_norm(copy.deepcopy(model), backend="torch", recompute_output=True), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        apply_low_precision_norm(copy.deepcopy(model), backend="torch", recompute_output=True),
+        fullgraph=True,
+        backend="aot_eager",
+    )
     with pytest.warns(NormSurgeryWarning, match="under torch.compile"):
         assert_identical(step(compiled, small_images(), dtype=BF16), step(model, small_images(), dtype=BF16))
 
@@ -84,14 +110,31 @@ def test_surgery_after_compiling(kernels):
 def test_library_models_have_no_graph_break():
     diffusers, timm, transformers = map(pytest.importorskip, ("diffusers", "timm", "transformers"))
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    config = transformers.GemmaConfig(vocab_size=9, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, head_dim=8, use_cache=False)
+    config = transformers.GemmaConfig(
+        vocab_size=9,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=8,
+        use_cache=False,
+    )
     for model, inputs in (
-        (diffusers.UNet2DModel(block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks), (small_images(), torch.ones(4, device=DEVICE))),
+        (
+            diffusers.UNet2DModel(block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks),
+            (small_images(), torch.ones(4, device=DEVICE)),
+        ),
         (nn.Sequential(timm.layers.GroupNormAct(3, 1), timm.layers.LayerNorm2d(3)), (small_images(),)),
         (transformers.GemmaModel(config), (torch.arange(6, device=DEVICE)[None],)),
     ):
         expected = step(randomised(model), *inputs)
-        assert_same(step(torch.compile(apply_low_precision_norm(model), fullgraph=True, backend="aot_eager"), *inputs), expected)
+        assert_same(
+            step(
+                torch.compile(apply_low_precision_norm(model), fullgraph=True, backend="aot_eager"), *inputs
+            ),
+            expected,
+        )
 
 
 @pytest.mark.parametrize(
@@ -110,7 +153,8 @@ def test_opcheck(workload, save_format, backend):
         norm = describe(x, workload.call(tensors), ComputeOptions(save_format=save_format))
     arguments = (x, weight, bias, backend, *norm)
     outcomes = list(torch.library.opcheck(torch.ops.normsurgery.forward.default, arguments).values())
-    saved = [t if t is None else t.detach() for t in torch.ops.normsurgery.forward(*arguments)[0].grad_fn.saved_tensors]
+    y, *_ = torch.ops.normsurgery.forward(*arguments)
+    saved = [t if t is None else t.detach() for t in y.grad_fn.saved_tensors]
     arguments = (dy, *saved, [True, True, bias is not None], backend, *norm)
     outcomes += torch.library.opcheck(torch.ops.normsurgery.backward.default, arguments).values()
     assert outcomes == ["SUCCESS"] * 8

@@ -19,27 +19,31 @@ from composer.loggers import InMemoryLogger
 from composer.models import ComposerClassifier
 from composer.utils import export_for_inference
 from omegaconf import OmegaConf
+from support import (
+    DEVICE,
+    WITHOUT_NORMSURGERY,
+    assert_identical,
+    assert_same,
+    autocast,
+    python,
+    small_images,
+    small_net,
+)
 
 from normsurgery import LowPrecisionNorm, NormSurgeryWarning, OptionError, summary
-from support import DEVICE, WITHOUT_NORMSURGERY, assert_identical, assert_same, autocast, python, small_images, small_net
 
 ALL_TAKEN = {"fused": 1, "taken": 2}
 
 
 class Classifier(ComposerClassifier):
-    mixed = True
-
     def forward(self, batch):
-        if not self.mixed:
-            return self.module(batch[0])
         with autocast():  # Composer refuses amp_bf16 on a CPU
             return self.module(batch[0]).float()
 
 
 def trainer(algorithms, duration="2ep", mixed=True, net=small_net, **settings):
     torch.manual_seed(0)
-    model = Classifier(net(), num_classes=5)
-    model.mixed = mixed
+    model = (Classifier if mixed else ComposerClassifier)(net(), num_classes=5)
     return Trainer(
         model=model,
         algorithms=algorithms,
@@ -104,9 +108,13 @@ def test_resume_is_bit_exact(listed, backend, tmp_path):
 def test_resume_where_normsurgery_is_absent(tmp_path):
     """Weights and optimizer come back exactly, and training goes on as with the stock norms anywhere else."""
     trainer([LowPrecisionNorm()], "1ep", save_folder=str(tmp_path), save_filename="1.pt").fit()
-    expected = trainer([], mixed=False, load_path=str(tmp_path / "1.pt"), load_exclude_algorithms=["LowPrecisionNorm"])
+    expected = trainer(
+        [], mixed=False, load_path=str(tmp_path / "1.pt"), load_exclude_algorithms=["LowPrecisionNorm"]
+    )
     expected.fit()
-    torch.save((small_net(), expected.state.train_dataloader.dataset, weights(expected)), tmp_path / "rest.pt")
+    torch.save(
+        (small_net(), expected.state.train_dataloader.dataset, weights(expected)), tmp_path / "rest.pt"
+    )
     script = """
         import composer, torch
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
@@ -127,14 +135,21 @@ def test_composers_own_algorithms_do_not_undo_ours(from_checkpoint, backend, tmp
     for kind in ("groupnorm", "layernorm"):  # they act only under AMP, which Composer has on a GPU alone
         module = getattr(getattr(composer.algorithms, f"low_precision_{kind}"), f"low_precision_{kind}")
         apply = getattr(module, f"apply_low_precision_{kind}")
-        monkeypatch.setattr(module, apply.__name__, lambda apply=apply, **given: apply(**{**given, "precision": Precision.AMP_BF16}))
+        monkeypatch.setattr(
+            module,
+            apply.__name__,
+            lambda apply=apply, **given: apply(**{**given, "precision": Precision.AMP_BF16}),
+        )
     theirs = [composer.algorithms.LowPrecisionGroupNorm(), composer.algorithms.LowPrecisionLayerNorm()]
     first = trainer(theirs, "1ep", mixed=False, save_folder=str(tmp_path), save_filename="1.pt")
     first.fit()
     assert type(first.state.model.module[1]).__name__ == "LPGroupNorm"
 
     with pytest.warns(NormSurgeryWarning, match="replaced 2 norms.*load_exclude_algorithms"):
-        run = trainer([LowPrecisionNorm(backend=backend), *theirs * (not from_checkpoint)], load_path=str(tmp_path / "1.pt"))
+        run = trainer(
+            [LowPrecisionNorm(backend=backend), *theirs * (not from_checkpoint)],
+            load_path=str(tmp_path / "1.pt"),
+        )
     assert summary(run.state.model).counts == ALL_TAKEN
     assert_identical(weights(run), weights(first))
     run.fit()
@@ -143,7 +158,9 @@ def test_composers_own_algorithms_do_not_undo_ours(from_checkpoint, backend, tmp
 
 
 def test_hydra_builds_it():
-    config = OmegaConf.create({"_target_": "normsurgery.LowPrecisionNorm", "attribute": "module", "exclude": ["7"]})
+    config = OmegaConf.create(
+        {"_target_": "normsurgery.LowPrecisionNorm", "attribute": "module", "exclude": ["7"]}
+    )
     algorithm = hydra.utils.instantiate(config)
     assert repr(algorithm) == "LowPrecisionNorm(attribute='module', exclude=['7'])"
     assert summary(trainer([algorithm]).state.model).counts == {"fused": 1, "taken": 1, "skipped": 1}
@@ -163,8 +180,16 @@ def test_compile_config(backend):
 
 
 def test_the_three_export_routes(tmp_path, kernels):
-    paths, batch = [str(tmp_path / f"{route}.pt") for route in ("callback", "method", "function")], (small_images(), torch.zeros(4))
-    run = trainer([LowPrecisionNorm(backend="triton")], "1ba", mixed=False, callbacks=ExportForInferenceCallback("torchscript", paths[0]))
+    paths, batch = (
+        [str(tmp_path / f"{route}.pt") for route in ("callback", "method", "function")],
+        (small_images(), torch.zeros(4)),
+    )
+    run = trainer(
+        [LowPrecisionNorm(backend="triton")],
+        "1ba",
+        mixed=False,
+        callbacks=ExportForInferenceCallback("torchscript", paths[0]),
+    )
     run.fit()
     net = run.state.model.module
     run.export_for_inference("torchscript", paths[1])
@@ -180,7 +205,10 @@ def test_the_three_export_routes(tmp_path, kernels):
             torch.testing.assert_close(model(batch[0] if route == "function" else batch), expected)
             print(all(f"aten::{kind}_norm" in str(model.inlined_graph) for kind in ("group", "layer", "rms")))
     """
-    assert python("-W", "ignore", "-c", WITHOUT_NORMSURGERY + textwrap.dedent(script), cwd=tmp_path).split() == ["True"] * 3
+    assert (
+        python("-W", "ignore", "-c", WITHOUT_NORMSURGERY + textwrap.dedent(script), cwd=tmp_path).split()
+        == ["True"] * 3
+    )
 
 
 def test_export_to_onnx(tmp_path):

@@ -1,12 +1,12 @@
 """Sharded norms and data parallelism, on real processes."""
 
 import pytest
-import torch
-
 import rank_work
+import torch
+from ranks import Ranks
+
 from normsurgery.distributed import sharded_group_norm
 from normsurgery.workloads import Workload
-from ranks import Ranks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 IMAGE = Workload("groupnorm", (2, 12, 12, 10), 3, "silu")
@@ -31,12 +31,17 @@ backends = pytest.mark.parametrize("name", ["triton", "torch"])
     ids=str,
 )
 def test_plain_shards_match_unsharded_float64(workload, rows, settings, name, ranks):
-    for forward, backward in ranks(len(rows)).run(rank_work.plain_shards, workload, rows, backend=name, **settings):
+    for forward, backward in ranks(len(rows)).run(
+        rank_work.plain_shards, workload, rows, backend=name, **settings
+    ):
         assert len(forward) == len(backward) == 1
 
 
 def test_messages_do_not_grow_with_the_image(ranks):
-    small, large = (ranks(2).run(rank_work.plain_shards, IMAGE.but(shape=(2, 12, 2 * n, 10)), [n, n], backend="torch") for n in (2, 200))
+    small, large = (
+        ranks(2).run(rank_work.plain_shards, IMAGE.but(shape=(2, 12, 2 * n, 10)), [n, n], backend="torch")
+        for n in (2, 200)
+    )
     assert small == large and max(small[0][0] + small[0][1]) < 150
 
 
@@ -107,10 +112,14 @@ def test_clear_errors(ranks):
     ids=str,
 )
 def test_dtensors(workload, mesh, dims, parameters, in_forward, in_backward, name, ranks):
-    results = ranks(torch.Size(mesh).numel()).run(rank_work.dtensor_input, workload, mesh, dims, parameters, backend=name)
+    results = ranks(torch.Size(mesh).numel()).run(
+        rank_work.dtensor_input, workload, mesh, dims, parameters, backend=name
+    )
     assert max(len(forward) for forward, _ in results) == in_forward
     assert max(len(backward) for _, backward in results) == in_backward
-    assert all(size < 150 for forward, backward in results for size in forward + backward)  # never the activation
+    assert all(
+        size < 150 for forward, backward in results for size in forward + backward
+    )  # never the activation
 
 
 @backends

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from support import DEVICE, assert_identical, assert_same, autocast, small_images, small_net, step
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
 from normsurgery import apply_low_precision_norm
-from support import DEVICE, assert_identical, assert_same, autocast, small_images, small_net, step
 
 BF16 = torch.bfloat16
 
@@ -23,7 +23,11 @@ def save_matrix_products():
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize(
     "settings",
-    [{"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, "context_fn": save_matrix_products}],
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": save_matrix_products},
+    ],
     ids=["reentrant", "non-reentrant", "selective"],
 )
 def test_activation_checkpointing(settings, save_format, backend):
@@ -64,7 +68,9 @@ def test_surgery_inside_autocast_fixes_no_dtype(backend):
         inside = apply_low_precision_norm(copy.deepcopy(stock), backend=backend)
     outside = apply_low_precision_norm(stock, backend=backend)
     for dtype in (None, BF16):
-        assert_identical(step(inside, small_images(), dtype=dtype), step(outside, small_images(), dtype=dtype))
+        assert_identical(
+            step(inside, small_images(), dtype=dtype), step(outside, small_images(), dtype=dtype)
+        )
 
 
 def test_lightning_needs_only_the_one_call(backend, tmp_path):
@@ -86,6 +92,8 @@ def test_lightning_needs_only_the_one_call(backend, tmp_path):
     stock = Task()
     swapped = apply_low_precision_norm(copy.deepcopy(stock), backend=backend, recompute_output=True)
     for task in (stock, swapped):
-        trainer = lightning.Trainer(max_epochs=3, precision="bf16-mixed", devices=1, default_root_dir=tmp_path, logger=False)
+        trainer = lightning.Trainer(
+            max_epochs=3, precision="bf16-mixed", devices=1, default_root_dir=tmp_path, logger=False
+        )
         trainer.fit(task, DataLoader(small_images().cpu(), 4))
     assert swapped.losses == pytest.approx(stock.losses, rel=0.05) and swapped.losses[-1] < swapped.losses[0]

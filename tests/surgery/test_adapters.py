@@ -5,13 +5,23 @@ import pickle
 
 import pytest
 import torch
+from support import DEVICE, assert_identical, assert_same, autocast, kernels_run, randomised, step
 from torch import nn
 
-from normsurgery import NormSpec, NormSurgeryWarning, apply_low_precision_norm, register_norm, restore_torch_norms, summary
+from normsurgery import (
+    NormSpec,
+    NormSurgeryWarning,
+    apply_low_precision_norm,
+    register_norm,
+    restore_torch_norms,
+    summary,
+)
 from normsurgery.surgery import adapters
-from support import DEVICE, assert_identical, assert_same, autocast, kernels_run, randomised, step
 
-ROWS, IMAGES = (2, 5, 16), (2, 16, 3, 16)  # as wide as it has channels, so that the wrong axis raises no error
+ROWS, IMAGES = (
+    (2, 5, 16),
+    (2, 16, 3, 16),
+)  # as wide as it has channels, so that the wrong axis raises no error
 
 
 def transformers(model, name):
@@ -43,13 +53,17 @@ CLASSES = [
 ]
 
 
-@pytest.mark.parametrize(("module", "name", "settings", "shape"), CLASSES, ids=[f"{c[1]}{c[2] or ''}" for c in CLASSES])
+@pytest.mark.parametrize(
+    ("module", "name", "settings", "shape"), CLASSES, ids=[f"{c[1]}{c[2] or ''}" for c in CLASSES]
+)
 @pytest.mark.parametrize("name_of_backend", ["triton", "torch"])
 def test_library_class(module, name, settings, shape, name_of_backend):
     cls = getattr(pytest.importorskip(module), name)
     stock = randomised(nn.Sequential(nn.Linear(16, 16), cls(16, **settings)))
     x, random_state = torch.randn(shape, device=DEVICE), torch.get_rng_state()
-    model = pickle.loads(pickle.dumps(apply_low_precision_norm(copy.deepcopy(stock), backend=name_of_backend)))
+    model = pickle.loads(
+        pickle.dumps(apply_low_precision_norm(copy.deepcopy(stock), backend=name_of_backend))
+    )
     assert torch.equal(torch.get_rng_state(), random_state)
     with kernels_run() as launched:
         found, expected = step(model, x), step(stock, x)
@@ -64,15 +78,33 @@ def test_group_norm_act_fuses_unless_something_stands_between():
     layers = pytest.importorskip("timm.layers")
     dropped = layers.GroupNormAct(8, 2, drop_layer=lambda: nn.Dropout(0.5))
     model = apply_low_precision_norm(nn.Sequential(layers.GroupNormAct(8, 2, act_layer="silu"), dropped))
-    assert [(e.status, e.reason[:9]) for e in summary(model)] == [("fused", "with silu"), ("taken", "not fused")]
+    assert [(e.status, e.reason[:9]) for e in summary(model)] == [
+        ("fused", "with silu"),
+        ("taken", "not fused"),
+    ]
     assert 0.6 < (model(torch.randn(50, 8, 4, 4)) == 0).float().mean() < 0.9
 
 
 def test_diffusers_adaptive_layers_and_fp32_layer_norm(backend):
     layers = pytest.importorskip("diffusers.models.normalization")
-    stock = randomised(nn.ModuleList([layers.AdaLayerNormContinuous(16, 4, norm_type="rms_norm"), layers.AdaLayerNormZeroSingle(16), layers.FP32LayerNorm(16)]))
-    model, x = apply_low_precision_norm(copy.deepcopy(stock), backend=backend), torch.randn(ROWS, device=DEVICE)
-    assert [(e.name, e.status) for e in summary(model)] == [("0.norm", "taken"), ("1.norm", "taken"), ("2", "skipped")]
+    stock = randomised(
+        nn.ModuleList(
+            [
+                layers.AdaLayerNormContinuous(16, 4, norm_type="rms_norm"),
+                layers.AdaLayerNormZeroSingle(16),
+                layers.FP32LayerNorm(16),
+            ]
+        )
+    )
+    model, x = (
+        apply_low_precision_norm(copy.deepcopy(stock), backend=backend),
+        torch.randn(ROWS, device=DEVICE),
+    )
+    assert [(e.name, e.status) for e in summary(model)] == [
+        ("0.norm", "taken"),
+        ("1.norm", "taken"),
+        ("2", "skipped"),
+    ]
     assert "fp32" in summary(model)["2"].reason
     for index, condition in enumerate((x[:, 0, :4], x[:, 0])):
         assert_same(step(model[index], x, condition), step(stock[index], x, condition))
@@ -130,10 +162,15 @@ def test_a_registered_class(registered, backend):
         model = apply_low_precision_norm(copy.copy(stock), backend=backend)
     assert_same(step(model, x), step(stock, x))
     assert_same([model(x=x)], [stock(x)])
-    assert_identical([model(x, 3)], [stock(x, 3)])  # a call that the probe never saw runs the class's own code
+    assert_identical(
+        [model(x, 3)], [stock(x, 3)]
+    )  # a call that the probe never saw runs the class's own code
 
 
-@pytest.mark.parametrize(("quirk", "reason"), [("detached", "gradients"), ("eps outside", "output"), ("dropout", "output"), ("abs", "output")])
+@pytest.mark.parametrize(
+    ("quirk", "reason"),
+    [("detached", "gradients"), ("eps outside", "output"), ("dropout", "output"), ("abs", "output")],
+)
 def test_the_probe_refuses_a_class_that_computes_something_else(registered, quirk, reason):
     model, calls = nn.Sequential(MyNorm(quirk), MyNorm()).eval().to("meta"), []
     model[0].register_forward_hook(lambda *_: calls.append(1))

@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 import torch
+from support import DEVICE, assert_same, randomised, step
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, restore_torch_norms, summary
 from normsurgery.backends.on_triton.launch import recording
-from support import DEVICE, assert_same, randomised, step
 
 
 def fused_in_kernels(model, *inputs):
@@ -34,7 +34,14 @@ class LeakySiLU(nn.SiLU):
 
 @pytest.mark.parametrize(
     ("activation", "fused"),
-    [(nn.SiLU(), "silu"), (nn.ReLU(True), "relu"), (nn.GELU(), "gelu"), (nn.GELU("tanh"), "none"), (LeakySiLU(), "none"), (nn.Tanh(), "none")],
+    [
+        (nn.SiLU(), "silu"),
+        (nn.ReLU(True), "relu"),
+        (nn.GELU(), "gelu"),
+        (nn.GELU("tanh"), "none"),
+        (LeakySiLU(), "none"),
+        (nn.Tanh(), "none"),
+    ],
     ids=str,
 )
 def test_sequential_neighbours(activation, fused):
@@ -62,7 +69,9 @@ def test_a_sequential_that_is_edited_after_surgery(kernels):
 
 
 @pytest.mark.parametrize("index", [0, 1])
-@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
 def test_a_hook_on_either_module_suspends_fusion(kind, index, kernels):
     stock = randomised(nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()))
     model, x = swapped_copy(stock), images().requires_grad_()
@@ -149,7 +158,9 @@ class Block(nn.Module):
 """
 
 
-@pytest.mark.parametrize(("running", "on_disk", "fused"), [("h", "h", "silu"), ("g", "g", "none"), ("g", "h", "none")])
+@pytest.mark.parametrize(
+    ("running", "on_disk", "fused"), [("h", "h", "silu"), ("g", "g", "none"), ("g", "h", "none")]
+)
 def test_only_the_source_that_is_running_counts_as_proof(running, on_disk, fused, tmp_path):
     path, names = tmp_path / "block.py", {"__name__": "diffusers.future"}
     path.write_text(SOURCE.format(on_disk))
@@ -173,7 +184,9 @@ def test_every_site_of_stable_diffusion(name, norms, fused):
 def test_a_conditional_unet_with_checkpointing_and_its_decorated_forward(tmp_path):
     cls = pytest.importorskip("diffusers").UNet2DConditionModel
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
-    stock = randomised(cls(block_out_channels=[16], layers_per_block=1, norm_num_groups=4, cross_attention_dim=8, **blocks))
+    stock = randomised(
+        cls(block_out_channels=[16], layers_per_block=1, norm_num_groups=4, cross_attention_dim=8, **blocks)
+    )
     model = apply_low_precision_norm(copy.deepcopy(stock))
     model.enable_gradient_checkpointing()
     inputs = images()[:, :4], 3, torch.randn(2, 5, 8, device=DEVICE)
@@ -181,4 +194,7 @@ def test_a_conditional_unet_with_checkpointing_and_its_decorated_forward(tmp_pat
     assert_same(step(model, *inputs), step(stock, *inputs))
     assert_same(model(*inputs, cross_attention_kwargs={"scale": 1.0})[:1], stock(*inputs)[:1])
     model.save_pretrained(tmp_path)
-    assert type(cls.from_pretrained(tmp_path)) is cls and f'"{cls.__name__}"' in (tmp_path / "config.json").read_text()
+    assert (
+        type(cls.from_pretrained(tmp_path)) is cls
+        and f'"{cls.__name__}"' in (tmp_path / "config.json").read_text()
+    )

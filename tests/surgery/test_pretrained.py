@@ -7,15 +7,21 @@ pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
 
 import pretrained
+from support import kernels_run
 
 from normsurgery import apply_low_precision_norm, audit, summary
 from normsurgery.accuracy import relative_error
-from support import kernels_run
 
 
 @pytest.mark.parametrize(
     ("name", "size", "norms", "backend_name"),
-    [("unet", 1, 51, "triton"), ("distilgpt2", 24, 13, "triton"), ("bert", 24, 26, "auto"), ("t5", 24, 32, "auto"), ("smollm2", 24, 61, "auto")],
+    [
+        ("unet", 1, 51, "triton"),
+        ("distilgpt2", 24, 13, "triton"),
+        ("bert", 24, 26, "auto"),
+        ("t5", 24, 32, "auto"),
+        ("smollm2", 24, 61, "auto"),
+    ],
 )
 def test_every_norm_is_taken_and_the_function_is_kept(name, size, norms, backend_name):
     model, loss_fn = getattr(pretrained, name)(size)
@@ -36,7 +42,16 @@ def test_save_pretrained_and_from_pretrained(tmp_path):
     apply_low_precision_norm(model, recompute_output=True).save_pretrained(tmp_path)
     loaded = cls.from_pretrained(tmp_path).to(model.device)
     assert loaded.config.architectures == [cls.__name__] and torch.equal(loss_fn(loaded), expected)
-    assert len(model(input_ids=torch.ones(1, 3).long().to(model.device), labels=torch.ones(1, 3).long().to(model.device), output_hidden_states=True).decoder_hidden_states) == 7
+    assert (
+        len(
+            model(
+                input_ids=torch.ones(1, 3).long().to(model.device),
+                labels=torch.ones(1, 3).long().to(model.device),
+                output_hidden_states=True,
+            ).decoder_hidden_states
+        )
+        == 7
+    )
 
 
 @pytest.mark.parametrize(("name", "size"), [("bert", 24), ("gpt2", 24), ("unet", 1)])

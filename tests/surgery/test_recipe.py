@@ -1,9 +1,9 @@
 """YAML as people write and save it."""
 
 import pytest
+from support import small_net
 
 from normsurgery import NormSurgeryWarning, RecipeError, apply_low_precision_norm, load_recipe, summary
-from support import small_net
 
 CONFIG = """\
 # Größe: a whole training config
@@ -29,7 +29,9 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
 def test_encodings_and_line_ends(load, encoding, newline):
     assert load(CONFIG.replace("\n", newline), encoding) == OPTIONS
 
@@ -55,7 +57,10 @@ def only(*kinds, **others):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("layernorm: off\nsave_format: INT8\nscale_rounding: none", {"layernorm": False, "save_format": "int8", "scale_rounding": "none"}),
+        (
+            "layernorm: off\nsave_format: INT8\nscale_rounding: none",
+            {"layernorm": False, "save_format": "int8", "scale_rounding": "none"},
+        ),
         ("algorithms:\n  low_precision_norm:\n", {}),
         ("algorithms: {low_precision_norm: {}}", {}),
         ("algorithms: [low_precision_norm]", {}),
@@ -63,8 +68,14 @@ def only(*kinds, **others):
         ("algorithms:\n- {_target_: normsurgery.LowPrecisionNorm, attribute: unet}", {"attribute": "unet"}),
         ("low_precision_norm: {include: null}", {"include": None}),
         ("algorithms: {low_precision_norm: false}", {"enabled": False}),
-        ("parameters:\n  algorithms: {low_precision_norm: {apply_at: Event.AFTER_LOAD}}", {"apply_at": "after_load"}),
-        ("a: &a {rmsnorm: no, backend: torch}\nalgorithms: {low_precision_norm: {<<: *a, rmsnorm: yes}}", {"rmsnorm": True, "backend": "torch"}),
+        (
+            "parameters:\n  algorithms: {low_precision_norm: {apply_at: Event.AFTER_LOAD}}",
+            {"apply_at": "after_load"},
+        ),
+        (
+            "a: &a {rmsnorm: no, backend: torch}\nalgorithms: {low_precision_norm: {<<: *a, rmsnorm: yes}}",
+            {"rmsnorm": True, "backend": "torch"},
+        ),
         ("algorithms: {low_precision_layernorm: {}}", only("layernorm")),
         (
             "algorithms:\n  low_precision_groupnorm: {attribute: unet, precision: amp_fp16}\n  low_precision_layernorm: {attribute: unet}",
@@ -94,7 +105,10 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CONFIG.replace("layernorm", "layernrom"), "line 8: unknown option 'layernrom'. Did you mean 'layernorm'"),
+        (
+            CONFIG.replace("layernorm", "layernrom"),
+            "line 8: unknown option 'layernrom'. Did you mean 'layernorm'",
+        ),
         (CONFIG + "    group_norm: no", "line 10: `group_norm` repeats the option `groupnorm`"),
         (CONFIG + "  low_precision_norm: {}", "`low_precision_norm` is repeated"),
         (CONFIG + "algorithms: {}", "`algorithms` is repeated. Merge it with the one on line 4"),
@@ -105,14 +119,20 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         (CONFIG.replace('"*7"', '"${names}"'), "interpolation"),
         (CONFIG.replace("low_precision", "low_precison"), "Did you mean 'low_precision_norm'"),
         (CONFIG.replace("algorithms", "algorithm"), "Did you mean 'algorithms'"),
-        (CONFIG.replace("    layernorm", "  layernorm").partition("    exclude")[0], "`layernorm` is an option. Indent it"),
+        (
+            CONFIG.replace("    layernorm", "  layernorm").partition("    exclude")[0],
+            "`layernorm` is an option. Indent it",
+        ),
         (CONFIG.replace("    groupnorm", "\tgroupnorm"), "not tabs"),
         ("backend: tritn", "Did you mean 'triton'"),
         ("max_duration: 1ep", "no `algorithms:` block"),
         ("algorithms: {blurpool: {}}", "no `low_precision_norm` entry"),
         ("algorithms:", "no `low_precision_norm` entry"),
         ("", "expected `algorithms:`"),
-        ("algorithms: {low_precision_groupnorm: {attribute: a}, low_precision_layernorm: {}}", "different settings"),
+        (
+            "algorithms: {low_precision_groupnorm: {attribute: a}, low_precision_layernorm: {}}",
+            "different settings",
+        ),
         ("#" * 300_000, "limit of 256 KiB"),
         (LAUGHS, "limit of 100,000 values"),
         ("a: &a [*a]", "limit of 100,000 values"),

@@ -6,12 +6,18 @@ import pickle
 
 import pytest
 import torch
+from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 from torch import nn
 from torch.nn.utils import parametrize
 
 import normsurgery
-from normsurgery import NormSurgeryWarning, OptionError, apply_low_precision_norm, restore_torch_norms, summary
-from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
+from normsurgery import (
+    NormSurgeryWarning,
+    OptionError,
+    apply_low_precision_norm,
+    restore_torch_norms,
+    summary,
+)
 
 
 def statuses(model):
@@ -33,12 +39,18 @@ def two_parts():
 def test_same_function_and_same_objects(backend):
     model = small_net().eval()
     model[1].note, model[5].weight.requires_grad = "kept", False
-    expected, modules, parameters = step(model, small_images()), list(model.modules()), model.state_dict(keep_vars=True)
+    expected, modules, parameters = (
+        step(model, small_images()),
+        list(model.modules()),
+        model.state_dict(keep_vars=True),
+    )
     assert apply_low_precision_norm(model, backend=backend) is model
     assert_same(step(model, small_images()), expected)
     assert statuses(model) == {"1": "fused", "5": "taken", "7": "taken"}
     assert list(model.modules()) == modules and not any(module.training for module in modules)
-    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in parameters.items()]
+    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [
+        (k, id(v)) for k, v in parameters.items()
+    ]
     assert model[1].note == "kept" and model[5].weight.grad is None
 
 
@@ -71,7 +83,10 @@ def test_applying_again_replaces_the_options():
     model = apply_low_precision_norm(two_parts(), save_format="int8")
     apply_low_precision_norm(model, attribute="unet", layernorm=False, fuse_activation=False)
     assert type(model.unet) is nn.Sequential and type(model.unet[5]) is nn.LayerNorm
-    assert (model.unet[1].low_precision.save_format, model.vae[1].low_precision.save_format) == ("half", "int8")
+    assert (model.unet[1].low_precision.save_format, model.vae[1].low_precision.save_format) == (
+        "half",
+        "int8",
+    )
     assert summary(model)["unet.5"].reason == "layernorm is off"
     assert not taken(apply_low_precision_norm(model, enabled=False))
 
@@ -102,7 +117,10 @@ def test_an_optimizer_with_groups_and_state_needs_no_repair(backend):
     def train(swap):
         torch.manual_seed(0)
         model = small_net()
-        groups = [{"params": [p for p in model.parameters() if p.dim() == 1], "lr": 0.01}, {"params": [p for p in model.parameters() if p.dim() > 1]}]
+        groups = [
+            {"params": [p for p in model.parameters() if p.dim() == 1], "lr": 0.01},
+            {"params": [p for p in model.parameters() if p.dim() > 1]},
+        ]
         optimizer = torch.optim.SGD(groups, 0.001, momentum=0.9)
         for index in range(4):
             if swap and index == 2:
@@ -131,7 +149,12 @@ def test_a_model_on_the_meta_device():
 
 @pytest.mark.parametrize(
     ("norm", "keyword"),
-    [(nn.GroupNorm(2, 6), "input"), (nn.GroupNorm(2, 6, affine=False), "input"), (nn.LayerNorm((6, 4), bias=False), "input"), (nn.RMSNorm(4), "x")],
+    [
+        (nn.GroupNorm(2, 6), "input"),
+        (nn.GroupNorm(2, 6, affine=False), "input"),
+        (nn.LayerNorm((6, 4), bias=False), "input"),
+        (nn.RMSNorm(4), "x"),
+    ],
     ids=repr,
 )
 def test_a_norm_as_the_root_called_by_keyword(norm, keyword, backend):
@@ -154,13 +177,22 @@ class ThirtyTwoWide(nn.LayerNorm):
 
 
 def test_what_is_not_the_stock_norm_is_skipped_with_the_reason():
-    model = nn.Sequential(ChannelsFirst(32), nn.LayerNorm(32), nn.LayerNorm(32), torch.jit.script(nn.LayerNorm(32)), ThirtyTwoWide())
+    model = nn.Sequential(
+        ChannelsFirst(32),
+        nn.LayerNorm(32),
+        nn.LayerNorm(32),
+        torch.jit.script(nn.LayerNorm(32)),
+        ThirtyTwoWide(),
+    )
     parametrize.register_parametrization(model[1], "weight", nn.Softplus())
     model[2].forward = torch.tanh
     x = torch.randn(2, 32, 32)
     expected = model(x)
     reasons = [entry.reason for entry in summary(apply_low_precision_norm(model))]
-    assert all(word in reason for word, reason in zip(("own forward", "parametrized", "instance", "scripted"), reasons))
+    assert all(
+        word in reason
+        for word, reason in zip(("own forward", "parametrized", "instance", "scripted"), reasons)
+    )
     assert taken(model) == {"4"} and isinstance(model[4], ThirtyTwoWide)
     assert_same([model(x)], [expected])
     assert type(restore_torch_norms(pickle.loads(pickle.dumps(model[4])))) is ThirtyTwoWide
@@ -228,7 +260,10 @@ def test_something_that_is_not_a_model():
 
 
 def test_modules_can_be_built_directly(backend):
-    norm, x = normsurgery.LowPrecisionGroupNorm(2, 4, eps=0.1, backend=backend, device=DEVICE), torch.randn(2, 4, 3, device=DEVICE)
+    norm, x = (
+        normsurgery.LowPrecisionGroupNorm(2, 4, eps=0.1, backend=backend, device=DEVICE),
+        torch.randn(2, 4, 3, device=DEVICE),
+    )
     assert_same([norm(x)], [torch.group_norm(x, 2, eps=0.1)])
 
 

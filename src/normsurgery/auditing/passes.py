@@ -46,7 +46,13 @@ class Runner:
         options: dict[str, Any],
         progress: Progress,
     ) -> None:
-        self.model, self.loss_fn, self.dtype, self.options, self.progress = model, loss_fn, dtype, options, progress
+        self.model, self.loss_fn, self.dtype, self.options, self.progress = (
+            model,
+            loss_fn,
+            dtype,
+            options,
+            progress,
+        )
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         if not self.parameters:
             raise ValueError("audit compares gradients, but no parameter of the model requires one.")
@@ -66,13 +72,18 @@ class Runner:
             return self._run(watching, autocast=False)
 
     def in_autocast(
-        self, label: str, exclude: Collection[str] | None, watching: contextlib.AbstractContextManager | None = None
+        self,
+        label: str,
+        exclude: Collection[str] | None,
+        watching: contextlib.AbstractContextManager | None = None,
     ) -> Pass:
         """With surgery on all but the norms in `exclude`; or, for None, with no surgery."""
         self._begin(label, in_fp32=False)
         if exclude is not None:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", NormSurgeryWarning)  # the audit's first surgery has given them
+                warnings.simplefilter(
+                    "ignore", NormSurgeryWarning
+                )  # the audit's first surgery has given them
                 patterns = [*self.options.get("exclude", ()), *map(glob.escape, exclude)]
                 apply_low_precision_norm(self.model, **{**self.options, "exclude": patterns})
         with baselines.running_as(self.model, baselines.stock_autocast):
@@ -94,21 +105,31 @@ class Runner:
         with torch.enable_grad(), torch.autocast(self.device, enabled=False):
             loss, alive = live_bytes(forward)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
-                got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+                got = (
+                    f"a tensor of shape {tuple(loss.shape)}"
+                    if isinstance(loss, Tensor)
+                    else type(loss).__name__
+                )
                 raise TypeError(f"loss_fn must return a scalar tensor, not {got}.")
             if not loss.requires_grad:
-                raise ValueError("the loss has no gradient: loss_fn must compute it from the model, without detaching.")
+                raise ValueError(
+                    "the loss has no gradient: loss_fn must compute it from the model, without detaching."
+                )
             gradients = torch.autograd.grad(loss.float() * scale, self.parameters, allow_unused=True)
         return Pass(loss.item(), [g if g is None else g.to_dense().float() / scale for g in gradients], alive)
 
 
 def sizes(result: Pass) -> Tensor:
     """The L2 norm of each parameter's gradient."""
-    return torch.tensor([0.0 if g is None else g.norm().item() for g in result.gradients], dtype=torch.float64)
+    return torch.tensor(
+        [0.0 if g is None else g.norm().item() for g in result.gradients], dtype=torch.float64
+    )
 
 
 def deviation(result: Pass, reference: Pass) -> Deviation:
-    differences = [a if b is None else b if a is None else a - b for a, b in zip(result.gradients, reference.gradients)]
+    differences = [
+        a if b is None else b if a is None else a - b for a, b in zip(result.gradients, reference.gradients)
+    ]
     errors = sizes(result._replace(gradients=differences))
     ours, right = sizes(result).norm(), sizes(reference).norm()
     cosine = (ours**2 + right**2 - errors.norm() ** 2) / (2 * ours * right)

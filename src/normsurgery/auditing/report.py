@@ -91,10 +91,18 @@ class AuditReport:
                 heights = [n.gradient_effect if math.isfinite(n.gradient_effect) else 1.0 for _, n in points]
                 axes.bar([i for i, _ in points], heights, color=color, label=f"one norm, {label} (estimated)")
         for (name, comparison), style in zip(list(self.comparisons.items())[1:], ("--", "-", ":")):
-            axes.axhline(comparison.gradient_error, color="black", linestyle=style, label=f"whole model, {name}")
+            axes.axhline(
+                comparison.gradient_error, color="black", linestyle=style, label=f"whole model, {name}"
+            )
         named = [i for i, n in enumerate(self.norms) if n.excluded or i % -(-len(self.norms) // 14) == 0]
-        axes.set_xticks(named, [self.norms[i].name[-32:] for i in named], rotation=35, ha="right", fontsize="x-small")
-        axes.set(yscale="log", ylabel="relative gradient error", title=f"Audit in {self.autocast_dtype} against fp32")
+        axes.set_xticks(
+            named, [self.norms[i].name[-32:] for i in named], rotation=35, ha="right", fontsize="x-small"
+        )
+        axes.set(
+            yscale="log",
+            ylabel="relative gradient error",
+            title=f"Audit in {self.autocast_dtype} against fp32",
+        )
         figure.legend(loc="outside right upper", fontsize="small")
         if path is not None:
             figure.savefig(path)
@@ -104,7 +112,13 @@ class AuditReport:
         ranked = sorted(self.norms, key=lambda n: (not n.excluded, -n.gradient_effect))
         shown = ranked[: max(PRINTED_NORMS, len(self.exclude))]
         model_rows = [
-            (name, f"{c.loss:.6g}", f"{c.gradient_error:.2%}", f"{c.gradient_cosine:.5f}", _size(c.live_bytes))
+            (
+                name,
+                f"{c.loss:.6g}",
+                f"{c.gradient_error:.2%}",
+                f"{c.gradient_cosine:.5f}",
+                _size(c.live_bytes),
+            )
             for name, c in self.comparisons.items()
         ]
         norm_rows = [
@@ -123,7 +137,10 @@ class AuditReport:
             f"Audit in {self.autocast_dtype} autocast on {self.device}, {self.passes} passes.",
             Table(("model", "loss", "gradient error", "cosine", "alive after forward"), model_rows),
             f"The {len(shown)} of {len(self.norms)} norms whose 16-bit output has the largest estimated effect:",
-            Table(("norm", "output error", "on loss", "on gradient", "input range", "mean/spread", "saves"), norm_rows),
+            Table(
+                ("norm", "output error", "on loss", "on gradient", "input range", "mean/spread", "saves"),
+                norm_rows,
+            ),
             *([f"Not audited: {len(self.not_audited)} (see .not_audited)."] if self.not_audited else []),
             self.verdict,
             self.recipe,
@@ -133,7 +150,9 @@ class AuditReport:
         return "\n\n".join(map(str, self._sections()))
 
     def _repr_html_(self) -> str:
-        return "".join(s.html() if isinstance(s, Table) else f"<pre>{html.escape(s)}</pre>" for s in self._sections())
+        return "".join(
+            s.html() if isinstance(s, Table) else f"<pre>{html.escape(s)}</pre>" for s in self._sections()
+        )
 
 
 def _size(count: int) -> str:

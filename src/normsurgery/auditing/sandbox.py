@@ -36,7 +36,9 @@ class Sandbox:
 
     def __init__(self, model: nn.Module) -> None:
         self.random = RandomState()
-        self.modules = [(m, type(m), dict(vars(m)), dict(m._buffers), skip_reasons.get(m)) for m in model.modules()]
+        self.modules = [
+            (m, type(m), dict(vars(m)), dict(m._buffers), skip_reasons.get(m)) for m in model.modules()
+        ]
         self.tensors: list[tuple[Tensor, Tensor, Tensor | None]] = [
             (t, t.data, t.grad if t.is_leaf else None) for t in (*model.parameters(), *model.buffers())
         ]

@@ -61,7 +61,9 @@ def _audit(runner: Runner) -> AuditReport:
     reference = runner.in_fp32("fp32 reference", watching(norms, WatchedNorm.in_reference, dtype))
     size = sizes(reference)
     if not (math.isfinite(reference.loss) and 0 < size.norm() < math.inf):
-        raise ValueError(f"audit needs a finite loss and gradient in fp32, not {reference.loss} and {size.norm():g}.")
+        raise ValueError(
+            f"audit needs a finite loss and gradient in fp32, not {reference.loss} and {size.norm():g}."
+        )
     runner.in_fp32("fp32 sensitivity", watching(norms, WatchedNorm.in_nudged, dtype), nudged=True)
     stock = _stock(runner, norms, reference)
 
@@ -76,12 +78,19 @@ def _audit(runner: Runner) -> AuditReport:
 
     # An output that overflows has no estimate, and is the first suspect.
     by_suspicion = sorted(norms, key=lambda norm: math.inf if math.isnan(e := norm.effects()[1]) else e)
-    culprits = _culprits([n.entry.name for n in by_suspicion], lambda excluded: _is_harmful(without(excluded), stock, size))
+    culprits = _culprits(
+        [n.entry.name for n in by_suspicion], lambda excluded: _is_harmful(without(excluded), stock, size)
+    )
 
     def comparison(result: Deviation) -> Comparison:
-        return Comparison(result.loss, float(result.errors.norm() / size.norm()), result.cosine, result.live_bytes)
+        return Comparison(
+            result.loss, float(result.errors.norm() / size.norm()), result.cosine, result.live_bytes
+        )
 
-    comparisons = {"fp32": Comparison(reference.loss, 0.0, 1.0, reference.live_bytes), "stock autocast": comparison(stock)}
+    comparisons = {
+        "fp32": Comparison(reference.loss, 0.0, 1.0, reference.live_bytes),
+        "stock autocast": comparison(stock),
+    }
     comparisons["surgery"] = comparison(without([]))
     if culprits:
         comparisons["surgery with exclude"] = comparison(without(culprits))
@@ -104,9 +113,13 @@ def _stock(runner: Runner, norms: list[WatchedNorm], reference: Pass) -> Deviati
     for runner.loss_scale in FP16_LOSS_SCALES if runner.dtype == torch.float16 else (1.0,):
         result, watched = deviation(runner.in_autocast("stock autocast", None, watched), reference), None
         if result.errors.isfinite().all():
-            runner.loss_scale = max(1.0, runner.loss_scale / 4)  # a margin, so that rounding cannot tip it over
+            runner.loss_scale = max(
+                1.0, runner.loss_scale / 4
+            )  # a margin, so that rounding cannot tip it over
             return result
-    raise ValueError(f"stock autocast itself overflows in {runner.dtype}, so there is nothing to compare surgery with.")
+    raise ValueError(
+        f"stock autocast itself overflows in {runner.dtype}, so there is nothing to compare surgery with."
+    )
 
 
 def _is_harmful(ours: Deviation, stock: Deviation, size: Tensor) -> bool:
@@ -121,7 +134,9 @@ def _culprits(names: list[str], is_harmful: Callable[[list[str]], bool]) -> list
     cleared = 0
     while cleared < len(names) and is_harmful(culprits):
         counts = range(cleared + 1, len(names))
-        cleared += 1 + bisect.bisect_left(counts, True, key=lambda taken: is_harmful(culprits + names[taken:]))
+        cleared += 1 + bisect.bisect_left(
+            counts, True, key=lambda taken: is_harmful(culprits + names[taken:])
+        )
         culprits.append(names[cleared - 1])
     return culprits
 

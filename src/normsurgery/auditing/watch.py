@@ -38,14 +38,18 @@ class WatchedNorm:
     def __init__(self, entry: NormEntry, module: Any) -> None:
         """Made while `module` is swapped. The twin stays so, and shares its parameters."""
         self.entry, self.module, self.twin = entry, module, copy.copy(module)
-        self.twin.low_precision = type(module.low_precision)(**{**vars(module.low_precision), "recompute_output": False})
+        self.twin.low_precision = type(module.low_precision)(
+            **{**vars(module.low_precision), "recompute_output": False}
+        )
         self.calls: list[_Call] = []
         self.low, self.high, self.mean_over_spread = math.inf, -math.inf, 0.0
         self.squared_error = self.squared_output = 0.0
         self.bytes_saved = self.replayed = 0
         self.spec = adapters.NormSpec(entry.kind, 0.0)
         if adapters.adapted in layers_of(module):
-            self.spec = adapters.descriptions(original_class(module))[module.low_precision_description](module)
+            self.spec = adapters.descriptions(original_class(module))[module.low_precision_description](
+                module
+            )
 
     @property
     def output_error(self) -> float:
@@ -69,7 +73,9 @@ class WatchedNorm:
             self._note_input(x.float())
             index = torch.arange(y.numel(), device=y.device)
             if y.numel() > SAMPLE:
-                index = torch.randint(y.numel(), (SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu").to(y.device)
+                index = torch.randint(
+                    y.numel(), (SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu"
+                ).to(y.device)
             self.calls.append(_Call(index, y.numel() / len(index), error.take(index).double()))
         _sample_gradient(y, self.calls[-1])
 
@@ -92,11 +98,15 @@ class WatchedNorm:
             row = getattr(self.module, "normalized_shape", None) or adapters.row_shape(self.spec) or (0,)
             rows = (x.movedim(1, -1) if self.spec.channels_first else x).flatten(-len(row))
         spread, mean = torch.std_mean(rows, -1, correction=0)
-        self.mean_over_spread = max(self.mean_over_spread, float(torch.where(spread > 0, mean.abs() / spread, 0).max()))
+        self.mean_over_spread = max(
+            self.mean_over_spread, float(torch.where(spread > 0, mean.abs() / spread, 0).max())
+        )
 
 
 @contextlib.contextmanager
-def watching(norms: Sequence[WatchedNorm], observe: Callable[..., None], dtype: torch.dtype) -> Iterator[None]:
+def watching(
+    norms: Sequence[WatchedNorm], observe: Callable[..., None], dtype: torch.dtype
+) -> Iterator[None]:
     """Inside, each call of a norm goes to `observe`, one of the `in_*` methods."""
 
     def hook(norm: WatchedNorm, module: nn.Module, args: tuple, kwargs: dict, y: Any) -> None:
@@ -107,7 +117,11 @@ def watching(norms: Sequence[WatchedNorm], observe: Callable[..., None], dtype: 
 
     with contextlib.ExitStack() as hooks:
         for norm in norms:
-            hooks.enter_context(norm.module.register_forward_hook(functools.partial(hook, norm), with_kwargs=True, prepend=True))
+            hooks.enter_context(
+                norm.module.register_forward_hook(
+                    functools.partial(hook, norm), with_kwargs=True, prepend=True
+                )
+            )
         yield
 
 

@@ -89,7 +89,9 @@ def plan_groups(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning:
     return _plan_resident(shape, groups, itemsize, chip, tuning) or plan_split(shape, itemsize, chip, tuning)
 
 
-def _plan_resident(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning) -> GroupPlan | None:
+def _plan_resident(
+    shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning
+) -> GroupPlan | None:
     samples, channels, length, interleaved = shape
     group, steps, vector = channels // groups, ceil_pow2(length), _vector(shape, itemsize)
 
@@ -111,7 +113,11 @@ def _plan_resident(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuni
         return None
     programs = samples * groups // count
     splits_cheaply = length >= SHORTEST_SPAN if interleaved else group * length > SMALL_GROUP
-    if splits_cheaply and programs < chip.sms and 3 * math.prod(shape[:3]) * itemsize >= STREAMING_BYTES - 2**16:
+    if (
+        splits_cheaply
+        and programs < chip.sms
+        and 3 * math.prod(shape[:3]) * itemsize >= STREAMING_BYTES - 2**16
+    ):
         return None
     return GroupPlan(_tile(lines, steps, vector, tuning), programs, count, length, 1)
 

@@ -18,20 +18,31 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         source = x if context is None else context
-        q, k, v = (t.unflatten(-1, (self.heads, -1)).transpose(1, 2) for t in (self.query(x), self.key(source), self.value(source)))
-        return self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2))
+        q, k, v = (
+            t.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for t in (self.query(x), self.key(source), self.value(source))
+        )
+        return self.out(
+            functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2)
+        )
 
 
 class Transformer(nn.Module):
     """A pre-norm language model. The defaults are GPT-2 small's."""
 
-    def __init__(self, vocabulary: int = 50304, length: int = 1024, width: int = 768, depth: int = 12, heads: int = 12) -> None:
+    def __init__(
+        self, vocabulary: int = 50304, length: int = 1024, width: int = 768, depth: int = 12, heads: int = 12
+    ) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
         self.branches = nn.ModuleList()
         for _ in range(depth):
             self.branches.append(nn.Sequential(nn.LayerNorm(width), Attention(width, heads, causal=True)))
-            self.branches.append(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)))
+            self.branches.append(
+                nn.Sequential(
+                    nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+                )
+            )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -102,13 +113,17 @@ class UNet(nn.Module):
             if level < len(widths) - 1:
                 self.down.append(nn.Conv2d(width, width, 3, 2, 1))
                 skips.append(width)
-        self.middle = nn.ModuleList(_Block(width, width, time, groups, attends) for attends in (context, None))
+        self.middle = nn.ModuleList(
+            _Block(width, width, time, groups, attends) for attends in (context, None)
+        )
         for wide, attends in reversed(levels):
             for _ in range(depth + 1):
                 self.up.append(_Block(width + skips.pop(), wide, time, groups, attends))
                 width = wide
             if skips:
-                self.up.append(nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1)))
+                self.up.append(
+                    nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1))
+                )
         self.head = _norm_conv(width, channels, groups)
 
     def forward(self, x: Tensor, step: Tensor, context: Tensor | None = None) -> Tensor:
@@ -120,5 +135,9 @@ class UNet(nn.Module):
         for layer in self.middle:
             x = layer(x, time, context)
         for layer in self.up:
-            x = layer(torch.cat([x, skips.pop()], 1), time, context) if isinstance(layer, _Block) else layer(x)
+            x = (
+                layer(torch.cat([x, skips.pop()], 1), time, context)
+                if isinstance(layer, _Block)
+                else layer(x)
+            )
         return self.head(x)

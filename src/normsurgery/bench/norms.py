@@ -32,7 +32,9 @@ class WrongResult(RuntimeError):
 
 def workloads(device: str, quick: bool) -> list[Workload]:
     def image(batch: int, channels: int, side: int, channels_last: bool = False) -> Workload:
-        return Workload("groupnorm", (batch, channels, side, side), activation="silu", channels_last=channels_last)
+        return Workload(
+            "groupnorm", (batch, channels, side, side), activation="silu", channels_last=channels_last
+        )
 
     if device == "cpu":
         images = [image(2, 320, 64, last).but(activation=a) for last in (False, True) for a in (None, "silu")]
@@ -41,11 +43,18 @@ def workloads(device: str, quick: bool) -> list[Workload]:
         return images + rows + ([] if quick else larger)
     if quick:
         images = [image(8, 320, 64), image(8, 1280, 16), image(2, 128, 512), image(2, 512, 128, True)]
-        return [*images, Workload("layernorm", (32768, 768)), Workload("layernorm", (16384, 4096)), Workload("rmsnorm", (8192, 8192))]
+        return [
+            *images,
+            Workload("layernorm", (32768, 768)),
+            Workload("layernorm", (16384, 4096)),
+            Workload("rmsnorm", (8192, 8192)),
+        ]
     images = [image(8, *shape) for shape in UNET_SHAPES]
     images += [image(2, *shape, last) for shape in VAE_SHAPES for last in (False, True)]
     rows = [Workload(kind, (16384, width)) for kind in ("layernorm", "rmsnorm") for width in ROW_WIDTHS]
-    residual = [Workload("layernorm", (16384, w), dtype=torch.float32, autocast=torch.bfloat16) for w in (768, 4096)]
+    residual = [
+        Workload("layernorm", (16384, w), dtype=torch.float32, autocast=torch.bfloat16) for w in (768, 4096)
+    ]
     return images + rows + residual
 
 
@@ -62,12 +71,18 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
 
     for phase, backward in (("forward_ms", False), ("total_ms", True)):
         runs: dict[str, Callable[[], object]] = {
-            name: functools.partial(_step if backward else _forward, method, tensors) for name, method in working.items()
+            name: functools.partial(_step if backward else _forward, method, tensors)
+            for name, method in working.items()
         }
         runs[peers.COPY] = _copy(workload.floor_bytes(backward), clock.device)
         for name, milliseconds in clock.compare(runs).items():
             results.setdefault(name, {})[phase] = milliseconds
-    return {"workload": str(workload), "kind": workload.kind, "floor_bytes": workload.floor_bytes(), "methods": results}
+    return {
+        "workload": str(workload),
+        "kind": workload.kind,
+        "floor_bytes": workload.floor_bytes(),
+        "methods": results,
+    }
 
 
 def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
@@ -80,13 +95,19 @@ def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
 
     method, tensors = peers.ours(workload, clock.device), workload.random_tensors(clock.device)
     right = reference(workload, tensors, torch.float32)
-    tunings = {"default": Tuning()} | {f"{k}={v}": Tuning()._replace(**{k: v}) for k in SWEEP for v in SWEEP[k]}
+    tunings = {"default": Tuning()} | {
+        f"{k}={v}": Tuning()._replace(**{k: v}) for k in SWEEP for v in SWEEP[k]
+    }
     results: dict[str, dict[str, Any]] = {}
     for name, tuning in tunings.items():
         with override(tuning=tuning):
             results[name] = _verify(name, method, tensors, right)
     for phase, step in (("forward_ms", _forward), ("total_ms", _step)):
-        runs = {name: functools.partial(tuned, tunings[name], step) for name in results if "skipped" not in results[name]}
+        runs = {
+            name: functools.partial(tuned, tunings[name], step)
+            for name in results
+            if "skipped" not in results[name]
+        }
         for name, milliseconds in clock.compare(runs).items():
             results[name][phase] = milliseconds
     return {"workload": str(workload), "plans": results}
@@ -103,7 +124,9 @@ def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tenso
     worst = float(found.max())
     wrong = not worst <= (TOLERANCE_8_BIT if name.endswith("8") and is_ours else TOLERANCE)
     if wrong and is_ours:
-        raise WrongResult(f"{name} is off by {worst:.2g} on {tuple(tensors.x.shape)}. Run `normsurgery check`.")
+        raise WrongResult(
+            f"{name} is off by {worst:.2g} on {tuple(tensors.x.shape)}. Run `normsurgery check`."
+        )
     return {"error": worst, "wrong": wrong}
 
 

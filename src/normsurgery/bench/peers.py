@@ -62,7 +62,9 @@ def ours(workload: Workload, device: str, **options: Any) -> Method:
         with recomputing():
             return _Consumer.apply(mixed.ours(tensors, **options))
 
-    return with_consumer if options.get("recompute_output") else lambda tensors: mixed.ours(tensors, **options)
+    return (
+        with_consumer if options.get("recompute_output") else lambda tensors: mixed.ours(tensors, **options)
+    )
 
 
 class _Consumer(torch.autograd.Function):
@@ -91,7 +93,9 @@ def why_no_liger(device: str) -> str:
 
 def liger(x: Tensor, call: Call) -> Tensor:
     if call.kind == "groupnorm":
-        y = _liger_function("group_norm", "GroupNorm").apply(x, call.weight, call.bias, x.shape[1], call.over, call.eps)
+        y = _liger_function("group_norm", "GroupNorm").apply(
+            x, call.weight, call.bias, x.shape[1], call.over, call.eps
+        )
     elif call.kind == "layernorm":
         y = _liger_function("layer_norm", "LayerNorm").apply(x, call.weight, call.bias, call.eps)
     else:

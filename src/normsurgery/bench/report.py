@@ -21,7 +21,9 @@ def read(path: Path) -> dict[str, Any]:
     except ValueError:
         results = None
     if not isinstance(results, dict) or results.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a results.json of format {FORMAT}, as `normsurgery bench` writes it.")
+        raise ValueError(
+            f"{path} is not a results.json of format {FORMAT}, as `normsurgery bench` writes it."
+        )
     return results
 
 
@@ -39,7 +41,9 @@ def write(results: dict[str, Any], out: Path) -> str:
 
 def markdown(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    parts = [f"# Benchmark\n\nTimed: {results['timed']}, on {results['hardware']} ({versions}; {results['date']})."]
+    parts = [
+        f"# Benchmark\n\nTimed: {results['timed']}, on {results['hardware']} ({versions}; {results['date']})."
+    ]
     if results["device"] == "cpu":
         parts.append("No GPU was used, and no figure here is the time of a Triton kernel.")
     for section in ("norms", "host", "sweep"):
@@ -72,13 +76,25 @@ def _ratio_table(cases: list[dict[str, Any]], base: str, phase: str) -> Table:
     ratios = [_ratios(case, base, phase) for case in cases]
     others = list(dict.fromkeys(name for ratio in ratios for name in ratio if name != base))
     rows = [
-        (case["workload"], f"{_entries(case)[base][phase]:.4g}", *(f"{ratio[n]:.2f}" if n in ratio else "" for n in others))
+        (
+            case["workload"],
+            f"{_entries(case)[base][phase]:.4g}",
+            *(f"{ratio[n]:.2f}" if n in ratio else "" for n in others),
+        )
         for case, ratio in zip(cases, ratios)
     ]
     families = [case["workload"].split()[0] for case in cases]
     for family in dict.fromkeys(f for f in families if families.count(f) > 1):
-        columns = ([r[name] for r, f in zip(ratios, families) if f == family and name in r] for name in others)
-        rows.append((f"{family}, geometric mean", "", *(f"{statistics.geometric_mean(c):.2f}" if c else "" for c in columns)))
+        columns = (
+            [r[name] for r, f in zip(ratios, families) if f == family and name in r] for name in others
+        )
+        rows.append(
+            (
+                f"{family}, geometric mean",
+                "",
+                *(f"{statistics.geometric_mean(c):.2f}" if c else "" for c in columns),
+            )
+        )
     return Table(("workload", f"{base}, ms", *others), rows)
 
 
@@ -88,23 +104,36 @@ def _step_table(methods: dict[str, dict[str, Any]]) -> Table:
             name,
             f"{result['step_ms']:.1f}",
             f"{methods[STOCK]['step_ms'] / result['step_ms']:.2f}",
-            *(f"{result[key] / 2**20:.0f}" if key in result else "" for key in ("activation_bytes", "peak_bytes")),
+            *(
+                f"{result[key] / 2**20:.0f}" if key in result else ""
+                for key in ("activation_bytes", "peak_bytes")
+            ),
         )
         for name, result in methods.items()
     ]
-    return Table(("method", "ms", f"speed-up over {STOCK}", "alive after forward, MiB", "GPU peak, MiB"), rows)
+    return Table(
+        ("method", "ms", f"speed-up over {STOCK}", "alive after forward, MiB", "GPU peak, MiB"), rows
+    )
 
 
 def plot(results: dict[str, Any]) -> Any:
     base = "default" if "sweep" in results else OURS
-    rows = [(c["workload"], _ratios(c, base, "total_ms")) for s in ("norms", "host", "sweep") for c in results.get(s, ())]
+    rows = [
+        (c["workload"], _ratios(c, base, "total_ms"))
+        for s in ("norms", "host", "sweep")
+        for c in results.get(s, ())
+    ]
     rows += [(step["model"], _ratios(step, OURS, "step_ms")) for step in results.get("steps", ())]
     figure = new_figure(11, 2.6 + 0.3 * len(rows))
     axes = figure.subplots()
     names = dict.fromkeys(name for _, ratios in rows for name in ratios if name != base)
     for index, name in enumerate(names):
         points = [(ratios[name], row) for row, (_, ratios) in enumerate(rows) if name in ratios]
-        style = {"marker": "|", "color": "black", "s": 120} if name == COPY else {"marker": "osD^vP<>X"[index % 9], "alpha": 0.8}
+        style = (
+            {"marker": "|", "color": "black", "s": 120}
+            if name == COPY
+            else {"marker": "osD^vP<>X"[index % 9], "alpha": 0.8}
+        )
         axes.scatter(*zip(*points), label=name, **style)
     axes.axvline(1, color="gray")
     axes.set_xscale("log", base=2)

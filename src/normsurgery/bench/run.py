@@ -25,7 +25,9 @@ QUICK_SECONDS = 290
 Case = tuple[str, str, Callable[[], dict[str, Any]]]  # section, label, measurement
 
 
-def run(out: Path, *, device: str, quick: bool, sweep: bool, host: bool, compiled: bool, only: str | None) -> str:
+def run(
+    out: Path, *, device: str, quick: bool, sweep: bool, host: bool, compiled: bool, only: str | None
+) -> str:
     """Write results.json, results.md and results.png under `out`, and return the report."""
     if sweep and (device == "cpu" or host):
         raise ValueError("--sweep times the Triton kernels, so it needs a GPU and cannot go with --host.")
@@ -33,8 +35,16 @@ def run(out: Path, *, device: str, quick: bool, sweep: bool, host: bool, compile
     cases = [case for case in cases if only is None or only.lower() in case[1].lower()]
     if not cases:
         raise ValueError(f"no case has {only!r} in its name.")
-    results: dict[str, Any] = {"format": report.FORMAT, **environment("cpu" if host else device), "skipped": {}}
-    results["timed"] = "host time on the compile-only driver" if host else f"the {'torch' if device == 'cpu' else 'Triton'} backend"
+    results: dict[str, Any] = {
+        "format": report.FORMAT,
+        **environment("cpu" if host else device),
+        "skipped": {},
+    }
+    results["timed"] = (
+        "host time on the compile-only driver"
+        if host
+        else f"the {'torch' if device == 'cpu' else 'Triton'} backend"
+    )
     if reason := peers.why_no_liger("cuda" if host else device):
         results["skipped"][peers.LIGER] = reason
     if not compiled and not host:
@@ -68,8 +78,12 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
         return steps.time_step(build(device), clock, compiled and not quick)
 
     jobs = {"UNet step": steps.unet_job, "transformer step": steps.transformer_job}
-    cases: list[Case] = [("steps", label, functools.partial(time_job, build)) for label, build in jobs.items()]
-    return cases + [("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads]
+    cases: list[Case] = [
+        ("steps", label, functools.partial(time_job, build)) for label, build in jobs.items()
+    ]
+    return cases + [
+        ("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads
+    ]
 
 
 def _host_cases() -> list[Case]:
@@ -85,8 +99,17 @@ def environment(device: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             continue
-    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{_cpu_name()} CPU, {torch.get_num_threads()} threads"
-    return {"date": datetime.date.today().isoformat(), "device": device, "hardware": hardware, "versions": versions}
+    hardware = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{_cpu_name()} CPU, {torch.get_num_threads()} threads"
+    )
+    return {
+        "date": datetime.date.today().isoformat(),
+        "device": device,
+        "hardware": hardware,
+        "versions": versions,
+    }
 
 
 def _cpu_name() -> str:

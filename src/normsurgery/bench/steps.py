@@ -51,7 +51,11 @@ def transformer_job(device: str) -> Job:
         model = Transformer() if full_size else Transformer(1024, length, 256, 4, 4)
         tokens = torch.randint(model.tokens.num_embeddings, (batch, length + 1))
     name = f"{'GPT-2 small' if full_size else 'small transformer'}, batch {batch}"
-    return Job(name, model, lambda m: functional.cross_entropy(m(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten()))
+    return Job(
+        name,
+        model,
+        lambda m: functional.cross_entropy(m(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten()),
+    )
 
 
 @contextlib.contextmanager
@@ -83,7 +87,10 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
         optimizer.zero_grad()
 
     results: dict[str, dict[str, Any]] = {}
-    plan = [(name, False) for name in (*BASELINES, *OUR_MODES)] + [(peers.STOCK, True), (peers.OURS, True)] * compiled
+    plan = [(name, False) for name in (*BASELINES, *OUR_MODES)] + [
+        (peers.STOCK, True),
+        (peers.OURS, True),
+    ] * compiled
     for method, compile_it in plan:
         name = f"compiled {method}" if compile_it else method
         result = results[name] = {}
@@ -99,7 +106,9 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
             result["loss"] = loss.item()
             del loss
             if not abs(result["loss"] / results[peers.STOCK]["loss"] - 1) <= TOLERANCE:
-                raise WrongResult(f"{name} gives a loss of {result['loss']}, not {results[peers.STOCK]['loss']}.")
+                raise WrongResult(
+                    f"{name} gives a loss of {result['loss']}, not {results[peers.STOCK]['loss']}."
+                )
             step(model)
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()

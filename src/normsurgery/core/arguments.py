@@ -30,9 +30,9 @@ class Call(NamedTuple):
     activation: str | None = None
     unit_offset: bool = False  # scale by 1 + weight
 
-    @property
-    def row(self) -> tuple[int, ...]:
-        return (self.over,) if isinstance(self.over, _INTEGERS) else tuple(self.over)  # type: ignore[arg-type]
+
+def row_of(call: Call) -> tuple[int, ...]:
+    return (call.over,) if isinstance(call.over, _INTEGERS) else tuple(call.over)  # type: ignore[arg-type]
 
 
 def describe(x: Tensor, call: Call, options: ComputeOptions) -> Norm:
@@ -57,7 +57,9 @@ def describe(x: Tensor, call: Call, options: ComputeOptions) -> Norm:
         keep = options.save_format if line >= SHORTEST_8_BIT_LINE else keep
     size = call.over if kind == "groupnorm" else len(parameter_shape)
     storage = keep, options.scale_rounding, SCALE_DTYPES[options.scale_dtype]
-    return Norm(kind, size, float(eps), activation, unit_offset and weight is not None, dtype, out_dtype, *storage)  # type: ignore[arg-type]
+    return Norm(
+        kind, size, float(eps), activation, unit_offset and weight is not None, dtype, out_dtype, *storage
+    )  # type: ignore[arg-type]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -82,13 +84,15 @@ def _check_groups(shape: torch.Size, call: Call) -> tuple[int, ...]:
 
 
 def _check_row(shape: torch.Size, call: Call) -> tuple[int, ...]:
-    row = call.row
+    row = row_of(call)
     if not row or shape[-len(row) :] != row:
         raise ValueError(f"normalized_shape {row} is not the end of the input's shape {tuple(shape)}.")
     return row
 
 
-def _check_parameter(name: str, parameter: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
+def _check_parameter(
+    name: str, parameter: Tensor | None, shape: tuple[int, ...], device: torch.device
+) -> None:
     if parameter is None:
         return
     if not isinstance(parameter, Tensor) or parameter.dtype not in DTYPES:

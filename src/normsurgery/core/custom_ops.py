@@ -104,12 +104,16 @@ def _differentiate(ctx: Any, dy: Tensor, *unused: Any) -> tuple:
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("normsurgery's norms have no second derivative under torch.compile. Run this step eagerly.")
+    raise RuntimeError(
+        "normsurgery's norms have no second derivative under torch.compile. Run this step eagerly."
+    )
 
 
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("normsurgery::forward", _fake_forward, lib=_library)
 torch.library.register_fake("normsurgery::backward", _fake_backward, lib=_library)
-torch.library.register_autograd("normsurgery::forward", _differentiate, setup_context=_setup_context, lib=_library)
+torch.library.register_autograd(
+    "normsurgery::forward", _differentiate, setup_context=_setup_context, lib=_library
+)
 torch.library.register_autograd("normsurgery::backward", _refuse_second_derivative, lib=_library)

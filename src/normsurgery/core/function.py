@@ -21,7 +21,9 @@ class NormFunction(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend
+    ) -> Any:
         y, saved = backend.forward(x, weight, bias, norm)
         ctx.norm, ctx.backend = norm, backend
         if saved.raw:
@@ -43,20 +45,28 @@ class NormFunction(torch.autograd.Function):
                 x = values if saved.raw else _Anchored.apply(_centred_input(saved, ctx.norm), anchor)
             dx, dw, db = _differentiable_gradients(dy, x, weight, bias, ctx.norm, wanted)
         else:
-            dx, dw, db = ctx.backend.backward(like(dy, values, ctx.norm), saved, weight, bias, ctx.norm, wanted)
+            dx, dw, db = ctx.backend.backward(
+                like(dy, values, ctx.norm), saved, weight, bias, ctx.norm, wanted
+            )
         if d_anchor is not None and dx is not None:
             dx = dx + d_anchor
         return dx, dw, db, None, None
 
 
-def differentiable(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend) -> Tensor:
+def differentiable(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend
+) -> Tensor:
     result = NormFunction.apply(x, weight, bias, norm, backend)
     return result if norm.keep == "input" else result[0]
 
 
 def like(dy: Tensor, values: Tensor, norm: Norm) -> Tensor:
     """`dy` in the layout of the kept `values`."""
-    return dy.contiguous() if values.is_contiguous() else dy.contiguous(memory_format=memory_format(values, norm.kind))
+    return (
+        dy.contiguous()
+        if values.is_contiguous()
+        else dy.contiguous(memory_format=memory_format(values, norm.kind))
+    )
 
 
 def is_plain(tensor: Tensor) -> bool:

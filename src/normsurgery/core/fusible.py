@@ -21,7 +21,9 @@ class FusibleNorm(torch.autograd.Function):
         if norm.keep == "input":
             ctx.save_for_backward(x, mean, rstd, weight, bias)
         else:
-            ctx.save_for_backward(normalised.to(torch.float16), None, rstd, weight, bias)
+            # The compiler would keep the fp32 input and redo the cast, but it never redoes a flip.
+            # One along a dimension of size 1 costs nothing.
+            ctx.save_for_backward(normalised.to(torch.float16)[None].flip(0)[0], None, rstd, weight, bias)
         return operators.affine(normalised, weight, bias, norm).to(norm.out_dtype)
 
     @staticmethod

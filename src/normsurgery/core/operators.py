@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normsurgery.backends.contract import Norm
-from normsurgery.core.arguments import Call
+from normsurgery.core.arguments import Call, row_of
 
 
 def stock(x: Tensor, call: Call) -> Tensor:
@@ -16,9 +16,9 @@ def stock(x: Tensor, call: Call) -> Tensor:
     if call.kind == "groupnorm":
         y = functional.group_norm(x, call.over, weight, call.bias, call.eps)  # type: ignore[arg-type]
     elif call.kind == "layernorm":
-        y = functional.layer_norm(x, call.row, weight, call.bias, call.eps)  # type: ignore[arg-type]
+        y = functional.layer_norm(x, row_of(call), weight, call.bias, call.eps)  # type: ignore[arg-type]
     else:
-        y = functional.rms_norm(x, list(call.row), weight, call.eps)
+        y = functional.rms_norm(x, list(row_of(call)), weight, call.eps)
         y = y if call.bias is None else y + call.bias
     return y if call.activation is None else getattr(functional, call.activation)(y)
 

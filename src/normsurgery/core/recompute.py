@@ -143,7 +143,11 @@ class _Scope:
         self.packed += 1
         if type(tensor) not in (Tensor, FakeTensor) or tensor.layout != torch.strided or tensor.is_nested:
             return _keep(tensor)
-        recipe = self.outputs.get(StorageWeakRef(tensor.untyped_storage())) if torch._C._has_storage(tensor) else None
+        recipe = (
+            self.outputs.get(StorageWeakRef(tensor.untyped_storage()))
+            if torch._C._has_storage(tensor)
+            else None
+        )
         if recipe is None or tensor.dtype != recipe.norm.out_dtype or tensor.is_neg():
             return _keep(tensor)
         if tensor._version != recipe.version:

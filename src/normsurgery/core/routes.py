@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from normsurgery import backends
 from normsurgery.backends.contract import Norm, memory_format
+from normsurgery.compiling import constant_while_compiling
 from normsurgery.core import custom_ops, operators, recompute
 from normsurgery.core.arguments import Call, describe
 from normsurgery.core.function import differentiable
@@ -24,10 +25,19 @@ def is_exporting(x: object, weight: object = None) -> bool:
     # torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
     return (
         torch.compiler._is_exporting_flag
+        or (torch.compiler.is_dynamo_compiling() and _dynamo_is_exporting())
         or torch.jit.is_tracing()
         or isinstance(x, torch.fx.Proxy)
         or isinstance(weight, torch.fx.Proxy)
     )
+
+
+@constant_while_compiling
+def _dynamo_is_exporting() -> bool:
+    """A strict export on torch 2.7 sets no flag until Dynamo has finished."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().export
 
 
 def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
@@ -48,17 +58,23 @@ def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
     if not trains:
         return backend.forward(x, weight, bias, norm)[0]
     if options.recompute_output:
-        return recompute.rebuildable(lambda: differentiable(x, weight, bias, norm, backend), backend.rebuild, norm)
+        return recompute.rebuildable(
+            lambda: differentiable(x, weight, bias, norm, backend), backend.rebuild, norm
+        )
     return differentiable(x, weight, bias, norm, backend)
 
 
 def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
     return torch.is_grad_enabled() and (
-        x.requires_grad or (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
     )
 
 
-def dense(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def dense(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The tensors in layouts that the backends read, copied only if they are in none."""
     return (
         x if x.is_contiguous() else x.contiguous(memory_format=memory_format(x, norm.kind)),

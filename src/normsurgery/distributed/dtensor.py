@@ -117,7 +117,9 @@ class _SumGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError("a norm of a sharded DTensor has no second derivative: drop create_graph=True.")
+            raise RuntimeError(
+                "a norm of a sharded DTensor has no second derivative: drop create_graph=True."
+            )
         return None, *(total.clone() for total in sum_over_ranks(list(gradients), ctx.group))
 
 

@@ -25,7 +25,11 @@ class Header(NamedTuple):
 
 
 def share_moments(
-    x: Tensor, header: Header, count: int, moments: tuple[Tensor, Tensor] | None, group: dist.ProcessGroup | None
+    x: Tensor,
+    header: Header,
+    count: int,
+    moments: tuple[Tensor, Tensor] | None,
+    group: dist.ProcessGroup | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and M2 of whole groups, the same to the bit on every rank. An empty shard has no `moments`."""
     messages = _gather(x, header, count, moments, group)
@@ -50,7 +54,11 @@ def sum_over_ranks(tensors: list[Tensor], group: dist.ProcessGroup | None) -> li
 
 
 def _gather(
-    x: Tensor, header: Header, count: int, moments: tuple[Tensor, Tensor] | None, group: dist.ProcessGroup | None
+    x: Tensor,
+    header: Header,
+    count: int,
+    moments: tuple[Tensor, Tensor] | None,
+    group: dist.ProcessGroup | None,
 ) -> Tensor:
     # Room for one group per channel: ranks that disagree on num_groups still send the same length,
     # and so can tell each other.
@@ -71,11 +79,15 @@ def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
 def _check_agreement(headers: Tensor) -> None:
     agreed = (headers == headers[0]).all()
     if not headers.is_cpu:
-        torch._assert_async(agreed, "sharded_group_norm: ranks disagree on the arguments, or one has bad ones")
+        torch._assert_async(
+            agreed, "sharded_group_norm: ranks disagree on the arguments, or one has bad ones"
+        )
     elif not agreed:
         for field, values in zip(Header._fields, headers.T.tolist()):
             if field == "arguments_are_valid" and 0 in values:
-                raise ValueError(f"sharded_group_norm: rank {values.index(0)} of the group has bad arguments.")
+                raise ValueError(
+                    f"sharded_group_norm: rank {values.index(0)} of the group has bad arguments."
+                )
             if len(set(values)) > 1:
                 by_rank = ", ".join(f"{value:g}" for value in values)
                 raise ValueError(f"sharded_group_norm: ranks disagree on {field} (by rank: {by_rank}).")

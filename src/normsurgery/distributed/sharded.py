@@ -55,11 +55,21 @@ def sharded_group_norm(
     except ValueError:
         exchange.report_failure(local, group)
         raise
-    return run_sharded(local, Call("groupnorm", num_groups, weight, bias, eps, activation), checked, group, reduce_param_grads)
+    return run_sharded(
+        local,
+        Call("groupnorm", num_groups, weight, bias, eps, activation),
+        checked,
+        group,
+        reduce_param_grads,
+    )
 
 
 def run_sharded(
-    local: Tensor, call: Call, options: ComputeOptions, group: dist.ProcessGroup | None, reduce_param_grads: bool
+    local: Tensor,
+    call: Call,
+    options: ComputeOptions,
+    group: dist.ProcessGroup | None,
+    reduce_param_grads: bool,
 ) -> Tensor:
     try:
         norm = describe(local, call, options)
@@ -80,7 +90,9 @@ def run_sharded(
         norm = norm._replace(keep="input")
     reduced = [reduce_param_grads and trains and p is not None and p.requires_grad for p in (weight, bias)]
     activation = (None, *ACTIVATIONS).index(norm.activation)
-    header = exchange.Header(1, x.shape[0], norm.size, norm.eps, activation, trains, reduced[0] + 2 * reduced[1])
+    header = exchange.Header(
+        1, x.shape[0], norm.size, norm.eps, activation, trains, reduced[0] + 2 * reduced[1]
+    )
 
     def run() -> Tensor:
         return _ShardedFunction.apply(x, weight, bias, _Sharding(norm, backend, group, header))
@@ -92,7 +104,9 @@ def run_sharded(
 
 class _ShardedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, sharding: _Sharding) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, sharding: _Sharding
+    ) -> Tensor:
         norm, backend, group, header = ctx.sharding = sharding
         moments = backend.moments(x, norm) if x.numel() else None
         count, mean, m2 = exchange.share_moments(x, header, x.shape[1:].numel() // norm.size, moments, group)

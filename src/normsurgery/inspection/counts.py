@@ -50,7 +50,15 @@ class Inspection:
     def __str__(self) -> str:
         header = "phase kernel programs warps MiB registers spill-B shared-B fp64 atomics access-bits".split()
         rows = [
-            (n.phase, n.kernel, n.programs, n.warps, f"{n.bytes / 2**20:.2f}", *n.code[:5], n.code.access_bits or "")
+            (
+                n.phase,
+                n.kernel,
+                n.programs,
+                n.warps,
+                f"{n.bytes / 2**20:.2f}",
+                *n.code[:5],
+                n.code.access_bits or "",
+            )
             for n in self.launches
         ]
         return (
@@ -80,11 +88,20 @@ def inspect_workload(workload: Workload, target: str = "sm_90", **options: Any) 
         with operators, recording() as phases["backward"]:
             torch.autograd.grad(y, tensors.leaves(), tensors.dy)
     launches = [
-        LaunchCount(phase, n.name, n.programs, n.constants.fields["warps"], sum(traffic(n).values()), machine_code.read(n.result))
+        LaunchCount(
+            phase,
+            n.name,
+            n.programs,
+            n.constants.fields["warps"],
+            sum(traffic(n).values()),
+            machine_code.read(n.result),
+        )
         for phase, made in phases.items()
         for n in made
     ]
-    return Inspection(str(workload), target, chosen.chip.sms, workload.floor_bytes(), kept, launches, operators.names)
+    return Inspection(
+        str(workload), target, chosen.chip.sms, workload.floor_bytes(), kept, launches, operators.names
+    )
 
 
 def traffic(launch: Launch) -> dict[str, int]:

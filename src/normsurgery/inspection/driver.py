@@ -16,7 +16,6 @@ from normsurgery.inspection.machine_code import registers_and_spills
 from normsurgery.options import suggest
 
 
-
 class Target(NamedTuple):
     gpu: GPUTarget
     chip: Chip

@@ -65,7 +65,9 @@ def _ptx_access_bits(ptx: str) -> Iterator[int]:
 def _read_amd(compiled: Any) -> MachineCode:
     listing = compiled.asm["amdgcn"]
     code = list(_located(listing, r"\.loc\s.*;\s(\S+?):\d+", r"^\s+([a-z]\w+)"))
-    accesses = (op for op, at in code if re.match("(global|buffer)_(load|store)", op) and _moves_activations(at))
+    accesses = (
+        op for op, at in code if re.match("(global|buffer)_(load|store)", op) and _moves_activations(at)
+    )
     return MachineCode(
         _number(r"\.vgpr_count:\s+(\d+)", listing),
         _number(r"\.private_segment_fixed_size:\s+(\d+)", listing),
@@ -103,4 +105,6 @@ def _run(tool: str, flag: str, cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(cubin)
-        return subprocess.run([_NVIDIA_TOOLS / tool, flag, binary], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [_NVIDIA_TOOLS / tool, flag, binary], capture_output=True, text=True, check=True
+        ).stdout

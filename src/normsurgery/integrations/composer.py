@@ -77,7 +77,9 @@ class LowPrecisionNorm(Algorithm):
         target = resolve(state.model, self.options.attribute)
         selector = Selector(target, self.options)
         return sum(
-            any(map(is_composers, type(norm.module).__mro__)) and not isinstance(norm.module, LowPrecision) and not selector.objection(norm)
+            any(map(is_composers, type(norm.module).__mro__))
+            and not isinstance(norm.module, LowPrecision)
+            and not selector.objection(norm)
             for norm in find_norms(target)
         )
 

@@ -16,12 +16,21 @@ def _group_norm(module: Any) -> NormSpec:
 
 
 def _group_norm_act(module: Any) -> NormSpec:
-    return NormSpec("groupnorm", module.eps, module.weight, module.bias, module.num_groups, then=(module.drop, module.act))
+    return NormSpec(
+        "groupnorm", module.eps, module.weight, module.bias, module.num_groups, then=(module.drop, module.act)
+    )
 
 
 def _layer_norm(module: Any, channels_first: bool = False) -> NormSpec:
     shape = module.normalized_shape
-    return NormSpec("layernorm", module.eps, module.weight, module.bias, normalized_shape=shape, channels_first=channels_first)
+    return NormSpec(
+        "layernorm",
+        module.eps,
+        module.weight,
+        module.bias,
+        normalized_shape=shape,
+        channels_first=channels_first,
+    )
 
 
 def _layer_norm_2d(module: Any) -> NormSpec:

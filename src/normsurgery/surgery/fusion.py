@@ -71,7 +71,9 @@ def _fusing(base: type, forward: Callable) -> type:
     rewritten = rewrite.fuse_calls(forward)
     if rewritten is None:  # a pickle from another version of the library
         return base
-    return subclass(base, fusing, forward=rewritten.forward, **{rewrite.HELPER: staticmethod(norm_then_activation)})
+    return subclass(
+        base, fusing, forward=rewritten.forward, **{rewrite.HELPER: staticmethod(norm_then_activation)}
+    )
 
 
 def _sequential_forward(self: nn.Sequential, input: Any) -> Any:

@@ -68,10 +68,18 @@ def _agree(own: object, ours: Tensor) -> bool:
 
 def _input_shape(module: nn.Module, spec: NormSpec) -> tuple[int, ...]:
     if spec.kind == "groupnorm":
-        channels = getattr(module, "num_channels", 4 * spec.num_groups) if spec.weight is None else len(spec.weight)
+        channels = (
+            getattr(module, "num_channels", 4 * spec.num_groups) if spec.weight is None else len(spec.weight)
+        )
         return (2, channels, 3, 5)
     row = row_shape(spec) or (8,)
-    return (2, *row, 3, 5) if spec.channels_first else (2, 3, 2, *row) if isinstance(module, nn.LayerNorm) else (2, 3, *row)
+    return (
+        (2, *row, 3, 5)
+        if spec.channels_first
+        else (2, 3, 2, *row)
+        if isinstance(module, nn.LayerNorm)
+        else (2, 3, *row)
+    )
 
 
 def _random(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -92,5 +100,7 @@ def _stand_in(module: nn.Module, generator: torch.Generator) -> nn.Module:
         value = fresh(parameter)
         copy._parameters[name] = None if value is None else nn.Parameter(value, value.is_floating_point())
     copy._buffers.update({name: fresh(buffer) for name, buffer in module._buffers.items()})
-    copy._modules.update({name: m if m is None else _stand_in(m, generator) for name, m in module._modules.items()})
+    copy._modules.update(
+        {name: m if m is None else _stand_in(m, generator) for name, m in module._modules.items()}
+    )
     return copy

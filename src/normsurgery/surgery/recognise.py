@@ -37,7 +37,9 @@ def kind_of(module: nn.Module) -> str | None:
             return description(module).kind
         except Exception:  # `recognise` reports it
             return "unknown"
-    named = _NAMED_LIKE_A_NORM.search(module.original_name if isinstance(module, ScriptModule) else cls.__name__)
+    named = _NAMED_LIKE_A_NORM.search(
+        module.original_name if isinstance(module, ScriptModule) else cls.__name__
+    )
     # An adaptive layer that holds a norm is not one itself.
     if named is None or any(kind_of(child) for child in module.children()):
         return None

@@ -73,10 +73,14 @@ def summary(model: nn.Module) -> Summary:
 def _entry(model: nn.Module, norm: Found) -> NormEntry:
     module = norm.module
     if not isinstance(module, LowPrecision):
-        reason = skip_reasons.get(module) or recognise(module, norm.kind).obstacle or "surgery has not selected it"
+        reason = (
+            skip_reasons.get(module) or recognise(module, norm.kind).obstacle or "surgery has not selected it"
+        )
         state = "skipped", reason
     elif norm.kind == "groupnorm":
-        state = _fusion_state(module, (model.get_submodule(name.rpartition(".")[0]) for name in norm.names if name))
+        state = _fusion_state(
+            module, (model.get_submodule(name.rpartition(".")[0]) for name in norm.names if name)
+        )
     else:
         state = "taken", ""
     return NormEntry(norm.names[0], original_class(module).__name__, norm.kind, *state)

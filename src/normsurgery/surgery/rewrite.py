@@ -45,7 +45,9 @@ class Rewritten(NamedTuple):
 def fuse_calls(forward: Callable) -> Rewritten | None:
     """None unless this is diffusers' own code, its source is what is running, and it has such a pair."""
     inner = inspect.unwrap(forward)
-    if not isinstance(inner, FunctionType) or not inner.__globals__.get("__name__", "").startswith("diffusers."):
+    if not isinstance(inner, FunctionType) or not inner.__globals__.get("__name__", "").startswith(
+        "diffusers."
+    ):
         return None
     code, sites = inner.__code__, list[Site]()
     if code.co_varnames[:1] != ("self",) or not any(_NORM.search(name) for name in code.co_names):
@@ -86,7 +88,9 @@ def _with_code(function: Any, code: CodeType) -> Callable | None:
     closure, wrapped = function.__closure__, getattr(function, "__wrapped__", None)
     if wrapped is not None:
         inner, code = _with_code(wrapped, code), function.__code__
-        if inner is None or not any(CellType() != cell and cell.cell_contents is wrapped for cell in closure or ()):
+        if inner is None or not any(
+            CellType() != cell and cell.cell_contents is wrapped for cell in closure or ()
+        ):
             return None
         closure = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in closure or ())
     result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
@@ -95,7 +99,9 @@ def _with_code(function: Any, code: CodeType) -> Callable | None:
     return result
 
 
-def _fuse_block(block: list[ast.stmt], conditions: tuple[Condition, ...], sites: list[Site]) -> list[ast.stmt]:
+def _fuse_block(
+    block: list[ast.stmt], conditions: tuple[Condition, ...], sites: list[Site]
+) -> list[ast.stmt]:
     result: list[ast.stmt] = []
     for statement in block:
         if isinstance(statement, ast.If):
@@ -121,14 +127,20 @@ def _module_call(statement: ast.stmt, names: re.Pattern[str]) -> _ModuleCall | N
     match statement:
         case ast.Assign(
             targets=[ast.Name(id=target)],
-            value=ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name), args=[argument], keywords=[]),
+            value=ast.Call(
+                func=ast.Attribute(value=ast.Name(id="self"), attr=name), args=[argument], keywords=[]
+            ),
         ) if names.search(name) and not isinstance(argument, ast.Starred):
             return _ModuleCall(target, name, argument)
     return None
 
 
 def _followed_by(
-    block: list[ast.stmt], statement: ast.stmt, call: _ModuleCall, conditions: tuple[Condition, ...], sites: list[Site]
+    block: list[ast.stmt],
+    statement: ast.stmt,
+    call: _ModuleCall,
+    conditions: tuple[Condition, ...],
+    sites: list[Site],
 ) -> list[ast.stmt]:
     """`block` and then the activation `statement`, fused wherever the block ends in a norm."""
     last = block[-1] if block else None
@@ -140,7 +152,9 @@ def _followed_by(
     if last is None or norm is None or norm.target != call.target:
         return [*block, copy.deepcopy(statement)]
     sites.append(Site(norm.name, call.name, conditions))
-    helper, *modules = (ast.Attribute(ast.Name("self", ast.Load()), n, ast.Load()) for n in (HELPER, norm.name, call.name))
+    helper, *modules = (
+        ast.Attribute(ast.Name("self", ast.Load()), n, ast.Load()) for n in (HELPER, norm.name, call.name)
+    )
     fused = ast.Assign([ast.Name(call.target, ast.Store())], ast.Call(helper, [*modules, norm.argument], []))
     return [*block[:-1], ast.copy_location(fused, last)]
 
@@ -149,7 +163,9 @@ def _given(branch: ast.If, taken: bool, conditions: tuple[Condition, ...]) -> tu
     """Only `summary` needs these: they tell it which sites a block's settings can reach."""
     match branch.test:
         case ast.Compare(
-            left=ast.Attribute(value=ast.Name(id="self"), attr=name), ops=[ast.Eq()], comparators=[ast.Constant(value)]
+            left=ast.Attribute(value=ast.Name(id="self"), attr=name),
+            ops=[ast.Eq()],
+            comparators=[ast.Constant(value)],
         ):
             return (*conditions, (name, value, taken))
     return conditions

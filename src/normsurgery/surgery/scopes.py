@@ -19,7 +19,7 @@ def scoped(base: type) -> type:
     """The layer for an ancestor of a norm with `recompute_output`."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return base.__call__(self, *args, **kwargs)
         with recomputing():
             return base.__call__(self, *args, **kwargs)

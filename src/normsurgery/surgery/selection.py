@@ -48,7 +48,9 @@ def resolve(model: nn.Module, attribute: str | None) -> nn.Module:
         child = getattr(model, part, None)
         if not isinstance(child, nn.Module):
             hint = suggest(part, model._modules) if model._modules else "It has none."
-            raise OptionError(f"attribute {attribute!r}: {type(model).__name__} has no submodule {part!r}. {hint}")
+            raise OptionError(
+                f"attribute {attribute!r}: {type(model).__name__} has no submodule {part!r}. {hint}"
+            )
         model = child
     return model
 

@@ -36,7 +36,9 @@ def apply_low_precision_norm(model: Model, **options: Any) -> Model:
     decisions = {}
     for norm in found:
         objection = selector.objection(norm)
-        decisions[norm.module] = Verdict(norm.kind, obstacle=objection) if objection else recognise(norm.module, norm.kind)
+        decisions[norm.module] = (
+            Verdict(norm.kind, obstacle=objection) if objection else recognise(norm.module, norm.kind)
+        )
     if parsed.enabled:
         for message in [*selector.idle_patterns(found), *_nothing_taken(target, list(decisions.values()))]:
             warnings.warn(message, NormSurgeryWarning, stacklevel=2)
@@ -71,7 +73,9 @@ def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
     if any(decision.replacement for decision in decisions):
         return []
     reasons = "; ".join(dict.fromkeys(decision.obstacle for decision in decisions))
-    return [f"No norm in {type(target).__name__} was swapped: {reasons or 'it has no GroupNorm, LayerNorm or RMSNorm'}."]
+    return [
+        f"No norm in {type(target).__name__} was swapped: {reasons or 'it has no GroupNorm, LayerNorm or RMSNorm'}."
+    ]
 
 
 def _equip_parents(module: nn.Module) -> bool:

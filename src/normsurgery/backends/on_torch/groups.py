@@ -41,7 +41,9 @@ def backward(
         return native_groups.backward(dy, saved, weight, bias, norm, wanted)
     totals, dw, db = sums(dy, saved, weight, bias, norm, wanted)
     count = dy.numel() // saved.rstd.numel()
-    return Gradients(input_gradient(dy, saved, weight, bias, norm, totals, count) if wanted.input else None, dw, db)
+    return Gradients(
+        input_gradient(dy, saved, weight, bias, norm, totals, count) if wanted.input else None, dw, db
+    )
 
 
 def rebuild(saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
@@ -111,7 +113,9 @@ def input_gradient(
 class _BackwardReader:
     """Reads pieces of x̂, and of the gradient before the activation, in fp32."""
 
-    def __init__(self, dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> None:
+    def __init__(
+        self, dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm
+    ) -> None:
         self.normalised, self.activation = Normalised(saved, norm), norm.activation
         self.shape = self.normalised.shape
         self.dy = as_lines(dy, self.shape)
@@ -126,5 +130,7 @@ class _BackwardReader:
         return dz, normalised
 
 
-def _affine(weight: Tensor | None, bias: Tensor | None, shape: Geometry, like: Tensor) -> tuple[Tensor, Tensor]:
+def _affine(
+    weight: Tensor | None, bias: Tensor | None, shape: Geometry, like: Tensor
+) -> tuple[Tensor, Tensor]:
     return as_float(weight, shape.lines, 1, like)[:, None], as_float(bias, shape.lines, 0, like)[:, None]

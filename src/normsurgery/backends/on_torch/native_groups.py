@@ -74,7 +74,9 @@ def backward(
         if norm.activation is not None:
             through_activation_(dz, (part * gain[piece]).add_(offset[piece]), norm.activation)
         samples, groups = part.shape[0], part.shape[1] // group
-        mean, rstd = (s[done : done + samples * groups].view(samples, groups) for s in (saved.mean, saved.rstd))
+        mean, rstd = (
+            s[done : done + samples * groups].view(samples, groups) for s in (saved.mean, saved.rstd)
+        )
         done += samples * groups
         dx_part, dw_part, db_part = aten.native_group_norm_backward.default(
             dz, part, mean, rstd, scale[piece[1]], *part.shape, groups, mask

@@ -81,7 +81,9 @@ def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm
     return y, Saved(x, None, mean, rstd, True)
 
 
-def _gradients(dy: Tensor, normalised: Tensor, rstd: Tensor, scale: Tensor, norm: Norm, wanted: Wanted) -> Gradients:
+def _gradients(
+    dy: Tensor, normalised: Tensor, rstd: Tensor, scale: Tensor, norm: Norm, wanted: Wanted
+) -> Gradients:
     """Of one piece, whose `dy` is overwritten."""
     product = dy * normalised
     dw = product.sum((0, 1)) if wanted.weight else None

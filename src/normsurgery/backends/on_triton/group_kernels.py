@@ -6,9 +6,9 @@ Activations are (N, C, length), statistics (N, G), sums (2, N, G) and partials (
 import triton
 import triton.language as tl
 
+from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
 from normsurgery.backends.on_triton.arithmetic import activate, divide, merge_lanes, through_activation
 from normsurgery.backends.on_triton.storage import keep, load_normalised
-from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
 from normsurgery.backends.on_triton.tiles import aligned, inside, load_vector, store_vector
 
 Pointer = tl.tensor
@@ -87,7 +87,12 @@ def group_backward(
 
 @triton.jit(do_not_specialize=["length", "span"])
 def group_partial_moments(
-    x_ptr: Pointer, mean_part_ptr: Pointer, m2_part_ptr: Pointer, length: tl.int64, span: tl.int64, K: tl.constexpr
+    x_ptr: Pointer,
+    mean_part_ptr: Pointer,
+    m2_part_ptr: Pointer,
+    length: tl.int64,
+    span: tl.int64,
+    K: tl.constexpr,
 ) -> None:
     """Welford's update in every lane, so that the loop needs no exchange between threads."""
     strip, channel, live, part = _strip(tl.program_id(0), length, span, K)

@@ -95,7 +95,9 @@ def input_gradient(
     return _input_gradient(inputs, norm, count, *_plan(dy, norm, saved.raw, split=True))
 
 
-def _input_gradient(inputs: tuple, norm: Norm, count: int, shape: Geometry, plan: plans.GroupPlan, fixed: Constants) -> Tensor:
+def _input_gradient(
+    inputs: tuple, norm: Norm, count: int, shape: Geometry, plan: plans.GroupPlan, fixed: Constants
+) -> Tensor:
     dx = torch.empty_like(inputs[1], dtype=norm.in_dtype)
     scalars = (shape.length, plan.span, shape.samples * norm.size, 1 / count)
     launch(kernels.group_input_gradient, plan.programs, (*inputs, dx), scalars, fixed)
@@ -130,13 +132,21 @@ def _sums(
     return totals, dw, db
 
 
-def _plan(x: Tensor, norm: Norm, raw: bool, split: bool = False) -> tuple[Geometry, plans.GroupPlan, Constants]:
+def _plan(
+    x: Tensor, norm: Norm, raw: bool, split: bool = False
+) -> tuple[Geometry, plans.GroupPlan, Constants]:
     return _cached_plan(x.shape, x.is_contiguous(), norm, raw, split, chip_of(x), Settings.tuning)
 
 
 @functools.lru_cache(maxsize=1024)
 def _cached_plan(
-    size: torch.Size, contiguous: bool, norm: Norm, raw: bool, split: bool, chip: plans.Chip, tuning: plans.Tuning
+    size: torch.Size,
+    contiguous: bool,
+    norm: Norm,
+    raw: bool,
+    split: bool,
+    chip: plans.Chip,
+    tuning: plans.Tuning,
 ) -> tuple[Geometry, plans.GroupPlan, Constants]:
     shape = group_geometry(size, contiguous)
     if split:

@@ -13,7 +13,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import JITFunction
 
-from normsurgery.backends.contract import LARGEST_CODE, KernelBuildError, Norm, Saved, scale_block, smallest_scale
+from normsurgery.backends.contract import (
+    LARGEST_CODE,
+    KernelBuildError,
+    Norm,
+    Saved,
+    scale_block,
+    smallest_scale,
+)
 from normsurgery.backends.on_triton.tiles import locate
 from normsurgery.backends.plans import Chip, Tile, Tuning
 
@@ -134,7 +141,9 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
         if _CALLS_LAUNCHER:
             stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
             function, metadata = result.function, result.packed_metadata
-            result.run(programs, 1, 1, stream, function, metadata, None, None, None, *tensors, *scalars, fixed)
+            result.run(
+                programs, 1, 1, stream, function, metadata, None, None, None, *tensors, *scalars, fixed
+            )
         else:
             result[programs, 1, 1](*tensors, *scalars, fixed)
     for launches in Settings.records:

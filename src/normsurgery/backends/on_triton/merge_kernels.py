@@ -89,7 +89,9 @@ def _group_parts(group: tl.tensor, start: tl.tensor, splits: tl.tensor, K: tl.co
 
 
 @triton.jit
-def _sum_columns(part_ptr: Pointer, out_ptr: Pointer, tile: tl.tensor, parts: tl.tensor, K: tl.constexpr) -> None:
+def _sum_columns(
+    part_ptr: Pointer, out_ptr: Pointer, tile: tl.tensor, parts: tl.tensor, K: tl.constexpr
+) -> None:
     if out_ptr is not None:
         column = tile.to(tl.int64) * K.value.steps + tl.arange(0, K.value.steps)
         real = column < K.value.channels

@@ -30,7 +30,9 @@ def split_moments(
     parts = (mean_part, torch.empty_like(mean_part))
     extent = (shape.length, plan.span)
     launch(group_kernels.group_partial_moments, plan.programs, (x, *parts), extent, partial)
-    launch(merge_kernels.merge_moments, shape.samples * groups, (*parts, mean, m2, rstd), (*extent, eps), merge)
+    launch(
+        merge_kernels.merge_moments, shape.samples * groups, (*parts, mean, m2, rstd), (*extent, eps), merge
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
 from normsurgery.backends.on_triton.arithmetic import divide
 from normsurgery.backends.on_triton.storage import keep, load_normalised
-from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
 from normsurgery.backends.on_triton.tiles import inside, load_vector, store_vector
 
 Pointer = tl.tensor
@@ -143,7 +143,9 @@ def _row_mean(values: tl.tensor, sums_ptr: Pointer, sums_row: tl.tensor, K: tl.c
     if sums_ptr is None:
         total = tl.sum(values, 1)
     else:
-        total = tl.sum(tl.load(sums_ptr + sums_row[:, None] * K.value.splits + tl.arange(0, K.value.splits)), 1)
+        total = tl.sum(
+            tl.load(sums_ptr + sums_row[:, None] * K.value.splits + tl.arange(0, K.value.splits)), 1
+        )
     return total[:, None] * (1.0 / K.value.width)
 
 

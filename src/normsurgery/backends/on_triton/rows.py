@@ -83,7 +83,9 @@ def _apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_forward(shape: Geometry, norm: Norm, raw: bool, tuning: plans.Tuning) -> tuple[plans.RowPlan, Constants]:
+def _plan_forward(
+    shape: Geometry, norm: Norm, raw: bool, tuning: plans.Tuning
+) -> tuple[plans.RowPlan, Constants]:
     plan = plans.plan_row_forward(shape.lines, shape.length, norm.itemsize, tuning)
     return plan, _constants(plan, shape.length, norm, raw)
 

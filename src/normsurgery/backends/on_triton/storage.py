@@ -15,7 +15,9 @@ MANTISSA = tl.constexpr(0x007FFFFF)
 
 
 @triton.jit
-def keep(kept_ptr: tl.tensor, scale_ptr: tl.tensor, normalised: tl.tensor, place: tl.tuple, K: tl.constexpr) -> None:
+def keep(
+    kept_ptr: tl.tensor, scale_ptr: tl.tensor, normalised: tl.tensor, place: tl.tuple, K: tl.constexpr
+) -> None:
     if scale_ptr is not None:
         normalised = tl.where(inside(place, K), normalised, 0.0)
         blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.block))
@@ -30,7 +32,12 @@ def keep(kept_ptr: tl.tensor, scale_ptr: tl.tensor, normalised: tl.tensor, place
 
 @triton.jit
 def load_normalised(
-    values_ptr: tl.tensor, scale_ptr: tl.tensor, mean: tl.tensor, rstd: tl.tensor, place: tl.tuple, K: tl.constexpr
+    values_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    place: tl.tuple,
+    K: tl.constexpr,
 ) -> tl.tensor:
     """x̂ in fp32, from whichever form was kept. It is not zero outside the tile."""
     stored = load_tile(values_ptr, place, K)
