@@ -84,7 +84,8 @@ def main(recipe, out):
     batch, stock = images[: config["batch_size"]], network().to(DEVICE)
     with baselines.running_as(stock, baselines.stock_autocast):
         print(
-            f"Kept for backward: {kept_kib(net, batch):.0f} KiB, against {kept_kib(stock, batch):.0f} KiB with stock autocast"
+            f"Kept for backward: {kept_kib(net, batch):.0f} KiB, "
+            f"against {kept_kib(stock, batch):.0f} KiB with stock autocast"
         )
 
     out.parent.mkdir(parents=True, exist_ok=True)

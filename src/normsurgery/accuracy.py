@@ -15,7 +15,7 @@ from normsurgery.workloads import Tensors, Workload, with_gradients
 TORCH_ERRORS = 3  # times the error of torch computing in fp32 and rounding once
 FLOOR = 2.0**-19  # of the largest term, for the cases where torch happens to be exact
 HALF_COPY = 2.0**-10  # of the largest term, where backward reads an fp16 copy of x̂
-# Relative L2 error of gradients from 8-bit storage, fused activations included.
+# Relative L2 error of gradients from 8-bit storage, a fused SiLU or GELU included.
 EIGHT_BIT = {"int8": 0.025, "fp8": 0.08}
 
 

@@ -112,7 +112,8 @@ def _refuse_config_without_block(root: MappingNode) -> None:
     ):
         _fail(
             root,
-            f"there is no `algorithms:` block, and {keys[0].value!r} is not an option. Add `algorithms: {{{OURS}: {{}}}}`.",
+            f"there is no `algorithms:` block, and {keys[0].value!r} is not an option. "
+            f"Add `algorithms: {{{OURS}: {{}}}}`.",
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -38,11 +39,13 @@ def read_nodes(path: Path) -> yaml.Node | None:
         if "alias" in f"{error.context} {error.problem}":
             hint = " Put a glob that starts with * in quotes."
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise UnreadableYaml(
-            f"not valid YAML: {problem}.{hint}", error.problem_mark and error.problem_mark.line + 1
-        ) from None
+        raise UnreadableYaml(f"not valid YAML: {problem}.{hint}", _line(error.problem_mark)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise UnreadableYaml(f"not a YAML text file: {error}") from None
+
+
+def _line(mark: Any) -> int | None:
+    return None if mark is None else mark.line + 1
 
 
 def _decode(data: bytes) -> str:
@@ -61,7 +64,7 @@ def _check_size(text: str) -> None:
     """Count values from the parser's events, so that a runaway file is refused before it is built."""
     total, sizes, unfinished = 0, {}, []
     for event in yaml.parse(text, yaml.SafeLoader):
-        line = event.start_mark.line + 1
+        line = _line(event.start_mark)
         if isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, total))
             sizes[event.anchor] = MOST_VALUES  # an alias inside its own anchor never ends

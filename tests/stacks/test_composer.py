@@ -121,7 +121,8 @@ def test_resume_where_normsurgery_is_absent(tmp_path):
         net, data, expected = torch.load("rest.pt", weights_only=False)
         run = composer.Trainer(
             model=composer.models.ComposerClassifier(net, 5), train_dataloader=torch.utils.data.DataLoader(data, 4),
-            optimizers=torch.optim.AdamW(net.parameters(), 0.01), schedulers=composer.optim.ConstantScheduler(t_max="9ep"),
+            optimizers=torch.optim.AdamW(net.parameters(), 0.01),
+            schedulers=composer.optim.ConstantScheduler(t_max="9ep"),
             max_duration="2ep", precision="fp32", load_path="1.pt",
         )
         run.fit()

@@ -111,7 +111,8 @@ def test_files_load_and_agree_without_normsurgery(tmp_path):
         import torch
         torch.backends.cudnn.allow_tf32 = False
         x, expected = torch.load("expected.pt")
-        for model in (torch.jit.load("script.pt"), torch.jit.load("trace.pt"), torch.export.load("export.pt2").module()):
+        exported = torch.export.load("export.pt2").module()
+        for model in (torch.jit.load("script.pt"), torch.jit.load("trace.pt"), exported):
             torch.testing.assert_close(model(x), expected)
             print("agrees")
     """

@@ -93,6 +93,13 @@ def test_a_global_hook_sees_both_modules(kernels):
     assert seen == [*model, model]
 
 
+def test_relu_is_not_fused_with_8_bit_storage():
+    model = apply_low_precision_norm(
+        nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU()).to(DEVICE), backend="triton", save_format="int8"
+    )
+    assert fused_in_kernels(model, images()) == ["none"] and "mask" in summary(model)[0].reason
+
+
 class Reversed(nn.Sequential):
     def forward(self, x):
         return self[0](self[1](x))

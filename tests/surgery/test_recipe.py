@@ -78,7 +78,8 @@ def only(*kinds, **others):
         ),
         ("algorithms: {low_precision_layernorm: {}}", only("layernorm")),
         (
-            "algorithms:\n  low_precision_groupnorm: {attribute: unet, precision: amp_fp16}\n  low_precision_layernorm: {attribute: unet}",
+            "algorithms:\n  low_precision_groupnorm: {attribute: unet, precision: amp_fp16}\n"
+            "  low_precision_layernorm: {attribute: unet}",
             only("groupnorm", "layernorm", attribute="unet"),
         ),
         ("algorithms:\n  lp: {_target_: composer.algorithms.LowPrecisionGroupNorm}", only("groupnorm")),

@@ -110,12 +110,11 @@ def _audit(runner: Runner) -> AuditReport:
 def _stock(runner: Runner, norms: list[WatchedNorm], reference: Pass) -> Deviation:
     """In fp16, also settles on the largest loss scale that does not overflow, as GradScaler would."""
     watched: Any = watching(norms, WatchedNorm.in_stock, runner.dtype)
-    for runner.loss_scale in FP16_LOSS_SCALES if runner.dtype == torch.float16 else (1.0,):
+    for scale in FP16_LOSS_SCALES if runner.dtype == torch.float16 else (1.0,):
+        runner.loss_scale = scale
         result, watched = deviation(runner.in_autocast("stock autocast", None, watched), reference), None
         if result.errors.isfinite().all():
-            runner.loss_scale = max(
-                1.0, runner.loss_scale / 4
-            )  # a margin, so that rounding cannot tip it over
+            runner.loss_scale = max(1.0, scale / 4)  # a margin, so that rounding cannot tip it over
             return result
     raise ValueError(
         f"stock autocast itself overflows in {runner.dtype}, so there is nothing to compare surgery with."

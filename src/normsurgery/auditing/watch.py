@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from normsurgery.auditing.passes import NUDGE
 from normsurgery.surgery import NormEntry, adapters
-from normsurgery.surgery.classes import layers_of, original_class
 
 SAMPLE = 1 << 15
 
@@ -38,18 +38,12 @@ class WatchedNorm:
     def __init__(self, entry: NormEntry, module: Any) -> None:
         """Made while `module` is swapped. The twin stays so, and shares its parameters."""
         self.entry, self.module, self.twin = entry, module, copy.copy(module)
-        self.twin.low_precision = type(module.low_precision)(
-            **{**vars(module.low_precision), "recompute_output": False}
-        )
+        self.twin.low_precision = dataclasses.replace(module.low_precision, recompute_output=False)
         self.calls: list[_Call] = []
         self.low, self.high, self.mean_over_spread = math.inf, -math.inf, 0.0
         self.squared_error = self.squared_output = 0.0
         self.bytes_saved = self.replayed = 0
-        self.spec = adapters.NormSpec(entry.kind, 0.0)
-        if adapters.adapted in layers_of(module):
-            self.spec = adapters.descriptions(original_class(module))[module.low_precision_description](
-                module
-            )
+        self.spec = adapters.spec_of(module) or adapters.NormSpec(entry.kind, 0.0)
 
     @property
     def output_error(self) -> float:
@@ -136,7 +130,7 @@ def _kept_bytes(forward: Callable[[Tensor], Tensor], x: Tensor) -> int:
     def note(tensor: Tensor) -> None:
         # A view into a larger buffer is charged for its own part only.
         storage = tensor.untyped_storage()
-        kept[storage] = min(tensor.nbytes, storage.nbytes())
+        kept[storage] = 0 if isinstance(tensor, nn.Parameter) else min(tensor.nbytes, storage.nbytes())
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
         forward(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,11 +55,11 @@ def describe(x: Tensor, call: Call, options: ComputeOptions) -> Norm:
     if options.save_format != "half":
         line = math.prod(shape[2:] if kind == "groupnorm" else parameter_shape)
         keep = options.save_format if line >= SHORTEST_8_BIT_LINE else keep
-    size = call.over if kind == "groupnorm" else len(parameter_shape)
+    size: Any = call.over if kind == "groupnorm" else len(parameter_shape)
     storage = keep, options.scale_rounding, SCALE_DTYPES[options.scale_dtype]
     return Norm(
         kind, size, float(eps), activation, unit_offset and weight is not None, dtype, out_dtype, *storage
-    )  # type: ignore[arg-type]
+    )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -163,7 +163,7 @@ def _unpack(packed: Any) -> Tensor:
 
 def _hooks_are_disabled() -> bool:
     """As they are under torch.func."""
-    return not torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def _hooks_are_set() -> bool:

@@ -16,8 +16,8 @@ from normsurgery.dispatch import dispatch
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
-from normsurgery.surgery.activations import activation_name, is_observed
-from normsurgery.surgery.classes import scripting_as, subclass
+from normsurgery.surgery.activations import activation_name, is_observed, why_unfusible
+from normsurgery.surgery.classes import layers_of, original_class, scripting_as, subclass
 
 KINDS = ("groupnorm", "layernorm", "rmsnorm")
 LIBRARIES = ("diffusers", "timm", "transformers")
@@ -73,7 +73,7 @@ def descriptions(cls: type) -> tuple[Describe, ...]:
 def run_spec(
     spec: NormSpec, x: Tensor, options: ComputeOptions, run: Callable[..., Tensor] = dispatch
 ) -> Tensor:
-    activation = fused_activation(spec, options)
+    activation = fused_activation(spec, options)[0] if spec.then else None
     if spec.channels_first:
         x = x.permute(0, 2, 3, 1)
     over = spec.num_groups if spec.kind == "groupnorm" else row_shape(spec) or x.shape[-1:]
@@ -92,12 +92,20 @@ def row_shape(spec: NormSpec) -> tuple[int, ...]:
     return () if spec.weight is None else tuple(spec.weight.shape)
 
 
-def fused_activation(spec: NormSpec, options: ComputeOptions) -> str | None:
-    """The activation that `spec.then` amounts to, if it can run in the norm's kernel."""
-    if spec.kind != "groupnorm" or not options.fuse_activation or any(is_observed(m) for m in spec.then):
+def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[str | None, str]:
+    """The activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
+    acting = [module for module in spec.then if type(module) is not nn.Identity or is_observed(module)]
+    if spec.kind != "groupnorm" or len(acting) != 1:
+        return None, "its output does not go straight to an activation"
+    reason = why_unfusible(acting[0], options)
+    return None if reason else activation_name(acting[0]), reason
+
+
+def spec_of(module: Any) -> NormSpec | None:
+    """Of a module that surgery has adapted."""
+    if adapted not in layers_of(module):
         return None
-    acting = [module for module in spec.then if type(module) is not nn.Identity]
-    return activation_name(acting[0]) if len(acting) == 1 else None
+    return descriptions(original_class(module))[module.low_precision_description](module)
 
 
 def adapted(base: type) -> type:

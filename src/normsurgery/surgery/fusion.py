@@ -7,6 +7,7 @@ calls them. It decides on every call, so hooks or modules added after surgery ar
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from normsurgery.core.routes import is_exporting
 from normsurgery.modules import LowPrecisionGroupNorm
 from normsurgery.surgery import rewrite
-from normsurgery.surgery.activations import activation_name, is_observed
+from normsurgery.surgery.activations import activation_name, is_observed, why_unfusible
 from normsurgery.surgery.classes import original_class, scripting_as, subclass
 
 
@@ -23,13 +24,7 @@ def obstacle(norm: Any, activation: Any) -> str:
     """Why `activation(norm(x))` cannot be one kernel right now, or nothing."""
     if not isinstance(norm, LowPrecisionGroupNorm) or type(norm).forward is not LowPrecisionGroupNorm.forward:
         return "it is not a stock GroupNorm"
-    if not norm.low_precision.fuse_activation:
-        return "fuse_activation is off"
-    if activation_name(activation) is None:
-        return "what follows is not a plain SiLU, ReLU or exact GELU"
-    if is_observed(norm) or is_observed(activation):
-        return "it or its activation has hooks"
-    return ""
+    return "it has hooks" if is_observed(norm) else why_unfusible(activation, norm.low_precision)
 
 
 def norm_then_activation(norm: Any, activation: Any, x: Tensor) -> Tensor:
@@ -44,8 +39,7 @@ def pairs(parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
     if "forward" in vars(parent):
         return
     if forward is nn.Sequential.forward:
-        children = list(parent)  # type: ignore[call-overload]
-        yield from zip(children, children[1:])
+        yield from itertools.pairwise(parent)  # type: ignore[arg-type]
     elif rewritten := rewrite.fuse_calls(forward):
         for site in rewritten.sites:
             if site.is_reachable(parent) and isinstance(getattr(parent, site.norm, None), nn.Module):

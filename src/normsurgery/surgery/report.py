@@ -87,12 +87,10 @@ def _entry(model: nn.Module, norm: Found) -> NormEntry:
 
 
 def _fusion_state(norm: Any, parents: Iterable[nn.Module]) -> tuple[str, str]:
-    if adapters.adapted in layers_of(norm):
-        spec = adapters.descriptions(original_class(norm))[norm.low_precision_description](norm)
-        if activation := adapters.fused_activation(spec, norm.low_precision):
-            return "fused", f"with {activation}"
-        if spec.then and norm.low_precision.fuse_activation:
-            return "taken", "not fused: what follows has hooks, or is not a plain SiLU, ReLU or exact GELU"
+    spec = adapters.spec_of(norm)
+    if spec is not None and spec.then:
+        activation, reason = adapters.fused_activation(spec, norm.low_precision)
+        return ("fused", f"with {activation}") if activation else ("taken", f"not fused: {reason}")
     if not norm.low_precision.fuse_activation:
         return "taken", "not fused: fuse_activation is off"
     reason = "it has no parent"

@@ -66,8 +66,8 @@ def moments(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         count[part], mean[part] = centred.shape[2], shift[..., 0]
         m2[part] = centred.sub_(shift).square_().sum(2)
     mean += first[..., 0]
-    by_group = (part.view(len(splits), shape.samples * norm.size, -1) for part in (count, mean, m2))
-    return merge_moments(*by_group, dims=(0, 2))
+    by_group = (len(splits), shape.samples * norm.size, -1)
+    return merge_moments(count.view(by_group), mean.view(by_group), m2.view(by_group), dims=(0, 2))
 
 
 def apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:

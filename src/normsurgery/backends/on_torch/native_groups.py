@@ -41,8 +41,9 @@ def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -
     values, output, means, rstds = as_lines(x, shape), as_lines(y, shape), [], []
     for piece in pieces(shape, piece_size(x), group):
         part = values[piece].float()
+        samples, lines, length = part.shape
         z, mean, rstd = torch.native_group_norm(
-            part, scale[piece[1]], shift[piece[1]], *part.shape, part.shape[1] // group, norm.eps
+            part, scale[piece[1]], shift[piece[1]], samples, lines, length, lines // group, norm.eps
         )
         output[piece] = activate_(z, norm.activation)
         means.append(mean.view(-1))

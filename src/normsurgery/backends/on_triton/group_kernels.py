@@ -3,6 +3,8 @@
 Activations are (N, C, length), statistics (N, G), sums (2, N, G) and partials (N, splits, C).
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -11,7 +13,7 @@ from normsurgery.backends.on_triton.arithmetic import activate, divide, merge_la
 from normsurgery.backends.on_triton.storage import keep, load_normalised
 from normsurgery.backends.on_triton.tiles import aligned, inside, load_vector, store_vector
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -124,7 +124,7 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
     if INTERPRETED:
         from normsurgery.backends.on_triton.interpreter import interpret
 
-        result = interpret(kernel, programs, (*tensors, *scalars, fixed))
+        result: Any = interpret(kernel, programs, (*tensors, *scalars, fixed))
     elif device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, programs, tensors, scalars, fixed)

@@ -1,12 +1,14 @@
 """The merge stage: small launches that combine the partials of many programs, in a fixed order."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from normsurgery.backends.on_triton.arithmetic import merge_lanes
 from normsurgery.backends.on_triton.tiles import load_vector, store_vector
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 LANES = tl.constexpr(256)
 
 

@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm kernels. Tiles are [rows, columns]; `K.centred` tells the two norms apart."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -8,7 +10,7 @@ from normsurgery.backends.on_triton.arithmetic import divide
 from normsurgery.backends.on_triton.storage import keep, load_normalised
 from normsurgery.backends.on_triton.tiles import inside, load_vector, store_vector
 
-Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor
 
 
 @triton.jit(do_not_specialize=["rows"])

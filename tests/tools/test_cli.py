@@ -1,0 +1,43 @@
+"""`check` and `inspect`."""
+
+import json
+
+from normsurgery import check
+from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows
+from normsurgery.cli import main
+from support import python
+
+
+def test_check_passes_and_runs_every_kernel(capsys, kernels):
+    assert main(["check"]) == 0
+    assert "7 of 7 cases agree" in capsys.readouterr().out
+    modules = (group_kernels, merge_kernels, row_kernels)
+    assert set(kernels) == {
+        n for m in modules for n in vars(m) if n.startswith(("group_", "row_", "merge_"))
+    } - {"merge_lanes"}
+
+
+def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
+    backward = rows.backward
+    monkeypatch.setattr(rows, "backward", lambda dy, *rest: backward(dy * 1.05, *rest))
+    monkeypatch.setattr(check, "CASES", [(check.Workload("layernorm", (4, 64)), {})])
+    assert main(["check"]) == 1
+    assert "dx is off by" in capsys.readouterr().out
+
+
+def test_inspect():
+    script = (
+        "from normsurgery.cli import main\n"
+        "main('inspect layernorm 4096x320 --target sm_80 --save-format int8 --json'.split())\n"
+        "main('inspect groupnorm 8x2560x8x8 --activation silu --layout channels-last'.split())\n"
+        "print('status', main('inspect groupnorm 8x30x8x8'.split()), main('inspect rmsnorm 8x8 --target sm90'.split()))"
+    )
+    output = python("-c", script)
+    counted, _ = json.JSONDecoder().raw_decode(output)
+    assert counted["sms"] == 108 and counted["kept_bytes"] == 4096 * (320 * 8.5 / 8 + 4)
+    assert "Counted, not timed" in output and "launches: 1 forward, 2 backward, 0 by torch" in output
+    assert (
+        "status 2 2" in output
+        and "30 channels are not divisible" in output
+        and "Did you mean 'sm_90'" in output
+    )

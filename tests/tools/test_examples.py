@@ -1,0 +1,83 @@
+"""The examples run, and a short convergence run on the kernels can tell right gradients from wrong."""
+
+import re
+import socket
+
+import pytest
+import torch
+
+import convergence
+import storage_accuracy
+from normsurgery.backends.on_triton import groups, rows
+from support import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_digits(tmp_path):
+    pytest.importorskip("composer")
+    output = python(EXAMPLES / "digits.py", cwd=tmp_path)
+    assert float(re.search(r"accuracy: ([\d.]+)%", output).group(1)) >= 90
+    ours, stock = map(int, re.search(r"backward: (\d+) KiB, against (\d+) KiB", output).groups())
+    assert ours < 0.6 * stock and "2 of 2 norms taken, 1 of them fused" in output
+    assert (tmp_path / "out/digits.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "library"), [("finetune_diffusion", "diffusers"), ("finetune_language", "transformers")]
+)
+def test_fine_tuning(name, library, tmp_path):
+    pytest.importorskip(library)
+    output = python(EXAMPLES / f"{name}.py", "--steps", 2, cwd=tmp_path)
+    before, after = map(float, re.search(r"held-out loss: ([\d.]+) -> ([\d.]+)", output).groups())
+    assert after < before and "0 skipped" in output and list(tmp_path.glob("out/*/*.safetensors"))
+
+
+def test_sharded_under_torchrun():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    )
+    assert "2 ranks agree" in python(*launch, EXAMPLES / "sharded.py", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_the_published_table_of_8_bit_errors_is_current():
+    published = (ROOT / "docs/memory.md").read_text()
+    figures = [
+        [float(n) for n in re.findall(r"([\d.]+)%", line)]
+        for line in published.splitlines()
+        if re.match(r"\| `?(int8|fp8)`? +\|", line)
+    ]
+    measured = [[100 * e for pair in errors for e in pair] for errors in storage_accuracy.errors().values()]
+    torch.testing.assert_close(figures, measured, rtol=0.05, atol=0.006)
+
+
+def drop_the_variances_gradient(backward):
+    """A classic fault: dx without the term that comes through the variance, and so no dW."""
+    return lambda dy, saved, *rest: backward(
+        dy,
+        saved._replace(values=saved.values * 0, mean=None if saved.mean is None else saved.mean * 0),
+        *rest,
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "faulty", "tolerance"),
+    [(convergence.Classifier, groups, 0.02), (convergence.Language, rows, 0.002)],
+)
+def test_training_on_the_kernels_follows_fp32_and_a_planted_fault_does_not(
+    task, faulty, tolerance, monkeypatch, kernels
+):
+    task = task()
+    task.steps, task.batch = 10, 4
+
+    def gap(method):
+        curve = torch.tensor(convergence.train(task, method, 0, "triton")[0])
+        return ((curve - exact).abs() / exact).max().item()
+
+    exact = torch.tensor(convergence.train(task, "fp32", 0, "triton")[0])
+    right = gap("normsurgery")
+    monkeypatch.setattr(faulty, "backward", drop_the_variances_gradient(faulty.backward))
+    assert right < tolerance < gap("normsurgery")
