@@ -17,6 +17,7 @@ from normsurgery.bench.steps import using
 from normsurgery.tables import Table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOPICS = ("objects", "naming", "exceptions", "compound", "function", "class", "import", "types")
 
 
 def unet(batch=2):
@@ -40,7 +41,7 @@ def unet(batch=2):
 
 def language_model(name, auto_class, length):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    texts = [" ".join(topics[topic].split()) for topic in ("objects", "naming")]
+    texts = [" ".join(topics[topic].split()) for topic in TOPICS[: length // 12]]
     labels = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt").input_ids.to(DEVICE)
     inputs = labels.clone()
     if auto_class is transformers.AutoModelForMaskedLM:
@@ -52,23 +53,23 @@ def language_model(name, auto_class, length):
     return model, lambda m: m(input_ids=inputs, labels=labels).loss
 
 
-def distilgpt2(length=64):
+def distilgpt2(length=96):
     return language_model("distilbert/distilgpt2", transformers.AutoModelForCausalLM, length)
 
 
-def gpt2(length=64):
+def gpt2(length=96):
     return language_model("openai-community/gpt2", transformers.AutoModelForCausalLM, length)
 
 
-def bert(length=64):
+def bert(length=96):
     return language_model("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM, length)
 
 
-def t5(length=64):
+def t5(length=96):
     return language_model("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM, length)
 
 
-def smollm2(length=64):
+def smollm2(length=96):
     return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, length)
 
 

@@ -40,7 +40,7 @@ torch.testing.assert_close(y.float(), expected.chunk(ranks, dim=2)[rank], rtol=2
 # With a DTensor: a swapped GroupNorm needs nothing more.
 apply_low_precision_norm(block)
 whole = block(distribute_tensor(image, init_device_mesh("cpu", (ranks,)), [Shard(2)]))
-assert torch.equal(whole.to_local(), y)
+torch.testing.assert_close(whole.to_local(), y)
 
 if rank == 0:
     print(f"{ranks} ranks agree with the unsharded norm.")

@@ -40,8 +40,8 @@ def counts(workloads):
     return found
 
 
-def distinct_kernels(workloads):
-    with compile_only("sm_90"), launch.recording() as launches:
+def distinct_kernels(workloads, target="sm_90"):
+    with compile_only(target), launch.recording() as launches:
         for workload in workloads:
             step(workload)
     return len({id(made.result) for made in launches})

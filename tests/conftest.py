@@ -11,10 +11,10 @@ import torch
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 from hypothesis import HealthCheck, settings
-from ranks import Ranks
-from support import kernels_run
 
 from normsurgery import notices
+from ranks import Ranks
+from support import kernels_run
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

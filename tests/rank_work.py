@@ -4,8 +4,6 @@ import copy
 
 import torch
 import torch.distributed as dist
-from ranks import collectives
-from support import DEVICE, assert_same, autocast, randomised, small_images, small_net
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -16,6 +14,8 @@ from normsurgery import apply_low_precision_norm, recomputing, restore_torch_nor
 from normsurgery.accuracy import errors
 from normsurgery.distributed import sharded_group_norm
 from normsurgery.workloads import with_gradients
+from ranks import collectives
+from support import DEVICE, assert_same, autocast, randomised, small_images, small_net
 
 _meshes = {}
 
@@ -98,6 +98,15 @@ def in_subgroups(backend):
     image = torch.randn(2, 1, 8, 6, device=DEVICE)[pair] + 10 * pair
     y = sharded_group_norm(image.chunk(2, 2)[dist.get_rank() % 2], 2, group=group, backend=backend)
     assert_same([y], [torch.group_norm(image, 2).chunk(2, 2)[dist.get_rank() % 2]])
+
+
+def compiled_sharded_norms():
+    images, norm = small_images(), apply_low_precision_norm(nn.GroupNorm(1, 3, affine=False))
+    expected = torch.group_norm(images, 1).sin().chunk(2, 2)[dist.get_rank()]
+    plain = torch.compile(lambda x: sharded_group_norm(x, 1).sin(), backend="aot_eager")
+    assert_same([plain(images.chunk(2, 2)[dist.get_rank()])], [expected])
+    distributed = torch.compile(lambda x: norm(x).sin(), backend="aot_eager")
+    assert_same([distributed(distribute_tensor(images, mesh_of(2), [Shard(2)])).to_local()], [expected])
 
 
 def dtensor_input(workload, mesh_shape, dims, parameters, backend):

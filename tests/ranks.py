@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+
 from support import DEVICE, kernels_run
 
 

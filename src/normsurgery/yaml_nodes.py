@@ -31,7 +31,7 @@ def read_nodes(path: Path) -> yaml.Node | None:
     if len(data) > LARGEST_FILE:
         raise UnreadableYaml(f"the file is larger than the limit of {LARGEST_FILE >> 10} KiB.")
     try:
-        text = _decode(data)
+        text = _decode(data).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
         _check_size(text)
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, KINDS, assert_accurate, assert_identical, run
 
 from normsurgery import accuracy, functional
 from normsurgery.backends.on_torch import pieces
@@ -12,6 +11,7 @@ from normsurgery.backends.on_triton.launch import override
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
+from support import DEVICE, KINDS, assert_accurate, assert_identical, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 RESIDENT_GROUP = ["group_forward", "group_backward", "merge_sums"]

@@ -1,13 +1,13 @@
 """When Triton is used, when torch stands in, and what is said about it."""
 
-import compiled_work
 import pytest
 import torch
-from support import DEVICE, kernels_run, python
 
+import compiled_work
 from normsurgery import functional
 from normsurgery.backends.contract import KernelBuildError
 from normsurgery.workloads import Workload
+from support import DEVICE, kernels_run, python
 
 
 def test_auto_is_triton_on_a_gpu_and_torch_elsewhere():

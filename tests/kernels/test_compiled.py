@@ -2,10 +2,10 @@
 
 import math
 
-import compiled_work
 import pytest
 import torch
 
+import compiled_work
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
 from normsurgery.inspection.counts import inspect_workload
@@ -157,6 +157,12 @@ def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
     assert uninterpreted(compiled_work.distinct_kernels, sequences) == 3
     images = [image(batch, 320, height, 64) for batch in (1, 2, 7, 16) for height in (64, 72, 96)]
     assert uninterpreted(compiled_work.distinct_kernels, images) == 6
+
+
+@pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="a target of the current stack")
+def test_amd_does_not_reuse_32_bit_addressing_beyond_2_gib(uninterpreted):
+    sizes = [Workload("layernorm", (rows, 256)) for rows in (1024, 2**23 + 16)]
+    assert uninterpreted(compiled_work.distinct_kernels, sizes, "gfx942") == 5
 
 
 def test_the_reader_of_machine_code_finds_planted_faults(uninterpreted):

@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
 from torch.autograd import forward_ad
 
 from normsurgery import functional
@@ -12,6 +11,7 @@ from normsurgery.accuracy import reference, relative_error
 from normsurgery.backends.on_triton import groups
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.workloads import Workload, with_gradients
+from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)

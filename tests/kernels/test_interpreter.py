@@ -4,12 +4,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import run
 
 from normsurgery.backends.on_triton.interpreter import interpret
 from normsurgery.backends.on_triton.launch import INTERPRETED, recording
 from normsurgery.inspection.counts import traffic
 from normsurgery.workloads import Workload
+from support import run
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the kernels run on a GPU")
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_accurate, autocast, run, small_images, small_net
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, backends
@@ -12,6 +11,7 @@ from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
+from support import DEVICE, assert_accurate, autocast, run, small_images, small_net
 
 FP32 = torch.float32
 formats = pytest.mark.parametrize("save_format", ["int8", "fp8"])

@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
@@ -15,6 +14,7 @@ from normsurgery import NormSurgeryWarning, apply_low_precision_norm, recomputin
 from normsurgery.core import recompute
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
+from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 
 BF16 = torch.bfloat16
 

@@ -2,9 +2,15 @@
 
 import copy
 
-import compiled_bytes
 import pytest
 import torch
+from torch import nn
+
+import compiled_bytes
+from normsurgery import NormSurgeryWarning, apply_low_precision_norm, functional
+from normsurgery.core.arguments import describe
+from normsurgery.options import ComputeOptions
+from normsurgery.workloads import Workload, with_gradients
 from support import (
     DEVICE,
     KINDS,
@@ -16,12 +22,6 @@ from support import (
     small_net,
     step,
 )
-from torch import nn
-
-from normsurgery import NormSurgeryWarning, apply_low_precision_norm, functional
-from normsurgery.core.arguments import describe
-from normsurgery.options import ComputeOptions
-from normsurgery.workloads import Workload, with_gradients
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

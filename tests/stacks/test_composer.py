@@ -19,6 +19,8 @@ from composer.loggers import InMemoryLogger
 from composer.models import ComposerClassifier
 from composer.utils import export_for_inference
 from omegaconf import OmegaConf
+
+from normsurgery import LowPrecisionNorm, NormSurgeryWarning, OptionError, summary
 from support import (
     DEVICE,
     WITHOUT_NORMSURGERY,
@@ -29,8 +31,6 @@ from support import (
     small_images,
     small_net,
 )
-
-from normsurgery import LowPrecisionNorm, NormSurgeryWarning, OptionError, summary
 
 ALL_TAKEN = {"fused": 1, "taken": 2}
 

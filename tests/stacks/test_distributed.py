@@ -1,12 +1,12 @@
 """Sharded norms and data parallelism, on real processes."""
 
 import pytest
-import rank_work
 import torch
-from ranks import Ranks
 
+import rank_work
 from normsurgery.distributed import sharded_group_norm
 from normsurgery.workloads import Workload
+from ranks import Ranks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 IMAGE = Workload("groupnorm", (2, 12, 12, 10), 3, "silu")
@@ -79,6 +79,10 @@ def test_different_batch_sizes_end_in_the_transports_error():
         assert all(future.exception(timeout=60) for future in futures)
     finally:
         doomed.close()
+
+
+def test_under_torch_compile(ranks):
+    ranks(2).run(rank_work.compiled_sharded_norms)
 
 
 def test_clear_errors(ranks):

@@ -7,6 +7,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from normsurgery import NormSpec, apply_low_precision_norm, register_norm, summary
 from support import (
     DEVICE,
     WITHOUT_NORMSURGERY,
@@ -17,10 +21,6 @@ from support import (
     small_images,
     small_net,
 )
-from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
-
-from normsurgery import NormSpec, apply_low_precision_norm, register_norm, summary
 
 
 class ChannelsFirst(nn.LayerNorm):

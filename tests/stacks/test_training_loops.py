@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from support import DEVICE, assert_identical, assert_same, autocast, small_images, small_net, step
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
 from normsurgery import apply_low_precision_norm
+from support import DEVICE, assert_identical, assert_same, autocast, small_images, small_net, step
 
 BF16 = torch.bfloat16
 

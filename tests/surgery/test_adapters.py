@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, assert_identical, assert_same, autocast, kernels_run, randomised, step
 from torch import nn
 
 from normsurgery import (
@@ -17,6 +16,7 @@ from normsurgery import (
     summary,
 )
 from normsurgery.surgery import adapters
+from support import DEVICE, assert_identical, assert_same, autocast, kernels_run, randomised, step
 
 ROWS, IMAGES = (
     (2, 5, 16),

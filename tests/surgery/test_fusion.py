@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, assert_same, randomised, step
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, restore_torch_norms, summary
 from normsurgery.backends.on_triton.launch import recording
+from support import DEVICE, assert_same, randomised, step
 
 
 def fused_in_kernels(model, *inputs):

@@ -7,10 +7,9 @@ pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
 
 import pretrained
-from support import kernels_run
-
 from normsurgery import apply_low_precision_norm, audit, summary
 from normsurgery.accuracy import relative_error
+from support import kernels_run
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """YAML as people write and save it."""
 
 import pytest
-from support import small_net
 
 from normsurgery import NormSurgeryWarning, RecipeError, apply_low_precision_norm, load_recipe, summary
+from support import small_net
 
 CONFIG = """\
 # Größe: a whole training config
@@ -42,6 +42,7 @@ def test_encodings_and_line_ends(load, encoding, newline):
         *(("false", spelling) for spelling in ("no", "off", '"False"', "NO", "'off'")),
         *(("groupnorm", spelling) for spelling in ("group_norm", "GroupNorm", "group-norm")),
         ('["*7"]', '"*7"'),
+        (": ", ":\N{NO-BREAK SPACE}"),
         ("low_precision_norm", "LowPrecisionNorm"),
         ("low_precision_norm:", "fast_norms:\n    _target_: normsurgery.LowPrecisionNorm"),
     ],

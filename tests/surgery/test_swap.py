@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -17,6 +16,17 @@ from normsurgery import (
     apply_low_precision_norm,
     restore_torch_norms,
     summary,
+)
+from support import (
+    DEVICE,
+    ROOT,
+    assert_identical,
+    assert_same,
+    autocast,
+    randomised,
+    small_images,
+    small_net,
+    step,
 )
 
 
@@ -252,6 +262,13 @@ def test_a_bad_option_changes_nothing(options, message):
     with pytest.raises(OptionError, match=message):
         apply_low_precision_norm(model, **options)
     assert state(model) == before
+
+
+def test_a_model_pickled_by_the_first_release_opens_whole():
+    model, x, expected = torch.load(ROOT / "tests/stored/model-0.1.0.pt", weights_only=False)
+    assert statuses(model) == {"0": "fused", "2": "taken", "4": "taken"}
+    assert (model[2].low_precision.save_format, model[2].low_precision.recompute_output) == ("int8", True)
+    assert_same([model(x)], [expected])
 
 
 def test_something_that_is_not_a_model():

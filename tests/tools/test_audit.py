@@ -161,6 +161,15 @@ def test_everything_is_left_as_it_was(fails_at):
     assert state()[1] == before[1] and len(set(calls)) == 1
 
 
+def test_the_users_matmul_precision_survives():
+    torch.set_float32_matmul_precision("high")
+    try:
+        audit(small_net(), net_loss, progress=False)
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_a_bf16_model_gets_an_fp32_reference():
     model = nn.Sequential(nn.Embedding(9, 32), Block()).to(DEVICE, torch.bfloat16)
     report = audit(model, lambda m: m(torch.arange(9, device=DEVICE)).float().square().mean(), progress=False)

@@ -68,7 +68,7 @@ class Runner:
             for parameter in self.parameters:
                 direction = torch.randn(parameter.shape, generator=generator, device="cpu")
                 parameter.data += NUDGE * direction.to(parameter.device)
-        with true_fp32(self.device == "cuda"):
+        with true_fp32():
             return self._run(watching, autocast=False)
 
     def in_autocast(

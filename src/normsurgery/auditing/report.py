@@ -96,7 +96,11 @@ class AuditReport:
             )
         named = [i for i, n in enumerate(self.norms) if n.excluded or i % -(-len(self.norms) // 14) == 0]
         axes.set_xticks(
-            named, [self.norms[i].name[-32:] for i in named], rotation=35, ha="right", fontsize="x-small"
+            named,
+            [_shortened(self.norms[i].name) for i in named],
+            rotation=35,
+            ha="right",
+            fontsize="x-small",
         )
         axes.set(
             yscale="log",
@@ -157,3 +161,7 @@ class AuditReport:
 
 def _size(count: int) -> str:
     return f"{count / 2**20:.1f} MiB" if abs(count) >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 36 else f"…{name[-35:]}"

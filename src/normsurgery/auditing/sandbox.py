@@ -74,14 +74,18 @@ class Sandbox:
 
 
 @contextlib.contextmanager
-def true_fp32(on_gpu: bool) -> Iterator[None]:
+def true_fp32() -> Iterator[None]:
     """TF32 has no more mantissa than fp16, so a reference must do without."""
-    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if on_gpu else []
-    before = [switch.allow_tf32 for switch in switches]
-    try:
-        for switch in switches:
-            switch.allow_tf32 = False
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as undo:
+        # Where both sets of switches exist, mixing them raises, and only the newer one is always readable.
+        if hasattr(cudnn, "conv"):
+            for switch in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+        else:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            torch.set_float32_matmul_precision("highest")
+            cudnn.allow_tf32 = False
         yield
-    finally:
-        for switch, allowed in zip(switches, before):
-            switch.allow_tf32 = allowed

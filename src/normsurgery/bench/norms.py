@@ -120,7 +120,7 @@ def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tenso
     except Exception as error:  # a peer that fails must not cost the whole run
         if is_ours:
             raise
-        return {"skipped": f"{type(error).__name__}: {str(error).strip()[:200]}"}
+        return skipped(error)
     worst = float(found.max())
     wrong = not worst <= (TOLERANCE_8_BIT if name.endswith("8") and is_ours else TOLERANCE)
     if wrong and is_ours:
@@ -128,6 +128,10 @@ def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tenso
             f"{name} is off by {worst:.2g} on {tuple(tensors.x.shape)}. Run `normsurgery check`."
         )
     return {"error": worst, "wrong": wrong}
+
+
+def skipped(error: Exception) -> dict[str, Any]:
+    return {"skipped": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
 
 
 def _forward(method: peers.Method, tensors: Tensors) -> Tensor:

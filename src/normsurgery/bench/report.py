@@ -52,9 +52,9 @@ def markdown(results: dict[str, Any]) -> str:
             parts.append(f"## {section.capitalize()}: {title}\n\nOther columns are time over that of {base}.")
             parts.append(str(_ratio_table(results[section], base, phase)))
     for step in results.get("steps", ()):
-        parts += [f"## Training step: {step['model']}", str(_step_table(step["methods"]))]
+        parts += [f"## Training step: {step['workload']}", str(_step_table(step["methods"]))]
     notes = [f"- Skipped {name}: {reason}." for name, reason in results["skipped"].items()]
-    for case in (*results.get("norms", ()), *results.get("sweep", ())):
+    for case in (*results.get("norms", ()), *results.get("sweep", ()), *results.get("steps", ())):
         for name, result in _entries(case).items():
             if "skipped" in result:
                 notes.append(f"- Skipped {name} on {case['workload']}: {result['skipped']}")
@@ -110,6 +110,7 @@ def _step_table(methods: dict[str, dict[str, Any]]) -> Table:
             ),
         )
         for name, result in methods.items()
+        if "skipped" not in result
     ]
     return Table(
         ("method", "ms", f"speed-up over {STOCK}", "alive after forward, MiB", "GPU peak, MiB"), rows
@@ -123,7 +124,7 @@ def plot(results: dict[str, Any]) -> Any:
         for s in ("norms", "host", "sweep")
         for c in results.get(s, ())
     ]
-    rows += [(step["model"], _ratios(step, OURS, "step_ms")) for step in results.get("steps", ())]
+    rows += [(step["workload"], _ratios(step, OURS, "step_ms")) for step in results.get("steps", ())]
     figure = new_figure(11, 2.6 + 0.3 * len(rows))
     axes = figure.subplots()
     names = dict.fromkeys(name for _, ratios in rows for name in ratios if name != base)

@@ -78,12 +78,14 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
         return steps.time_step(build(device), clock, compiled and not quick)
 
     jobs = {"UNet step": steps.unet_job, "transformer step": steps.transformer_job}
-    cases: list[Case] = [
+    whole: list[Case] = [
         ("steps", label, functools.partial(time_job, build)) for label, build in jobs.items()
     ]
-    return cases + [
+    single: list[Case] = [
         ("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads
     ]
+    # Whatever waits longest for torch.compile goes last, where running out of time costs least.
+    return whole + single if quick else single + whole
 
 
 def _host_cases() -> list[Case]:
@@ -102,7 +104,7 @@ def environment(device: str) -> dict[str, Any]:
     hardware = (
         torch.cuda.get_device_name()
         if device == "cuda"
-        else f"{_cpu_name()} CPU, {torch.get_num_threads()} threads"
+        else f"{_cpu_name()} CPU, threads: {torch.get_num_threads()}"
     )
     return {
         "date": datetime.date.today().isoformat(),

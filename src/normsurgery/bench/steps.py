@@ -15,7 +15,7 @@ from normsurgery import baselines
 from normsurgery.bench import peers
 from normsurgery.bench.clock import Clock
 from normsurgery.bench.models import Transformer, UNet
-from normsurgery.bench.norms import TOLERANCE, WrongResult
+from normsurgery.bench.norms import TOLERANCE, WrongResult, skipped
 from normsurgery.memory import live_bytes
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 
@@ -86,14 +86,8 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
 
-    results: dict[str, dict[str, Any]] = {}
-    plan = [(name, False) for name in (*BASELINES, *OUR_MODES)] + [
-        (peers.STOCK, True),
-        (peers.OURS, True),
-    ] * compiled
-    for method, compile_it in plan:
-        name = f"compiled {method}" if compile_it else method
-        result = results[name] = {}
+    def measure(method: str, compile_it: bool) -> dict[str, Any]:
+        result: dict[str, Any] = {}
         # Under torch.compile, "auto" is what lets Inductor fuse the row norms.
         with using(job.model, method, "auto" if compile_it else "triton" if on_gpu else "torch"):
             model: Any = job.model
@@ -105,14 +99,25 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
                 loss, result["activation_bytes"] = live_bytes(functools.partial(forward, model))
             result["loss"] = loss.item()
             del loss
-            if not abs(result["loss"] / results[peers.STOCK]["loss"] - 1) <= TOLERANCE:
-                raise WrongResult(
-                    f"{name} gives a loss of {result['loss']}, not {results[peers.STOCK]['loss']}."
-                )
+            expected = results.get(peers.STOCK, result)["loss"]
+            if not abs(result["loss"] / expected - 1) <= TOLERANCE:
+                raise WrongResult(f"{method} gives a loss of {result['loss']}, not {expected}.")
             step(model)
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
-            result["step_ms"] = clock.compare({name: functools.partial(step, model)})[name]
+            result["step_ms"] = clock.compare({method: functools.partial(step, model)})[method]
             if on_gpu:
                 result["peak_bytes"] = torch.cuda.max_memory_allocated() - clock.flush.nbytes
-    return {"model": job.name, "methods": results}
+        return result
+
+    results: dict[str, dict[str, Any]] = {}
+    for method in (*BASELINES, *OUR_MODES):
+        results[method] = measure(method, False)
+    for method in (peers.STOCK, peers.OURS) if compiled else ():
+        try:
+            results[f"compiled {method}"] = measure(method, True)
+        except WrongResult:
+            raise
+        except Exception as error:  # a compiler that fails must not cost the eager results
+            results[f"compiled {method}"] = skipped(error)
+    return {"workload": job.name, "methods": results}

@@ -46,7 +46,7 @@ def compile_only(name: str) -> Iterator[Target]:
     before = dict(vars(triton.runtime.driver))
     triton.runtime.driver.set_active(_Driver(target))
     try:
-        with override(simulated_target=name, chip_off_gpu=target.chip):
+        with override(simulated_target=name, chip_off_gpu=target.chip, on_amd=target.gpu.backend == "hip"):
             yield target
     finally:
         vars(triton.runtime.driver).update(before)

@@ -76,8 +76,9 @@ def apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm)
     y = torch.empty_like(source.values, dtype=norm.out_dtype)
     output = as_lines(y, normalised.shape)
     for piece in pieces(normalised.shape, piece_size(y)):
-        z = normalised[piece]
-        output[piece] = activate_(torch.addcmul(shift[piece[1]], z, scale[piece[1]], out=z), norm.activation)
+        output[piece] = activate_(
+            normalised[piece].mul_(scale[piece[1]]).add_(shift[piece[1]]), norm.activation
+        )
     return y, keep(source, norm)
 
 
@@ -106,7 +107,7 @@ def input_gradient(
     for piece in pieces(reader.shape, piece_size(dy)):
         dz, normalised = reader[piece]
         line = piece[:2]
-        output[piece] = torch.addcmul(shift[line], dz, gain[line], out=dz).addcmul_(normalised, slope[line])
+        output[piece] = dz.mul_(gain[line]).add_(shift[line]).addcmul_(normalised, slope[line])
     return dx
 
 
@@ -124,8 +125,7 @@ class _BackwardReader:
     def __getitem__(self, piece: Piece) -> tuple[Tensor, Tensor]:
         dz, normalised = widened(self.dy[piece]), self.normalised[piece]
         if self.activation is not None:
-            z = torch.empty_like(normalised)
-            torch.addcmul(self.shift[piece[1]], normalised, self.scale[piece[1]], out=z)
+            z = (normalised * self.scale[piece[1]]).add_(self.shift[piece[1]])
             through_activation_(dz, z, self.activation)
         return dz, normalised
 

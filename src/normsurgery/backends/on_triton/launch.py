@@ -59,6 +59,7 @@ class Settings:
 
     tuning = Tuning()
     chip_off_gpu = Chip()
+    on_amd = torch.version.hip is not None
     simulated_target: object = None  # set while the compile-only driver stands in for a GPU
     records: tuple[list[Launch], ...] = ()
 
@@ -133,6 +134,8 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
         # dispatch would work out, at a fraction of its cost.
         operand_types = [t if t is None else (t.dtype,) if t.data_ptr() % 16 else t.dtype for t in tensors]
         key = (kernel.fn, device, Settings.simulated_target, *operand_types)
+        if Settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
+            key += tuple(t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
         result = fixed.built.get(key)
         if result is None:
             result = fixed.built[key] = _build(kernel, (*tensors, *scalars, fixed), fixed.fields["warps"])
