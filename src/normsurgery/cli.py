@@ -17,6 +17,7 @@ import torch
 import normsurgery
 from normsurgery.core.arguments import ACTIVATIONS
 from normsurgery.options import CHOICES
+from normsurgery.plots import new_figure
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -53,16 +54,21 @@ def _parser() -> argparse.ArgumentParser:
     add = command("inspect", _inspect)
     add("kind", choices=("groupnorm", "layernorm", "rmsnorm"))
     add("shape", type=_shape, help="such as 8x320x64x64; a row norm acts on the last dimension")
-    add("--groups", type=int, default=32)
-    add("--activation", choices=ACTIVATIONS)
+    add("--groups", type=int, default=32, help="of a groupnorm (default: 32)")
+    add("--activation", choices=ACTIVATIONS, help="fused after a groupnorm")
     add("--layout", choices=("contiguous", "channels-last"), default="contiguous")
-    add("--dtype", type=dtype, choices=DTYPES, default="bf16")
-    add("--weight-dtype", type=dtype, choices=DTYPES, default="fp32")
-    add("--autocast", type=dtype, choices=("bf16", "fp16"))
+    add("--dtype", type=dtype, choices=DTYPES, default="bf16", help="of the input (default: bf16)")
+    add("--weight-dtype", type=dtype, choices=DTYPES, default="fp32", help="default: fp32")
+    add("--autocast", type=dtype, choices=("bf16", "fp16"), help="call it under autocast to this dtype")
     add("--target", default="sm_90", help="sm_80, sm_89, sm_90 (default), sm_100 or gfx942")
     for option in _STORAGE:
-        add(f"--{option.replace('_', '-')}", choices=CHOICES[option], default=CHOICES[option][0])
-    add("--recompute-output", action="store_true")
+        add(
+            f"--{option.replace('_', '-')}",
+            choices=CHOICES[option],
+            default=CHOICES[option][0],
+            help="default: %(default)s",
+        )
+    add("--recompute-output", action="store_true", help="also count rebuilding the output")
     add("--json", action="store_true", help="print JSON")
 
     add = command("bench", _bench)
@@ -160,7 +166,13 @@ def _audit(arguments: argparse.Namespace) -> int:
     module, _, name = arguments.factory.partition(":")
     if not (module and name):
         raise ValueError(f"expected package.module:function, not {arguments.factory!r}.")
+    module = module.removesuffix(".py").replace("/", ".")
     options = normsurgery.load_recipe(arguments.recipe) if arguments.recipe else {}
+    # Find out now, not after the audit, whether its results can be written.
+    for path in filter(None, (arguments.json, arguments.plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.plot:
+        new_figure(1, 1)
     sys.path.insert(0, os.getcwd())
     factory = getattr(importlib.import_module(module), name, None)
     if not callable(factory):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normsurgery.core import operators
 from normsurgery.core.arguments import Call
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
@@ -16,7 +17,7 @@ __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNor
 
 
 class LowPrecision:
-    """The mark of a norm that surgery has taken. Its only state is `low_precision`, the options."""
+    """The mark of a norm that surgery has taken. `low_precision` holds its options."""
 
     __jit_ignored_attributes__ = ("low_precision",)
     low_precision = ComputeOptions()
@@ -38,12 +39,7 @@ class LowPrecisionGroupNorm(_TakesOptions, nn.GroupNorm):
         if torch.jit.is_scripting():
             return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         else:
-            return self.forward_with(input, None)
-
-    def forward_with(self, input: Tensor, activation: str | None) -> Tensor:
-        """The norm, and `activation` after it in the same kernel."""
-        call = Call("groupnorm", self.num_groups, self.weight, self.bias, self.eps, activation)
-        return dispatch(input, call, self.low_precision)
+            return group_norm_module(self, input, None)
 
 
 class LowPrecisionLayerNorm(_TakesOptions, nn.LayerNorm):
@@ -52,7 +48,7 @@ class LowPrecisionLayerNorm(_TakesOptions, nn.LayerNorm):
             return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         else:
             call = Call("layernorm", self.normalized_shape, self.weight, self.bias, self.eps)
-            return dispatch(input, call, self.low_precision)
+            return _run(self, input, call)
 
 
 class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
@@ -60,9 +56,19 @@ class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
         if torch.jit.is_scripting():
             return torch.rms_norm(x, self.normalized_shape, self.weight, self.eps)
         else:
-            return dispatch(
-                x, Call("rmsnorm", self.normalized_shape, self.weight, None, self.eps), self.low_precision
-            )
+            return _run(self, x, Call("rmsnorm", self.normalized_shape, self.weight, None, self.eps))
+
+
+def group_norm_module(norm: nn.GroupNorm, x: Tensor, activation: str | None) -> Tensor:
+    """A swapped GroupNorm, and `activation` after it in the same kernel."""
+    return _run(norm, x, Call("groupnorm", norm.num_groups, norm.weight, norm.bias, norm.eps, activation))
+
+
+def _run(norm: nn.Module, x: Tensor, call: Call) -> Tensor:
+    # A wrapper such as accelerate's may still hold this `forward` after the class was restored.
+    return (
+        dispatch(x, call, norm.low_precision) if isinstance(norm, LowPrecision) else operators.stock(x, call)
+    )
 
 
 SWAPS: dict[type, type] = {

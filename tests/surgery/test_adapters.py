@@ -34,6 +34,7 @@ CLASSES = [
     (*transformers("qwen2", "Qwen2RMSNorm"), {}, ROWS),
     (*transformers("qwen3", "Qwen3RMSNorm"), {}, IMAGES),
     (*transformers("qwen3_next", "Qwen3NextRMSNorm"), {}, ROWS),
+    (*transformers("phi3", "Phi3RMSNorm"), {}, ROWS),
     (*transformers("t5", "T5LayerNorm"), {}, ROWS),
     (*transformers("gemma", "GemmaRMSNorm"), {}, ROWS),
     (*transformers("gemma2", "Gemma2RMSNorm"), {}, ROWS),
@@ -47,6 +48,7 @@ CLASSES = [
     ("timm.layers", "GroupNorm1", {}, IMAGES),
     ("timm.layers", "GroupNormAct", {"num_groups": 4}, IMAGES),
     ("timm.layers", "GroupNormAct", {"num_groups": 4, "act_layer": nn.Tanh}, IMAGES),
+    ("timm.layers", "LayerNormAct2d", {}, IMAGES),
     ("timm.layers", "RmsNorm", {}, ROWS),
     ("diffusers.models.normalization", "RMSNorm", {"eps": 1e-6, "bias": True}, ROWS),
     ("diffusers.models.normalization", "RMSNorm", {"eps": 1e-6, "elementwise_affine": False}, ROWS),
@@ -147,6 +149,8 @@ class MyNorm(nn.Module):
         y = x / (square.sqrt() + 1e-6) if self.quirk == "eps outside" else x * (square + 1e-6).rsqrt()
         if self.quirk == "dropout":
             y = nn.functional.dropout(y, 0.1, self.training)
+        if self.quirk == "fp32":
+            y = y.float()
         return y * (self.scale.abs() if self.quirk == "abs" else self.scale) * gate
 
 
@@ -169,7 +173,13 @@ def test_a_registered_class(registered, backend):
 
 @pytest.mark.parametrize(
     ("quirk", "reason"),
-    [("detached", "gradients"), ("eps outside", "output"), ("dropout", "output"), ("abs", "output")],
+    [
+        ("detached", "gradients"),
+        ("eps outside", "output"),
+        ("dropout", "output"),
+        ("abs", "output"),
+        ("fp32", "dtype"),
+    ],
 )
 def test_the_probe_refuses_a_class_that_computes_something_else(registered, quirk, reason):
     model, calls = nn.Sequential(MyNorm(quirk), MyNorm()).eval().to("meta"), []
@@ -178,6 +188,13 @@ def test_the_probe_refuses_a_class_that_computes_something_else(registered, quir
     first, second = summary(apply_low_precision_norm(model))
     assert (first.status, second.status) == ("skipped", "taken") and reason in first.reason
     assert torch.equal(torch.get_rng_state(), random_state) and not calls and not model[0].training
+
+
+def test_a_permuted_layout_is_kept(registered, backend):
+    stock, x = randomised(MyNorm()), torch.randn(ROWS, device=DEVICE).transpose(0, 1)
+    found, expected = step(apply_low_precision_norm(copy.deepcopy(stock), backend=backend), x), step(stock, x)
+    assert found[0].stride() == expected[0].stride() == x.stride()
+    assert_same(found, expected)
 
 
 def test_a_familiar_name_is_not_proof():

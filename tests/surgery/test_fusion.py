@@ -137,6 +137,16 @@ def test_diffusers_resnet_block(resnet, settings, fused):
     assert type(restore_torch_norms(model)) is type(stock)
 
 
+def test_a_wrapper_that_holds_the_fusing_forward_outlives_restoring(resnet):
+    stock = resnet()
+    model = swapped_copy(stock)
+    model.forward = model.forward
+    assert_same(
+        step(restore_torch_norms(model), images(), images()[:, :6, 0, 0]),
+        step(stock, images(), images()[:, :6, 0, 0]),
+    )
+
+
 def other_forward(self, x, temb):
     h = self.norm1(x)
     return self.nonlinearity(h) + h

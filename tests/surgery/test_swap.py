@@ -1,6 +1,7 @@
 """Surgery changes how norms compute, and nothing else."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -206,6 +207,45 @@ def test_what_is_not_the_stock_norm_is_skipped_with_the_reason():
     assert taken(model) == {"4"} and isinstance(model[4], ThirtyTwoWide)
     assert_same([model(x)], [expected])
     assert type(restore_torch_norms(pickle.loads(pickle.dumps(model[4])))) is ThirtyTwoWide
+
+
+@pytest.mark.parametrize(
+    "change", [restore_torch_norms, lambda model: apply_low_precision_norm(model, rmsnorm=False)]
+)
+def test_a_wrapper_that_holds_the_swapped_forward_outlives_restoring(change):
+    model = small_net()
+    expected = step(model, small_images())
+    apply_low_precision_norm(model)
+    for module in (model, model[1], model[7]):  # as accelerate's hooks do
+        module.forward = functools.partial(module.forward)
+    assert_same(step(change(model), small_images()), expected)
+
+
+def test_a_parents_init_subclass_is_not_run():
+    registry = []
+
+    class Registered(nn.Sequential):
+        def __init_subclass__(cls, name):
+            registry.append(name)
+
+    class Net(Registered, name="net"):
+        pass
+
+    model = apply_low_precision_norm(Net(nn.GroupNorm(2, 8), nn.SiLU()), recompute_output=True)
+    assert statuses(model) == {"0": "fused"} and registry == ["net"]
+
+
+def test_a_graph_module_keeps_its_own_class():
+    traced = torch.fx.symbolic_trace(small_net())
+    cls = type(traced)
+    assert type(apply_low_precision_norm(traced, recompute_output=True)) is cls and len(taken(traced)) == 3
+
+
+def test_changing_the_kept_input_in_place_is_explained(backend):
+    x = torch.randn(2, 8, device=DEVICE, requires_grad=True).bfloat16()
+    x += apply_low_precision_norm(nn.RMSNorm(8, device=DEVICE), backend=backend)(x)
+    with pytest.raises(RuntimeError, match="keeps its input itself"):
+        x.sum().backward()
 
 
 def test_parametrizing_after_surgery():

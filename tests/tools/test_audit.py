@@ -85,6 +85,16 @@ def test_an_output_beyond_fp16_is_found_only_in_fp16():
     assert json.loads(report.to_json())["comparisons"]["surgery"]["gradient_error"] is None
 
 
+def test_a_norm_whose_16_bit_output_makes_the_model_raise_is_found():
+    model = blocks(4)
+    linear = model[2].last
+    linear.forward = torch.autocast(DEVICE, enabled=False)(linear.forward)
+    report = audit(model, block_loss, progress=False)
+    assert (
+        report.exclude == ["2.norm"] and "dtype" in report.failures[0] and "the model raised" in str(report)
+    )
+
+
 def test_the_number_of_passes_does_not_grow_with_the_norms(capsys):
     for count in (2, 40):
         calls = []
@@ -174,6 +184,8 @@ def test_a_bf16_model_gets_an_fp32_reference():
     model = nn.Sequential(nn.Embedding(9, 32), Block()).to(DEVICE, torch.bfloat16)
     report = audit(model, lambda m: m(torch.arange(9, device=DEVICE)).float().square().mean(), progress=False)
     assert 0 < report.comparisons["stock autocast"].gradient_error < 0.02
+    with pytest.raises(RuntimeError, match="must cast its inputs"):
+        audit(model[1], lambda m: m(torch.ones(2, 32, device=DEVICE).bfloat16()).sum(), progress=False)
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 

@@ -69,7 +69,15 @@ class Runner:
                 direction = torch.randn(parameter.shape, generator=generator, device="cpu")
                 parameter.data += NUDGE * direction.to(parameter.device)
         with true_fp32():
-            return self._run(watching, autocast=False)
+            try:
+                return self._run(watching, autocast=False)
+            except RuntimeError as error:
+                if not self.sandbox.has_16_bit_tensors or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise RuntimeError(
+                    f"{error}\nThe audit widens a 16-bit model to fp32 for its reference, so loss_fn must cast its "
+                    "inputs to the model's present dtype."
+                ) from error
 
     def in_autocast(
         self,

@@ -52,6 +52,7 @@ class AuditReport:
     norms: list[NormAudit]
     exclude: list[str]  # qualified names of the norms to leave alone
     not_audited: dict[str, str]  # why, by name
+    failures: list[str]  # errors that the model raised with surgery, and not without
     passes: int
 
     @property
@@ -146,6 +147,7 @@ class AuditReport:
                 norm_rows,
             ),
             *([f"Not audited: {len(self.not_audited)} (see .not_audited)."] if self.not_audited else []),
+            *(f"With surgery, the model raised: {failure}" for failure in self.failures),
             self.verdict,
             self.recipe,
         ]

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from normsurgery.surgery.swap import skip_reasons
 
+_HALVES = (torch.bfloat16, torch.float16)
+
 
 class RandomState:
     """Of torch, Python and NumPy."""
@@ -43,11 +45,15 @@ class Sandbox:
             (t, t.data, t.grad if t.is_leaf else None) for t in (*model.parameters(), *model.buffers())
         ]
 
+    @property
+    def has_16_bit_tensors(self) -> bool:
+        return any(data.dtype in _HALVES for _, data, _ in self.tensors)
+
     def begin_pass(self, in_fp32: bool) -> None:
         """Every pass starts from the same weights, buffers and random state, without dropout."""
         self.restore()
         for tensor, data, _ in self.tensors:
-            widens = in_fp32 and data.dtype in (torch.bfloat16, torch.float16)
+            widens = in_fp32 and data.dtype in _HALVES
             tensor.grad = None
             tensor.data = data.float() if widens else data.clone()
         # The same seed is not enough: on a GPU, dropout's mask depends on the dtype.

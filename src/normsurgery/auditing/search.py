@@ -68,12 +68,20 @@ def _audit(runner: Runner) -> AuditReport:
     stock = _stock(runner, norms, reference)
 
     measured: dict[frozenset[str], Deviation] = {}
+    failures: list[str] = []
 
     def without(excluded: list[str]) -> Deviation:
         key = frozenset(excluded)
         if key not in measured:
             label = f"surgery on {len(norms) - len(key)} of {len(norms)} norms"
-            measured[key] = deviation(runner.in_autocast(label, excluded), reference)
+            try:
+                measured[key] = deviation(runner.in_autocast(label, excluded), reference)
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or len(key) == len(norms):
+                    raise
+                # Stock autocast ran, so this is code that relies on a norm's fp32 output or its copy of the input.
+                failures.append(str(error).splitlines()[0])
+                measured[key] = Deviation(math.nan, size * math.nan, math.nan, 0)
         return measured[key]
 
     # An output that overflows has no estimate, and is the first suspect.
@@ -103,6 +111,7 @@ def _audit(runner: Runner) -> AuditReport:
         exclude=[e.name for e in entries if e.name in culprits],
         not_audited={e.name: e.reason for e in entries if e.status == "skipped"}
         | {norm.entry.name: "loss_fn never calls it" for norm in norms if not norm.calls},
+        failures=list(dict.fromkeys(failures)),
         passes=runner.progress.done,
     )
 

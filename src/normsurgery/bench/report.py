@@ -139,6 +139,7 @@ def plot(results: dict[str, Any]) -> Any:
     axes.axvline(1, color="gray")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_xlim(min(0.5, axes.get_xlim()[0]), max(2, axes.get_xlim()[1]))
     axes.set_yticks(range(len(rows)), [label for label, _ in rows])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)

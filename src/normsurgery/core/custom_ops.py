@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from normsurgery import backends
-from normsurgery.backends.contract import Norm, Saved, Wanted, memory_format, new_saved, new_statistics
+from normsurgery.backends.contract import Norm, Saved, Wanted, new_saved, new_statistics
+from normsurgery.core.layouts import dense, in_layout_of
 
 _NORM = (
     "str kind, SymInt size, float eps, str? activation, bool unit_offset, ScalarType in_dtype, "
@@ -36,14 +37,6 @@ def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backe
     return torch.ops.normsurgery.forward(x, weight, bias, backend, *norm)[0]
 
 
-def _dense(x: Tensor, norm: Norm) -> Tensor:
-    return x.contiguous(memory_format=memory_format(x, norm.kind))
-
-
-def _packed(parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.contiguous()
-
-
 def _present(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0, dtype=torch.float32) if t is None else t for t in tensors)
 
@@ -55,12 +48,12 @@ def _forward_results(y: Tensor, saved: Saved) -> tuple[Tensor, ...]:
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, backend: str, *fields: Any) -> tuple:
     norm = Norm(*fields)
     chosen = backends.choose(backend, x, norm.kind)
-    return _forward_results(*chosen.forward(_dense(x, norm), _packed(weight), _packed(bias), norm))
+    return _forward_results(*chosen.forward(*dense(x, weight, bias, norm), norm))
 
 
 def _fake_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, backend: str, *fields: Any) -> tuple:
     norm = Norm(*fields)
-    x = _dense(x, norm)
+    x = in_layout_of(x, x, norm)
     saved = new_saved(Saved(x, None, *new_statistics(x, norm), True), norm)
     return _forward_results(torch.empty_like(x, dtype=norm.out_dtype), saved)
 
@@ -68,10 +61,11 @@ def _fake_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, backend
 def _backward(dy: Tensor, values: Tensor, *rest: Any) -> tuple:
     scales, mean, rstd, weight, bias, wanted, backend, *fields = rest
     norm = Norm(*fields)
-    saved = Saved(_dense(values, norm), scales, mean, rstd, norm.keep == "input")
-    dy = dy.contiguous(memory_format=memory_format(saved.values, norm.kind))
+    values, weight, bias = dense(values, weight, bias, norm)
+    saved = Saved(values, scales, mean, rstd, norm.keep == "input")
+    dy = in_layout_of(dy, values, norm)
     chosen = backends.choose(backend, dy, norm.kind)
-    return _present(dy, *chosen.backward(dy, saved, _packed(weight), _packed(bias), norm, Wanted(*wanted)))
+    return _present(dy, *chosen.backward(dy, saved, weight, bias, norm, Wanted(*wanted)))
 
 
 def _fake_backward(dy: Tensor, values: Tensor, *rest: Any) -> tuple:
@@ -79,7 +73,7 @@ def _fake_backward(dy: Tensor, values: Tensor, *rest: Any) -> tuple:
     norm = Norm(*fields)
     return _present(
         dy,
-        torch.empty_like(_dense(values, norm), dtype=norm.in_dtype) if wanted[0] else None,
+        torch.empty_like(in_layout_of(values, values, norm), dtype=norm.in_dtype) if wanted[0] else None,
         weight.new_empty(weight.shape) if wanted[1] else None,
         bias.new_empty(bias.shape) if wanted[2] else None,
     )

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import Backend, Gradients, Norm, Saved, Wanted, memory_format
+from normsurgery.backends.contract import Backend, Gradients, Norm, Saved, Wanted
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.core import operators
+from normsurgery.core.layouts import in_layout_of
 
 
 class NormFunction(torch.autograd.Function):
@@ -38,15 +39,15 @@ class NormFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
         if dy is None:
             return d_anchor, None, None, None, None
-        values, scales, mean, rstd, weight, bias, anchor = ctx.saved_tensors
+        values, scales, mean, rstd, weight, bias, anchor = _saved_tensors(ctx)
         saved, wanted = Saved(values, scales, mean, rstd, anchor is None), Wanted(*ctx.needs_input_grad[:3])
-        if torch.is_grad_enabled() or not is_plain(dy):
+        if torch.is_grad_enabled() or not _is_plain(dy):
             with torch.enable_grad():
                 x = values if saved.raw else _Anchored.apply(_centred_input(saved, ctx.norm), anchor)
             dx, dw, db = _differentiable_gradients(dy, x, weight, bias, ctx.norm, wanted)
         else:
             dx, dw, db = ctx.backend.backward(
-                like(dy, values, ctx.norm), saved, weight, bias, ctx.norm, wanted
+                in_layout_of(dy, values, ctx.norm), saved, weight, bias, ctx.norm, wanted
             )
         if d_anchor is not None and dx is not None:
             dx = dx + d_anchor
@@ -60,16 +61,19 @@ def differentiable(
     return result if norm.keep == "input" else result[0]
 
 
-def like(dy: Tensor, values: Tensor, norm: Norm) -> Tensor:
-    """`dy` in the layout of the kept `values`."""
-    return (
-        dy.contiguous()
-        if values.is_contiguous()
-        else dy.contiguous(memory_format=memory_format(values, norm.kind))
-    )
+def _saved_tensors(ctx: Any) -> tuple:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}\nA low-precision {ctx.norm.kind} keeps its input itself, not a copy. If that is what "
+            "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
+        ) from None
 
 
-def is_plain(tensor: Tensor) -> bool:
+def _is_plain(tensor: Tensor) -> bool:
     """Whether its memory can be read directly: not so for a batch of gradients under vmap."""
     return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 

@@ -8,12 +8,13 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 from normsurgery import backends
-from normsurgery.backends.contract import Norm, memory_format
+from normsurgery.backends.contract import Norm
 from normsurgery.compiling import constant_while_compiling
 from normsurgery.core import custom_ops, operators, recompute
 from normsurgery.core.arguments import Call, describe
 from normsurgery.core.function import differentiable
 from normsurgery.core.fusible import FusibleNorm
+from normsurgery.core.layouts import dense
 from normsurgery.options import ComputeOptions
 
 _READABLE = (Tensor, torch.nn.Parameter, FakeTensor, type(None))
@@ -25,7 +26,7 @@ def is_exporting(x: object, weight: object = None) -> bool:
     # torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
     return (
         torch.compiler._is_exporting_flag
-        or (torch.compiler.is_dynamo_compiling() and _dynamo_is_exporting())
+        or ((torch.compiler.is_dynamo_compiling() or type(x) is FakeTensor) and _dynamo_is_exporting())
         or torch.jit.is_tracing()
         or isinstance(x, torch.fx.Proxy)
         or isinstance(weight, torch.fx.Proxy)
@@ -34,10 +35,10 @@ def is_exporting(x: object, weight: object = None) -> bool:
 
 @constant_while_compiling
 def _dynamo_is_exporting() -> bool:
-    """A strict export on torch 2.7 sets no flag until Dynamo has finished."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+    """A strict export on torch 2.7 sets no flag while Dynamo traces, or runs a module on fake tensors."""
+    from torch._dynamo.symbolic_convert import tls
 
-    return InstructionTranslator.current_tx().export
+    return getattr(getattr(tls, "current_tx", None), "export", False)
 
 
 def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
@@ -69,17 +70,6 @@ def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bo
         x.requires_grad
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
-    )
-
-
-def dense(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The tensors in layouts that the backends read, copied only if they are in none."""
-    return (
-        x if x.is_contiguous() else x.contiguous(memory_format=memory_format(x, norm.kind)),
-        None if weight is None else weight.contiguous(),
-        None if bias is None else bias.contiguous(),
     )
 
 

@@ -12,7 +12,7 @@ from normsurgery import backends
 from normsurgery.backends.contract import GroupStages, Norm, Saved, Wanted, new_floats
 from normsurgery.core import recompute, routes
 from normsurgery.core.arguments import ACTIVATIONS, Call, describe
-from normsurgery.core.function import like
+from normsurgery.core.layouts import dense, in_layout_of
 from normsurgery.distributed import exchange
 from normsurgery.options import ComputeKeywords, ComputeOptions, compute_options
 
@@ -84,7 +84,7 @@ def run_sharded(
         raise
     # In fp32, so that their gradients are rounded once, after the sum over ranks.
     weight, bias = (p if p is None else p.float() for p in (call.weight, call.bias))
-    x, weight, bias = routes.dense(local, weight, bias, norm)
+    x, weight, bias = dense(local, weight, bias, norm)
     trains = routes.needs_gradients(x, weight, bias)
     if not trains:
         norm = norm._replace(keep="input")
@@ -126,7 +126,7 @@ class _ShardedFunction(torch.autograd.Function):
         norm, backend, group, header = ctx.sharding
         values, scales, mean, rstd, weight, bias, count = ctx.saved_tensors
         saved, wanted = Saved(values, scales, mean, rstd, ctx.raw), Wanted(*ctx.needs_input_grad[:3])
-        dy = like(dy, values, norm)
+        dy = in_layout_of(dy, values, norm)
         if dy.numel():
             sums, dw, db = backend.sums(dy, saved, weight, bias, norm, wanted)
         else:

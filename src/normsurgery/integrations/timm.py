@@ -37,6 +37,10 @@ def _layer_norm_2d(module: Any) -> NormSpec:
     return _layer_norm(module, channels_first=True)
 
 
+def _layer_norm_act_2d(module: Any) -> NormSpec:
+    return NormSpec(*_layer_norm_2d(module)[:-1], (module.drop, module.act))
+
+
 def _rms_norm(module: Any) -> NormSpec:
     return NormSpec("rmsnorm", module.eps, module.weight, normalized_shape=module.normalized_shape)
 
@@ -48,5 +52,6 @@ _DESCRIPTIONS: dict[str, Describe] = {
     "GroupNorm1Act": _group_norm_act,
     "LayerNorm": _layer_norm,
     "LayerNorm2d": _layer_norm_2d,
+    "LayerNormAct2d": _layer_norm_act_2d,
     "RmsNorm": _rms_norm,
 }

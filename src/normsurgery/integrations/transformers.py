@@ -7,11 +7,11 @@ from typing import Any
 
 from normsurgery.surgery.adapters import Describe, NormSpec
 
-_RMS_FAMILIES = re.compile(r"\w*(Llama|Mistral|Mixtral|Ministral|Qwen|Gemma)\w*RMSNorm|\w*T5LayerNorm")
+_RMS_NAMES = re.compile(r"\w*(RMSNorm|T5LayerNorm)")
 
 
 def descriptions(cls: type) -> tuple[Describe, ...]:
-    if _RMS_FAMILIES.fullmatch(cls.__name__):
+    if _RMS_NAMES.fullmatch(cls.__name__):
         # Most Gemmas and some Qwens scale by 1 + weight, and their names do not tell which.
         return _rms_norm, _offset_rms_norm
     if cls.__name__ in ("ConvNextLayerNorm", "ConvNextV2LayerNorm"):

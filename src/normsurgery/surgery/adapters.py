@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from normsurgery.core.arguments import Call, autocast_dtype
@@ -78,11 +79,19 @@ def run_spec(
         x = x.permute(0, 2, 3, 1)
     over = spec.num_groups if spec.kind == "groupnorm" else row_shape(spec) or x.shape[-1:]
     y = run(x, Call(spec.kind, over, spec.weight, spec.bias, spec.eps, activation, spec.unit_offset), options)
+    if spec.kind == "rmsnorm" and not x.is_contiguous():
+        y = _laid_out_like(x, y)
     if spec.channels_first:
         y = y.permute(0, 3, 1, 2)
     for module in spec.then if activation is None else ():
         y = module(y)
     return y
+
+
+def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
+    """RMSNorm classes are written elementwise, so they keep a permuted layout, and a later view may need it."""
+    laid_out = torch.empty_like(x, dtype=y.dtype)
+    return y if laid_out.is_contiguous() else laid_out.copy_(y)
 
 
 def row_shape(spec: NormSpec) -> tuple[int, ...]:
@@ -122,8 +131,9 @@ def _adapted(base: type, own_forward: Callable, known: tuple[Describe, ...]) -> 
     input_name = list(inspect.signature(own_forward).parameters)[1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(input_name)
-        if len(args) + len(kwargs) == 1 and isinstance(x, Tensor) and not is_exporting(x):
+        x: Any = args[0] if args else kwargs.get(input_name)
+        is_taken = isinstance(self, LowPrecision)  # not so if a wrapper holds this `forward` after restoring
+        if is_taken and len(args) + len(kwargs) == 1 and isinstance(x, Tensor) and not is_exporting(x):
             spec = known[self.low_precision_description](self)
             if _is_as_probed(spec, x):
                 return run_spec(spec, x, self.low_precision)

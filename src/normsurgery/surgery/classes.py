@@ -20,6 +20,13 @@ Layer = Callable[[type], type]
 _STOCK = {ours: stock for stock, ours in SWAPS.items()}
 
 
+class _Unannounced:
+    """Keeps a base's `__init_subclass__` from running: it may need arguments, or fill a registry."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        pass
+
+
 def subclass(base: type, layer: Layer, *mixins: type, **members: Any) -> type:
     """A subclass that passes for `base` by name, since libraries save and look up classes that way."""
 
@@ -29,6 +36,8 @@ def subclass(base: type, layer: Layer, *mixins: type, **members: Any) -> type:
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members = {**names, "_derived_by": (layer, base), "__reduce_ex__": reduce, **members}
+    if not issubclass(base, _Unannounced):
+        mixins = (_Unannounced, *mixins)
     derived = type(base)(base.__name__, (*mixins, base), members)  # type: ignore[misc]
     return derived
 

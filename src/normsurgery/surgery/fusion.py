@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normsurgery.core.routes import is_exporting
-from normsurgery.modules import LowPrecisionGroupNorm
+from normsurgery.modules import LowPrecisionGroupNorm, group_norm_module
 from normsurgery.surgery import rewrite
 from normsurgery.surgery.activations import activation_name, is_observed, why_unfusible
 from normsurgery.surgery.classes import original_class, scripting_as, subclass
@@ -30,7 +30,7 @@ def obstacle(norm: Any, activation: Any) -> str:
 def norm_then_activation(norm: Any, activation: Any, x: Tensor) -> Tensor:
     if obstacle(norm, activation) or is_exporting(x):
         return activation(norm(x))
-    return norm.forward_with(x, activation_name(activation))
+    return group_norm_module(norm, x, activation_name(activation))
 
 
 def pairs(parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:

@@ -53,6 +53,8 @@ def _compare(module: nn.Module, description: Describe, generator: torch.Generato
         dy = _random(own.shape, generator)
         if not all(map(_agree, torch.autograd.grad(own, inputs, dy), torch.autograd.grad(ours, inputs, dy))):
             return "its gradients differ from the adapter's on a probe"
+    if module.bfloat16().forward(x.detach().bfloat16()).dtype != torch.bfloat16:
+        return "it does not keep a 16-bit input's dtype"
     return None
 
 

@@ -6,13 +6,13 @@ import warnings
 import weakref
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import fx, nn
 
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
-from normsurgery.options import Options
+from normsurgery.options import ComputeOptions, Options
 from normsurgery.surgery import fusion
-from normsurgery.surgery.classes import original_class, set_class
+from normsurgery.surgery.classes import layers_of, original_class, set_class
 from normsurgery.surgery.recognise import Verdict, recognise
 from normsurgery.surgery.scopes import scoped
 from normsurgery.surgery.selection import Selector, find_norms, is_wrapper, require_module, resolve
@@ -61,12 +61,18 @@ def restore_torch_norms(model: Model) -> Model:
     """Give every module its original class back, in place, and return the model."""
     require_module(model)
     for module in model.modules():
-        set_class(module, original_class(module))
+        set_class(module, _least_class(module))
         skip_reasons.pop(module, None)
-        if type(vars(module).get("low_precision")) is type(LowPrecision.low_precision):
+        if isinstance(vars(module).get("low_precision"), ComputeOptions):
             del module.low_precision
             vars(module).pop("low_precision_description", None)
     return model
+
+
+def _least_class(module: nn.Module) -> type:
+    """The original class, unless a wrapper on the instance may hold a fusing `forward`, which needs its class."""
+    cls = original_class(module)
+    return fusion.fusing(cls) if "forward" in vars(module) and fusion.fusing in layers_of(module) else cls
 
 
 def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
@@ -83,11 +89,18 @@ def _equip_parents(module: nn.Module) -> bool:
     recomputes = sum(_equip_parents(child) for child in module.children()) > 0
     if isinstance(module, LowPrecision):
         return module.low_precision.recompute_output
-    cls = original_class(module)
+    cls = _least_class(module)
     if any(isinstance(child, LowPrecision) for child in module.children()):
         if any(not fusion.obstacle(*pair) for pair in fusion.pairs(module)):
             cls = fusion.fusing(cls)
-    if recomputes and type(module).forward is not nn.Module.forward and not is_wrapper(module):
+    if recomputes and _can_open_scope(module):
         cls = scoped(cls)
     set_class(module, cls)
     return recomputes
+
+
+def _can_open_scope(module: nn.Module) -> bool:
+    # A GraphModule makes and rewrites its own class, and a container is never called.
+    return not (
+        isinstance(module, fx.GraphModule) or is_wrapper(module) or type(module).forward is nn.Module.forward
+    )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normsurgery.backends.contract import Gradients, Norm, Saved, Wanted, geometry, new_floats
-from normsurgery.backends.on_torch.activations import activate_, aten, through_activation_
+from normsurgery.backends.on_torch.activations import activate_, through_activation_
 from normsurgery.backends.on_torch.pieces import as_float, as_gradient, as_lines, piece_size, pieces, widened
 from normsurgery.backends.on_torch.storage import per_line
 
@@ -59,7 +59,7 @@ def backward(
     scale = as_float(weight, shape.lines, 1, dy)
     if _needs_no_copy(dy, norm):
         mean, rstd = saved.mean.view(-1, norm.size), saved.rstd.view(-1, norm.size)
-        dx, dw, db = aten.native_group_norm_backward.default(
+        dx, dw, db = torch.ops.aten.native_group_norm_backward.default(
             dy, saved.values, mean, rstd, scale, *shape[:3], norm.size, mask
         )
         return Gradients(dx, as_gradient(dw, weight, wanted.weight), as_gradient(db, bias, wanted.bias))
@@ -79,7 +79,7 @@ def backward(
             s[done : done + samples * groups].view(samples, groups) for s in (saved.mean, saved.rstd)
         )
         done += samples * groups
-        dx_part, dw_part, db_part = aten.native_group_norm_backward.default(
+        dx_part, dw_part, db_part = torch.ops.aten.native_group_norm_backward.default(
             dz, part, mean, rstd, scale[piece[1]], *part.shape, groups, mask
         )
         dw[piece[1]].add_(dw_part)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from normsurgery.backends.contract import Gradients, Norm, Saved, Wanted, geometry, new_floats, new_statistics
-from normsurgery.backends.on_torch.activations import aten
 from normsurgery.backends.on_torch.pieces import as_float, as_gradient, as_lines, piece_size, pieces, widened
 from normsurgery.backends.on_torch.storage import Normalised, keep
 
@@ -30,7 +29,7 @@ def backward(
         rstd = normalised.rstd[piece]
         if normalised.mean is not None:
             part, mean = normalised.values[piece].float(), normalised.mean[piece]
-            parts = aten.native_layer_norm_backward.default(
+            parts = torch.ops.aten.native_layer_norm_backward.default(
                 incoming[piece].float(), part, (shape.length,), mean, rstd, scale, scale, wanted
             )
         else:
