@@ -25,6 +25,8 @@ UNEVEN = [
     (1280, 26, 38),
     (640, 13, 19),
     (1280, 13, 19),
+    (2560, 13, 19),
+    (1280, 7, 9),
     (128, 832, 1216),
 ]
 VIDEO = [(128, 17, 256, 256), (512, 5, 60, 90), (320, 16, 32, 32)]
@@ -82,7 +84,9 @@ SPREAD = [
     image(1, 128, 512, 512),
     image(1, 128, 17, 256, 256, channels_last=True),
     image(2, 320, 20, 30),  # a multiple of 8 positions, but not of 16
-    image(2, 320, 26, 38),
+    image(2, 320, 26, 38),  # these three have aligned groups, but not aligned channels
+    image(8, 1280, 13, 19),
+    image(8, 2560, 13, 19),
     *(Workload("layernorm", (4096, width)) for width in (96, 320, 1280, 4096, 8192, 16384)),
     *(Workload("rmsnorm", (16384, width)) for width in (768, 8192)),
 ]
@@ -91,10 +95,12 @@ SPREAD = [
 @pytest.mark.parametrize("workload", SPREAD, ids=str)
 def test_machine_code_on_an_h100(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)
-    # Each channel of a contiguous image starts at a multiple of its size.
-    planar = workload.kind == "groupnorm" and not workload.channels_last
-    assert_clean(inspection, 16 * math.gcd(8, math.prod(workload.shape[2:])) if planar else 128)
+    assert_clean(inspection, 128)
     assert_meets_counted_targets(workload, [(n.kernel, n.programs, n.bytes) for n in inspection.launches])
+
+
+def test_groups_that_are_not_aligned_do_not_spill(uninterpreted):
+    assert_clean(uninterpreted(inspect_workload, image(8, 640, 19, 19)), 16)
 
 
 # Between them: every kernel, and every branch on a constant in each prologue and epilogue.
@@ -104,7 +110,8 @@ VARIANTS = [
         image(8, 1280, 8, 8, channels_last=True).but(activation=None),
         {"save_format": "int8", "scale_rounding": "down"},
     ),
-    (image(8, 320, 64, 64), {"save_format": "fp8", "scale_dtype": "float16"}),
+    (image(8, 640, 26, 38), {"save_format": "fp8", "scale_dtype": "float16"}),
+    (image(8, 1280, 7, 9), {}),
     (image(8, 320, 64, 64, channels_last=True).but(activation="relu", dtype=FP16, weight_dtype=FP16), {}),
     (
         Workload("layernorm", (4096, 8192)),
@@ -139,6 +146,7 @@ def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
         Workload("layernorm", (64, 4096)),
         Workload("rmsnorm", (64, 768), dtype=FP32),
         image(8, 1280, 8, 8, channels_last=True),
+        image(8, 1280, 7, 9),
     ],
     ids=str,
 )

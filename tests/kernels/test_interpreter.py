@@ -51,6 +51,7 @@ def test_faults_are_caught(fault, programs, message):
     [
         Workload("groupnorm", (2, 20, 8, 8), 2, "silu"),
         Workload("groupnorm", (1, 72, 20, 20), 2, "silu", channels_last=True),
+        Workload("groupnorm", (2, 20, 4, 19), 2),
         Workload("layernorm", (70, 96)),
         Workload("layernorm", (2, 16400)),
     ],

@@ -34,6 +34,9 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
     assert (plan.splits - 1) * plan.span < length <= plan.splits * plan.span
     assert (plan.tile.steps * shape.lines if interleaved else plan.tile.lines * length) < 2**31
     assert plan.tile.steps >= min(64, length), "a block of 8-bit codes must fit in a tile"
+    if plan.tile.snapped:
+        assert group * length % plan.tile.vector == plan.tile.steps % plan.tile.vector == 0
+        assert plan.resident or plan.tile.lines * length % plan.tile.vector == 0
     if plan.resident:
         assert plan.tile.lines >= plan.groups_per_tile * group and plan.tile.steps >= length
         assert plan.programs * plan.groups_per_tile == samples * groups

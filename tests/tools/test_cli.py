@@ -10,7 +10,7 @@ from support import python
 
 def test_check_passes_and_runs_every_kernel(capsys, kernels):
     assert main(["check"]) == 0
-    assert "7 of 7 cases agree" in capsys.readouterr().out
+    assert "8 of 8 cases agree" in capsys.readouterr().out
     modules = (group_kernels, merge_kernels, row_kernels)
     assert set(kernels) == {
         n for m in modules for n in vars(m) if n.startswith(("group_", "row_", "merge_"))

@@ -12,6 +12,9 @@ from torch import Tensor
 KEPT_DTYPES = {"half": torch.float16, "int8": torch.int8, "fp8": torch.uint8}
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# A snapped line writes two partial sums, which would put shorter ones over 1.10 of the fewest bytes.
+# A tile holds eight or more, and offsets within it are 32-bit.
+SNAPPED_LENGTHS = range(60, 1 << 27)
 
 
 class KernelBuildError(RuntimeError):
@@ -136,6 +139,23 @@ def memory_format(x: Tensor, kind: str) -> torch.memory_format:
         if layout is not None and x.is_contiguous(memory_format=layout):
             return layout
     return torch.contiguous_format
+
+
+def vector_size(shape: Geometry, group: int, itemsize: int) -> int:
+    """Elements per access: up to 128 bits, as far as every pixel, row or `group` of lines is aligned.
+
+    Where a contiguous channel is no whole number of vectors, lines are *snapped*: each holds the vectors
+    that begin in its channel, and so may end in the next channel of the same group. Blocks of 8-bit codes
+    lie along these lines.
+    """
+    if shape.interleaved:
+        return math.gcd(shape.lines, 16 // itemsize)
+    snaps = shape.length in SNAPPED_LENGTHS and group * shape.length * itemsize % 16 == 0
+    return 16 // itemsize if snaps else math.gcd(shape.length, 16 // itemsize)
+
+
+def is_snapped(shape: Geometry, vector: int) -> bool:
+    return not shape.interleaved and shape.length % vector > 0
 
 
 def scale_block(length: int) -> int:

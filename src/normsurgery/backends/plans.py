@@ -7,10 +7,10 @@ Everything else in a plan is a runtime argument.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from normsurgery.backends.contract import Geometry
+from normsurgery.backends.contract import Geometry, is_snapped, vector_size
 
 # A launch that moves this much is long enough for idle SMs to cost more than a second pass.
 STREAMING_BYTES = 4 << 20
@@ -47,6 +47,7 @@ class Tile:
     steps: int  # along a line
     vector: int  # elements per access, to which every contiguous run is aligned
     warps: int
+    snapped: bool = False  # see `contract.vector_size`
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class GroupPlan:
     @property
     def resident(self) -> bool:
         return self.groups_per_tile > 0
+
+    @property
+    def sum_rows(self) -> int:
+        """Rows of partial dW and dB for each sample. A snapped line adds to two channels."""
+        return self.splits * (2 if self.tile.snapped else 1)
 
 
 @dataclass(frozen=True)
@@ -86,14 +92,16 @@ def ceil_pow2(n: int) -> int:
 
 def plan_groups(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning) -> GroupPlan:
     """`itemsize` is that of the narrower of input and output."""
-    return _plan_resident(shape, groups, itemsize, chip, tuning) or plan_split(shape, itemsize, chip, tuning)
+    resident = _plan_resident(shape, groups, itemsize, chip, tuning)
+    return resident or plan_split(shape, groups, itemsize, chip, tuning)
 
 
 def _plan_resident(
     shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning
 ) -> GroupPlan | None:
     samples, channels, length, interleaved = shape
-    group, steps, vector = channels // groups, ceil_pow2(length), _vector(shape, itemsize)
+    group, steps = channels // groups, ceil_pow2(length)
+    vector = vector_size(shape, group, itemsize)
 
     def is_narrow(count: int) -> bool:
         run = count * group
@@ -107,8 +115,11 @@ def _plan_resident(
     while groups % (2 * count) == 0 and (is_narrow(count) or has_room(count)):
         count *= 2
     lines = ceil_pow2(count * group)
-    # A channels-last thread holds the weights and statistics of eight channels besides its elements.
-    limit = tuning.resident_elements // 2 if interleaved else tuning.resident_elements
+    # Besides its elements, a thread holds the weights and sums of every channel that it touches. These
+    # touch so many that a full tile would spill.
+    snapped = is_snapped(shape, vector)
+    crowded = interleaved or (snapped and vector < 8) or (vector == 1 and lines > 32)
+    limit = tuning.resident_elements // (2 if crowded else 1)
     if is_narrow(count) or lines > 1024 or lines * steps > limit:
         return None
     programs = samples * groups // count
@@ -119,23 +130,31 @@ def _plan_resident(
         and 3 * math.prod(shape[:3]) * itemsize >= STREAMING_BYTES - 2**16
     ):
         return None
-    return GroupPlan(_tile(lines, steps, vector, tuning), programs, count, length, 1)
+    tile = _tile(lines, steps, vector, tuning, snapped)
+    if not interleaved and vector * itemsize < 16:
+        # Narrow accesses spread the warps along each line. Half as many have twice the registers.
+        tile = replace(tile, warps=min(tile.warps, 8))
+    return GroupPlan(tile, programs, count, length, 1)
 
 
-def plan_split(shape: Geometry, itemsize: int, chip: Chip, tuning: Tuning) -> GroupPlan:
+def plan_split(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning) -> GroupPlan:
     """Cut channels into spans without regard to groups, which only the merge knows of."""
+    vector = vector_size(shape, shape.lines // groups, itemsize)
     if not shape.interleaved:
         # Several channels at once keep a program's loop long next to its closing reductions. Offsets
         # within a tile are 32-bit, which vast channels would overflow.
         lines = max(tuning.tile_elements // ceil_pow2(shape.length), 4 if shape.length < 2**28 else 1)
+        snapped = is_snapped(shape, vector)
+        if snapped:  # so that every tile's first line begins with its channel
+            lines = max(lines, vector)
         lines = min(lines, ceil_pow2(shape.lines), 256)
         steps = min(ceil_pow2(shape.length), tuning.tile_elements // lines)
-        return _plan_spans(shape, _tile(lines, steps, _vector(shape, itemsize), tuning), chip, tuning)
+        return _plan_spans(shape, _tile(lines, steps, vector, tuning, snapped), chip, tuning)
     for widest in (64, 32, 16):
         lines = min(widest, ceil_pow2(shape.lines))
         # Never less than a block of 8-bit codes, so that every storage format shares one plan.
         steps = min(ceil_pow2(shape.length), max(tuning.tile_elements // lines, 64))
-        plan = _plan_spans(shape, _tile(lines, steps, _vector(shape, itemsize), tuning), chip, tuning)
+        plan = _plan_spans(shape, _tile(lines, steps, vector, tuning), chip, tuning)
         if plan.programs >= chip.sms or 3 * math.prod(shape[:3]) * itemsize < STREAMING_BYTES // 2:
             break
     return plan
@@ -187,9 +206,6 @@ def _row_tile(width: int, itemsize: int, widest: int, elements: int, tuning: Tun
     return _tile(lines, steps, math.gcd(width, 16 // itemsize), tuning)
 
 
-def _vector(shape: Geometry, itemsize: int) -> int:
-    return math.gcd(shape.lines if shape.interleaved else shape.length, 16 // itemsize)
-
-
-def _tile(lines: int, steps: int, vector: int, tuning: Tuning) -> Tile:
-    return Tile(lines, steps, vector, min(16, max(1, lines * steps // (32 * tuning.thread_elements))))
+def _tile(lines: int, steps: int, vector: int, tuning: Tuning, snapped: bool = False) -> Tile:
+    warps = min(16, max(1, lines * steps // (32 * tuning.thread_elements)))
+    return Tile(lines, steps, vector, warps, snapped)

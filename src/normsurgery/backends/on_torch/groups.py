@@ -75,7 +75,7 @@ def apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm)
     scale, shift = _affine(weight, bias, normalised.shape, source.values)
     y = torch.empty_like(source.values, dtype=norm.out_dtype)
     output = as_lines(y, normalised.shape)
-    for piece in pieces(normalised.shape, piece_size(y)):
+    for piece in normalised.pieces():
         output[piece] = activate_(
             normalised[piece].mul_(scale[piece[1]]).add_(shift[piece[1]]), norm.activation
         )
@@ -87,7 +87,7 @@ def sums(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     reader = _BackwardReader(dy, saved, weight, bias, norm)
     parts = new_floats(dy, 2, reader.shape.samples, reader.shape.lines).zero_()
-    for piece in pieces(reader.shape, piece_size(dy)):
+    for piece in reader.normalised.pieces():
         dz, normalised = reader[piece]
         parts[0, piece[0], piece[1]].add_(dz.sum(2))
         parts[1, piece[0], piece[1]].add_(dz.mul_(normalised).sum(2))
@@ -104,7 +104,7 @@ def input_gradient(
     shift, slope = (per_line(total * saved.rstd / -count, reader.shape) for total in sums)
     dx = torch.empty_like(saved.values, dtype=norm.in_dtype)
     output = as_lines(dx, reader.shape)
-    for piece in pieces(reader.shape, piece_size(dy)):
+    for piece in reader.normalised.pieces():
         dz, normalised = reader[piece]
         line = piece[:2]
         output[piece] = dz.mul_(gain[line]).add_(shift[line]).addcmul_(normalised, slope[line])

@@ -10,8 +10,15 @@ import triton.language as tl
 
 from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
 from normsurgery.backends.on_triton.arithmetic import activate, divide, merge_lanes, through_activation
+from normsurgery.backends.on_triton.channels import (
+    line_sums,
+    load_affine,
+    next_channel,
+    over_tile,
+    store_sums,
+)
 from normsurgery.backends.on_triton.storage import keep, load_normalised
-from normsurgery.backends.on_triton.tiles import aligned, inside, load_vector, store_vector
+from normsurgery.backends.on_triton.tiles import aligned, in_next_channel, inside, load_vector
 
 Pointer: TypeAlias = tl.tensor
 
@@ -47,7 +54,7 @@ def group_forward(
     tl.store(rstd_ptr + group, rstd)
 
     normalised = centred * _per_line(rstd, K)
-    weight, bias = _affine(weight_ptr, bias_ptr, channel, live)
+    weight, bias = over_tile(load_affine(weight_ptr, bias_ptr, channel, live, K), place, K)
     store_tile(y_ptr, activate(normalised * weight + bias, K), place, K)
     keep(kept_ptr, scale_ptr, normalised, place, K)
 
@@ -71,19 +78,26 @@ def group_backward(
     place, channel, live, group = _whole_groups(length, K)
     mean = _per_line(load_vector(mean_ptr, group, group >= 0, 0.0), K)
     rstd = _per_line(tl.load(rstd_ptr + group), K)
-    weight, bias = _affine(weight_ptr, bias_ptr, channel, live)
-    normalised = load_normalised(values_ptr, scale_ptr, mean, rstd, place, K)
-    dz = through_activation(load_tile(dy_ptr, place, K).to(tl.float32), normalised * weight + bias, K)
+    affine = load_affine(weight_ptr, bias_ptr, channel, live, K)
+    dz, normalised, _ = _load_backward(dy_ptr, values_ptr, scale_ptr, mean, rstd, affine, place, K)
 
-    db = tl.sum(dz, 1)
-    dw = tl.sum(dz * normalised, 1)
-    part = place[0] * K.value.channels + channel
-    store_vector(dw_part_ptr, part, dw, live)
-    store_vector(db_part_ptr, part, db, live)
+    dw, db, next_dw, next_db = line_sums(dz, normalised, place, K)
+    store_sums(dw_part_ptr, place[0], dw, next_dw, channel, live, K)
+    store_sums(db_part_ptr, place[0], db, next_db, channel, live, K)
     if dx_ptr is not None:
-        share = load_vector(weight_ptr, channel, live, 1.0) / (length.to(tl.float32) * K.value.group)
-        shift = _per_line(_per_group(db * share, K), K)
-        slope = _per_line(_per_group(dw * share, K), K)
+        count = length.to(tl.float32) * K.value.group
+        share = load_vector(weight_ptr, channel, live, 1.0) / count
+        shift, slope = db * share, dw * share
+        if K.value.snapped:
+            share = load_vector(weight_ptr, next_channel(channel, K), live, 1.0) / count
+            shift += next_db * share
+            slope += next_dw * share
+        shift, slope = _per_line(_per_group(shift, K), K), _per_line(_per_group(slope, K), K)
+        # A zero that the compiler cannot see. It would otherwise hold every element's offset, mask and
+        # weight in registers through the sums, and spill.
+        zero = tl.program_id(1) * K.value.vector
+        place = _advance(place, zero, K)
+        weight, _ = over_tile(load_affine(weight_ptr, None, channel + zero, live, K), place, K)
         store_tile(dx_ptr, (dz * weight - shift - normalised * slope) * rstd, place, K)
 
 
@@ -97,7 +111,7 @@ def group_partial_moments(
     K: tl.constexpr,
 ) -> None:
     """Welford's update in every lane, so that the loop needs no exchange between threads."""
-    strip, channel, live, part = _strip(tl.program_id(0), length, span, K)
+    strip, channel, live, row = _strip(tl.program_id(0), length, span, K)
     mean = tl.zeros((K.value.lines, K.value.steps), tl.float32)
     m2 = tl.zeros((K.value.lines, K.value.steps), tl.float32)
     chunks = _chunks(strip, span, K)
@@ -109,8 +123,8 @@ def group_partial_moments(
         m2 += deviation * (x - mean)
     count = (chunks - 1 + inside(_advance(strip, chunks - 1, K), K).to(tl.int32)).to(tl.float32)
     line_mean, line_m2 = merge_lanes(count, mean, m2)
-    tl.store(mean_part_ptr + part + channel, line_mean, live)
-    tl.store(m2_part_ptr + part + channel, line_m2, live)
+    tl.store(mean_part_ptr + row * K.value.channels + channel, line_mean, live)
+    tl.store(m2_part_ptr + row * K.value.channels + channel, line_m2, live)
 
 
 @triton.jit(do_not_specialize=["length", "span"])
@@ -131,10 +145,11 @@ def group_apply(
     """Retraces the first pass from its end, which is the part still in L2."""
     strip, channel, live, _ = _strip(tl.num_programs(0) - 1 - tl.program_id(0), length, span, K)
     mean, rstd = _gather(mean_ptr, strip, channel, live, K), _gather(rstd_ptr, strip, channel, live, K)
-    weight, bias = _affine(weight_ptr, bias_ptr, channel, live)
+    affine = load_affine(weight_ptr, bias_ptr, channel, live, K)
     chunks = _chunks(strip, span, K)
     for chunk in range(chunks):
         place = _advance(strip, chunks - 1 - chunk, K)
+        weight, bias = over_tile(affine, place, K)
         normalised = load_normalised(values_ptr, values_scale_ptr, mean, rstd, place, K)
         store_tile(y_ptr, activate(normalised * weight + bias, K), place, K)
         keep(kept_ptr, scale_ptr, normalised, place, K)
@@ -156,19 +171,27 @@ def group_partial_sums(
     K: tl.constexpr,
 ) -> None:
     """Partial dW and dB. Weighted by the channel's weight, they are also the sums that dx needs."""
-    strip, channel, live, part = _strip(tl.program_id(0), length, span, K)
+    strip, channel, live, row = _strip(tl.program_id(0), length, span, K)
     mean, rstd = _gather(mean_ptr, strip, channel, live, K), _gather(rstd_ptr, strip, channel, live, K)
-    weight, bias = _affine(weight_ptr, bias_ptr, channel, live)
+    affine = load_affine(weight_ptr, bias_ptr, channel, live, K)
     dw = tl.zeros((K.value.lines, K.value.steps), tl.float32)
     db = tl.zeros((K.value.lines, K.value.steps), tl.float32)
+    next_dw = tl.zeros((K.value.lines,), tl.float32)
+    next_db = tl.zeros((K.value.lines,), tl.float32)
     for chunk in range(_chunks(strip, span, K)):
         place = _advance(strip, chunk, K)
-        normalised = load_normalised(values_ptr, scale_ptr, mean, rstd, place, K)
-        dz = through_activation(load_tile(dy_ptr, place, K).to(tl.float32), normalised * weight + bias, K)
+        dz, normalised, _ = _load_backward(dy_ptr, values_ptr, scale_ptr, mean, rstd, affine, place, K)
+        if K.value.snapped:
+            # Only a line's last vector can leave its channel, so other chunks need no sum across threads.
+            if place[3] + K.value.steps + K.value.vector > length:
+                beyond = in_next_channel(place, K)
+                next_dw += tl.sum(tl.where(beyond, dz * normalised, 0.0), 1)
+                next_db += tl.sum(tl.where(beyond, dz, 0.0), 1)
+                dz = tl.where(beyond, 0.0, dz)
         dw += dz * normalised
         db += dz
-    tl.store(dw_part_ptr + part + channel, tl.sum(dw, 1), live)
-    tl.store(db_part_ptr + part + channel, tl.sum(db, 1), live)
+    store_sums(dw_part_ptr, row, tl.sum(dw, 1), next_dw, channel, live, K)
+    store_sums(db_part_ptr, row, tl.sum(db, 1), next_db, channel, live, K)
 
 
 @triton.jit(do_not_specialize=["length", "span", "groups"])
@@ -193,19 +216,31 @@ def group_input_gradient(
     mean, rstd = _gather(mean_ptr, strip, channel, live, K), _gather(rstd_ptr, strip, channel, live, K)
     shift = _gather(sums_ptr, strip, channel, live, K) * share
     slope = _gather(sums_ptr + groups, strip, channel, live, K) * share
-    weight, bias = _affine(weight_ptr, bias_ptr, channel, live)
+    affine = load_affine(weight_ptr, bias_ptr, channel, live, K)
     chunks = _chunks(strip, span, K)
     for chunk in range(chunks):
         place = _advance(strip, chunks - 1 - chunk, K)
-        normalised = load_normalised(values_ptr, scale_ptr, mean, rstd, place, K)
-        dz = through_activation(load_tile(dy_ptr, place, K).to(tl.float32), normalised * weight + bias, K)
+        dz, normalised, weight = _load_backward(dy_ptr, values_ptr, scale_ptr, mean, rstd, affine, place, K)
         store_tile(dx_ptr, (dz * weight - shift - normalised * slope) * rstd, place, K)
 
 
 @triton.jit
-def _affine(weight_ptr: Pointer, bias_ptr: Pointer, channel: tl.tensor, live: tl.tensor) -> tuple:
-    weight = load_vector(weight_ptr, channel, live, 1.0)
-    return weight[:, None], load_vector(bias_ptr, channel, live, 0.0)[:, None]
+def _load_backward(
+    dy_ptr: Pointer,
+    values_ptr: Pointer,
+    scale_ptr: Pointer,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    affine: tl.tuple,
+    place: tl.tuple,
+    K: tl.constexpr,
+) -> tuple:
+    """The gradient before the activation, x̂, and the weight."""
+    # First, or the compiler leaves this load until after the activation, where nothing hides its latency.
+    dy = load_tile(dy_ptr, place, K)
+    normalised = load_normalised(values_ptr, scale_ptr, mean, rstd, place, K)
+    weight, bias = over_tile(affine, place, K)
+    return through_activation(dy.to(tl.float32), normalised * weight + bias, K), normalised, weight
 
 
 @triton.jit
@@ -256,7 +291,7 @@ def _strip(program: tl.tensor, length: tl.tensor, span: tl.tensor, K: tl.constex
     channel = first + tl.arange(0, K.value.lines)
     start = split.to(tl.int64) * (span // K.value.steps) * K.value.steps
     place = (sample, first, K.value.channels - first, start, aligned(length, K))
-    return place, channel, channel < K.value.channels, (sample * splits + split) * K.value.channels
+    return place, channel, channel < K.value.channels, sample * splits + split
 
 
 @triton.jit

@@ -58,8 +58,8 @@ def backward(
         return Gradients(dx, dw, db)
     dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    dw_part = None if dw is None else new_floats(dy, shape.samples, shape.lines)
-    db_part = None if db is None else new_floats(dy, shape.samples, shape.lines)
+    dw_part = None if dw is None else new_floats(dy, shape.samples * plan.sum_rows, shape.lines)
+    db_part = None if db is None else new_floats(dy, shape.samples * plan.sum_rows, shape.lines)
     launch(kernels.group_backward, plan.programs, (*inputs, dx, dw_part, db_part), (shape.length,), fixed)
     merge_sums((dw_part, db_part), dw, db)
     return Gradients(dx, dw, db)
@@ -123,12 +123,12 @@ def _sums(
     inputs: tuple, norm: Norm, wanted: Wanted, shape: Geometry, plan: plans.GroupPlan, fixed: Constants
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dy, *_, weight, bias = inputs
-    dw_part = new_floats(dy, shape.samples * plan.splits, shape.lines)
+    dw_part = new_floats(dy, shape.samples * plan.sum_rows, shape.lines)
     parts = (dw_part, torch.empty_like(dw_part))
     launch(kernels.group_partial_sums, plan.programs, (*inputs, *parts), (shape.length, plan.span), fixed)
     totals = new_floats(dy, 2, shape.samples * norm.size)
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    merge_sums(parts, dw, db, weight=weight, sums=totals, splits=plan.splits)
+    merge_sums(parts, dw, db, weight=weight, sums=totals, splits=plan.sum_rows)
     return totals, dw, db
 
 
@@ -150,7 +150,7 @@ def _cached_plan(
 ) -> tuple[Geometry, plans.GroupPlan, Constants]:
     shape = group_geometry(size, contiguous)
     if split:
-        plan = plans.plan_split(shape, norm.itemsize, chip, tuning)
+        plan = plans.plan_split(shape, norm.size, norm.itemsize, chip, tuning)
     else:
         plan = plans.plan_groups(shape, norm.size, norm.itemsize, chip, tuning)
     fixed = constants(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from normsurgery.backends.on_triton.arithmetic import merge_lanes
-from normsurgery.backends.on_triton.tiles import load_vector, store_vector
+from normsurgery.backends.on_triton.tiles import load_vector, snap, store_vector
 
 Pointer: TypeAlias = tl.tensor
 LANES = tl.constexpr(256)
@@ -31,8 +31,9 @@ def merge_moments(
     mean = tl.zeros((LANES,), tl.float32)
     m2 = tl.zeros((LANES,), tl.float32)
     for start in range(0, splits * K.value.group, LANES):
-        part, split, _, live = _group_parts(group, start, splits, K)
-        added = tl.where(live, tl.minimum(length - split.to(tl.int64) * span, span), 0).to(tl.float32)
+        part, split, channel, live = _group_parts(group, start, splits, K)
+        begin, end = snap(channel, length, K.value.snap)
+        added = tl.where(live, tl.minimum(end - begin - split.to(tl.int64) * span, span), 0).to(tl.float32)
         deviation = tl.where(live, load_vector(mean_part_ptr, part, live, 0.0) - mean, 0.0)
         share = tl.div_rn(added, tl.maximum(count + added, 1.0))
         mean += deviation * share

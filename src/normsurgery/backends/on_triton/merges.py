@@ -39,9 +39,11 @@ def split_moments(
 def _plan_moments(
     shape: Geometry, groups: int, itemsize: int, chip: plans.Chip, tuning: plans.Tuning
 ) -> tuple[plans.GroupPlan, Constants, Constants]:
-    plan = plans.plan_split(shape, itemsize, chip, tuning)
+    plan = plans.plan_split(shape, groups, itemsize, chip, tuning)
     partial = constants(plan.tile, interleaved=shape.interleaved, channels=shape.lines)
-    return plan, partial, _plan_merge(shape.lines, shape.lines // groups, chip)[0]
+    snap = plan.tile.vector if plan.tile.snapped else 1
+    tile = plans.plan_column_sums(shape.lines, chip)
+    return plan, partial, constants(tile, channels=shape.lines, group=shape.lines // groups, snap=snap)
 
 
 def merge_sums(

@@ -2,7 +2,7 @@
 
 A tile is [lines, steps] of the activation seen as (samples, lines, length). Its `place` is the tuple
 (sample, first line, live lines, first step, length), and `K` holds the launch's constants. Triton 3.3
-reaches those only through `.value`.
+reaches those only through `.value`. See `contract.vector_size` for snapped lines.
 """
 
 import triton
@@ -12,9 +12,16 @@ import triton.language as tl
 @triton.jit
 def aligned(size: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """Let the compiler see that a runtime length is a whole number of vectors."""
-    if not K.value.interleaved:
+    if not K.value.interleaved and not K.value.snapped:
         size = size // K.value.vector * K.value.vector
     return size
+
+
+@triton.jit
+def snap(line: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tuple:
+    """Where a line begins and ends, counted from an aligned line 0."""
+    begin = line * length + (VECTOR - 1)
+    return begin // VECTOR * VECTOR, (begin + length) // VECTOR * VECTOR
 
 
 @triton.jit
@@ -28,6 +35,11 @@ def locate(place: tl.tuple, STEPS: tl.constexpr, VECTOR: tl.constexpr, K: tl.con
         base = (sample * length + start) * K.value.channels + first
         offsets = step * K.value.channels + line
         live = live // VECTOR * VECTOR
+    elif K.value.snapped and VECTOR > 1:
+        base = ((sample * K.value.channels + first) * length + start) // VECTOR * VECTOR
+        begin, end = snap(line, length.to(tl.int32), VECTOR)
+        offsets = begin + step
+        room = (end - begin - start.to(tl.int32)) // VECTOR * VECTOR
     else:
         base = (sample * K.value.channels + first) * length + start
         offsets = line * length.to(tl.int32) + step
@@ -42,6 +54,17 @@ def locate(place: tl.tuple, STEPS: tl.constexpr, VECTOR: tl.constexpr, K: tl.con
 def inside(place: tl.tuple, K: tl.constexpr) -> tl.tensor:
     _, _, mask = locate(place, K.value.steps, K.value.vector, K)
     return mask
+
+
+@triton.jit
+def in_next_channel(place: tl.tuple, K: tl.constexpr) -> tl.tensor:
+    """Which elements of snapped lines lie past the end of the line's own channel."""
+    _, _, _, start, length = place
+    line = tl.arange(0, K.value.lines)[:, None]
+    begin, _ = snap(line, length.to(tl.int32), K.value.vector)
+    return tl.arange(0, K.value.steps)[None, :] >= (line + 1) * length.to(tl.int32) - begin - start.to(
+        tl.int32
+    )
 
 
 @triton.jit
