@@ -1,6 +1,6 @@
 """GroupNorm kernels. Tiles are [channels, positions] in either layout.
 
-Activations are (N, C, length), statistics (N, G), sums (2, N, G) and partials (N, splits, C).
+Activations are (N, C, length), statistics (N, G), sums (2, N, G) and partial sums (N, rows, C).
 """
 
 from typing import TypeAlias
@@ -104,8 +104,7 @@ def group_backward(
 @triton.jit(do_not_specialize=["length", "span"])
 def group_partial_moments(
     x_ptr: Pointer,
-    mean_part_ptr: Pointer,
-    m2_part_ptr: Pointer,
+    moments_ptr: Pointer,  # (N, splits, 2, C): the mean, then M2
     length: tl.int64,
     span: tl.int64,
     K: tl.constexpr,
@@ -123,8 +122,8 @@ def group_partial_moments(
         m2 += deviation * (x - mean)
     count = (chunks - 1 + inside(_advance(strip, chunks - 1, K), K).to(tl.int32)).to(tl.float32)
     line_mean, line_m2 = merge_lanes(count, mean, m2)
-    tl.store(mean_part_ptr + row * K.value.channels + channel, line_mean, live)
-    tl.store(m2_part_ptr + row * K.value.channels + channel, line_m2, live)
+    tl.store(moments_ptr + 2 * row * K.value.channels + channel, line_mean, live)
+    tl.store(moments_ptr + (2 * row + 1) * K.value.channels + channel, line_m2, live)
 
 
 @triton.jit(do_not_specialize=["length", "span"])

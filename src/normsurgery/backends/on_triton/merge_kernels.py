@@ -14,8 +14,7 @@ LANES = tl.constexpr(256)
 
 @triton.jit(do_not_specialize=["length", "span"])
 def merge_moments(
-    mean_part_ptr: Pointer,  # (N, splits, C)
-    m2_part_ptr: Pointer,
+    moments_ptr: Pointer,  # (N, splits, 2, C): the mean, then M2
     mean_ptr: Pointer,  # (N, G), or None to take the second moment about zero
     m2_ptr: Pointer,
     rstd_ptr: Pointer,
@@ -31,13 +30,15 @@ def merge_moments(
     mean = tl.zeros((LANES,), tl.float32)
     m2 = tl.zeros((LANES,), tl.float32)
     for start in range(0, splits * K.value.group, LANES):
-        part, split, channel, live = _group_parts(group, start, splits, K)
+        row, split, channel, live = _group_parts(group, start, splits, K)
+        part = 2 * row * K.value.channels + channel
         begin, end = snap(channel, length, K.value.snap)
         added = tl.where(live, tl.minimum(end - begin - split.to(tl.int64) * span, span), 0).to(tl.float32)
-        deviation = tl.where(live, load_vector(mean_part_ptr, part, live, 0.0) - mean, 0.0)
+        deviation = tl.where(live, load_vector(moments_ptr, part, live, 0.0) - mean, 0.0)
         share = tl.div_rn(added, tl.maximum(count + added, 1.0))
         mean += deviation * share
-        m2 += load_vector(m2_part_ptr, part, live, 0.0) + deviation * (deviation * (count * share))
+        part_m2 = load_vector(moments_ptr + K.value.channels, part, live, 0.0)
+        m2 += part_m2 + deviation * (deviation * (count * share))
         count += added
     group_mean, group_m2 = merge_lanes(count, mean, m2)
 
@@ -72,7 +73,8 @@ def merge_sums(
         shift = tl.zeros((LANES,), tl.float32)
         slope = tl.zeros((LANES,), tl.float32)
         for start in range(0, splits * K.value.group, LANES):
-            part, _, channel, live = _group_parts(group, start, splits, K)
+            row, _, channel, live = _group_parts(group, start, splits, K)
+            part = row * K.value.channels + channel
             weight = load_vector(weight_ptr, channel, live, 1.0)
             shift += weight * load_vector(db_part_ptr, part, live, 0.0)
             slope += weight * load_vector(dw_part_ptr, part, live, 0.0)
@@ -82,13 +84,12 @@ def merge_sums(
 
 @triton.jit
 def _group_parts(group: tl.tensor, start: tl.tensor, splits: tl.tensor, K: tl.constexpr) -> tuple:
-    """A run of one group's partials: their offsets, splits and channels, and which are real."""
+    """A run of one group's partials: their rows, splits and channels, and which are real."""
     GROUPS: tl.constexpr = K.value.channels // K.value.group
     index = start + tl.arange(0, LANES)
     split = index // K.value.group
     channel = group % GROUPS * K.value.group + index % K.value.group
-    part = ((group // GROUPS).to(tl.int64) * splits + split) * K.value.channels + channel
-    return part, split, channel, split < splits
+    return (group // GROUPS).to(tl.int64) * splits + split, split, channel, split < splits
 
 
 @triton.jit

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import torch
 from torch import Tensor
 
 from normsurgery.backends import plans
@@ -26,12 +25,11 @@ def split_moments(
 ) -> None:
     """Fill in the statistics that are given. Without `mean`, `rstd` is that of an RMSNorm."""
     plan, partial, merge = _plan_moments(shape, groups, itemsize, chip_of(x), Settings.tuning)
-    mean_part = new_floats(x, shape.samples * plan.splits * shape.lines)
-    parts = (mean_part, torch.empty_like(mean_part))
+    parts = new_floats(x, shape.samples * plan.splits * 2 * shape.lines)
     extent = (shape.length, plan.span)
-    launch(group_kernels.group_partial_moments, plan.programs, (x, *parts), extent, partial)
+    launch(group_kernels.group_partial_moments, plan.programs, (x, parts), extent, partial)
     launch(
-        merge_kernels.merge_moments, shape.samples * groups, (*parts, mean, m2, rstd), (*extent, eps), merge
+        merge_kernels.merge_moments, shape.samples * groups, (parts, mean, m2, rstd), (*extent, eps), merge
     )
 
 
