@@ -15,6 +15,7 @@ from normsurgery.inspection import machine_code
 from normsurgery.inspection.counts import traffic
 from normsurgery.inspection.driver import compile_only
 from normsurgery.workloads import Workload, with_gradients
+from support import without_cpu_kernels
 
 
 def step(workload, device="meta", **options):
@@ -105,7 +106,8 @@ def with_failing_build(error, backend, width):
     """Warnings, builds tried, and whether the results are the torch backend's, over two steps on a pretend GPU."""
     workload = Workload("layernorm", (4, width))
     tensors = workload.random_tensors("cpu")
-    expected = with_gradients(workload.ours(tensors, backend="torch"), tensors)
+    with without_cpu_kernels():
+        expected = with_gradients(workload.ours(tensors, backend="torch"), tensors)
     with (
         compile_only("sm_90"),
         mock.patch.object(backends, "is_gpu", return_value=True),

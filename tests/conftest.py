@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 from normsurgery import notices
 from ranks import Ranks
-from support import kernels_run
+from support import DEVICE, kernels_run, without_cpu_kernels
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -46,10 +46,19 @@ def kernels(request):
     assert names or not hasattr(request.node, "finished"), "no Triton kernel ran"
 
 
-@pytest.fixture(params=["triton", "torch"])
+@pytest.fixture
+def operators_only():
+    with without_cpu_kernels():
+        yield
+
+
+@pytest.fixture(params=["triton", "torch", "operators"][: 3 if DEVICE == "cpu" else 2])
 def backend(request):
+    """On a CPU the torch backend has C++ kernels. Without them it runs on operators, as it does on a GPU."""
+    if request.param == "operators":
+        request.getfixturevalue("operators_only")
     with kernels_run() as names:
-        yield request.param
+        yield "triton" if request.param == "triton" else "torch"
     if hasattr(request.node, "finished"):
         assert bool(names) == (request.param == "triton"), (
             f"the {request.param} backend ran these kernels: {names}"

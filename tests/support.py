@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 from normsurgery.accuracy import errors, relative_error
+from normsurgery.backends.on_cpu import calls
 from normsurgery.backends.on_triton.launch import Settings, override
 from normsurgery.workloads import with_gradients
 
@@ -28,6 +30,10 @@ def kernels_run():
     names = _Names()
     with override(records=(*Settings.records, names)):
         yield names
+
+
+def without_cpu_kernels():
+    return mock.patch.object(calls, "find", lambda *_: None)
 
 
 def run(workload, tensors, **options):

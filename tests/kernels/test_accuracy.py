@@ -104,7 +104,7 @@ def test_programs_that_loop_over_several_tiles(workload, kernels):
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize("size", [300, 3000, 30000])
 @pytest.mark.parametrize("workload", PATHS, ids=str)
-def test_torch_backend_in_many_pieces(workload, size, save_format, monkeypatch):
+def test_torch_backend_in_many_pieces(workload, size, save_format, monkeypatch, operators_only):
     monkeypatch.setattr(pieces, "CPU_PIECE", size)
     monkeypatch.setattr(pieces, "DEVICE_PIECE", size)
     activation = "silu" if workload.kind == "groupnorm" else None

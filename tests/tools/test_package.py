@@ -41,7 +41,8 @@ def test_it_installs_and_runs_outside_the_checkout(route, source, tmp_path):
     if route == "wheel":
         python("-m", "build", "--wheel", "--outdir", tmp_path, source)
         (requirement,) = tmp_path.glob("*.whl")
-        assert "normsurgery/py.typed" in zipfile.ZipFile(requirement).namelist()
+        data = [path for kind in ("typed", "cpp", "h") for path in (ROOT / "src").rglob(f"*.{kind}")]
+        assert {str(p.relative_to(ROOT / "src")) for p in data} < set(zipfile.ZipFile(requirement).namelist())
     python("-m", "pip", "install", "--no-deps", "--target", installed, requirement)
     assert "1 of 1 norms taken" in python("-c", USE, cwd=tmp_path, PYTHONPATH=str(installed))
     (distribution,) = importlib.metadata.distributions(path=[str(installed)])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor
 
 from normsurgery.backends.contract import GroupStages, KernelBuildError
+from normsurgery.backends.on_cpu import norms as cpu_norms
 from normsurgery.backends.on_torch import groups, rows
 from normsurgery.notices import warn_once
 
@@ -24,7 +26,7 @@ def choose(name: str, x: Tensor, kind: str) -> GroupStages:
         return backend
     if name == "auto" and is_gpu(x):
         return _triton_or_torch(grouped)
-    return _torch(grouped)
+    return cast(GroupStages, cpu_norms) if x.is_cpu else _torch(grouped)
 
 
 def is_gpu(x: Tensor) -> bool:
@@ -47,9 +49,8 @@ def _triton(grouped: bool) -> GroupStages:
 
 
 def _require_stand_in(x: Tensor) -> None:
-    from normsurgery.backends.on_triton.launch import INTERPRETED, Settings
-
-    if Settings.simulated_target is None and not (INTERPRETED and x.is_cpu):
+    launch = sys.modules["normsurgery.backends.on_triton.launch"]  # the backend has imported it
+    if launch.Settings.simulated_target is None and not (launch.INTERPRETED and x.is_cpu):
         raise RuntimeError(
             f"backend='triton' needs a GPU tensor, but the input is on {x.device}. To interpret the kernels "
             "on CPU tensors, set TRITON_INTERPRET=1 before Triton is first imported."

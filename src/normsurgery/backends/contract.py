@@ -121,13 +121,12 @@ class GroupStages(Backend, Protocol):
 
 
 def geometry(x: Tensor, norm: Norm) -> Geometry:
-    shape = x.shape
-    if norm.kind == "groupnorm":
-        return group_geometry(shape, x.is_contiguous())
-    return Geometry(1, math.prod(shape[: -norm.size]), math.prod(shape[-norm.size :]), False)
+    return geometry_of(x.shape, x.is_contiguous(), norm)
 
 
-def group_geometry(shape: torch.Size, contiguous: bool) -> Geometry:
+def geometry_of(shape: torch.Size, contiguous: bool, norm: Norm) -> Geometry:
+    if norm.kind != "groupnorm":
+        return Geometry(1, math.prod(shape[: -norm.size]), math.prod(shape[-norm.size :]), False)
     length = math.prod(shape[2:])
     return Geometry(shape[0], shape[1], length, length == 1 or not contiguous)
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import normsurgery
+from normsurgery.backends.on_cpu import build
 from normsurgery.bench import norms, peers, report, steps
 from normsurgery.bench.clock import Clock
 from normsurgery.progress import Progress
@@ -47,6 +48,8 @@ def run(
     )
     if reason := peers.why_no_liger("cuda" if host else device):
         results["skipped"][peers.LIGER] = reason
+    if device == "cpu" and not host and (reason := build.why_not()):
+        results["skipped"]["the torch backend's C++ kernels"] = reason
     if not compiled and not host:
         results["skipped"]["torch.compile"] = "--no-compile"
 

@@ -15,7 +15,7 @@ from normsurgery.backends.contract import (
     Saved,
     Wanted,
     geometry,
-    group_geometry,
+    geometry_of,
     new_floats,
     new_gradient,
     new_saved,
@@ -148,7 +148,7 @@ def _cached_plan(
     chip: plans.Chip,
     tuning: plans.Tuning,
 ) -> tuple[Geometry, plans.GroupPlan, Constants]:
-    shape = group_geometry(size, contiguous)
+    shape = geometry_of(size, contiguous, norm)
     if split:
         plan = plans.plan_split(shape, norm.size, norm.itemsize, chip, tuning)
     else:
