@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import convergence
+import cpu_speed
 import storage_accuracy
 from normsurgery.backends.on_triton import groups, rows
+from normsurgery.bench.clock import Clock
 from support import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -41,6 +43,12 @@ def test_sharded_under_torchrun():
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
     )
     assert "2 ranks agree" in python(*launch, EXAMPLES / "sharded.py", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_cpu_speed_has_a_row_for_each_kind_of_norm():
+    smallest = [w for w in cpu_speed.workloads() if w.shape in ((1, 1280, 8, 8), (4096, 96))]
+    rows = cpu_speed.table(smallest, Clock("cpu", 0)).rows
+    assert len(rows) == 6 and all(small and not large for _, large, small, _ in rows)
 
 
 def test_the_published_table_of_8_bit_errors_is_current():

@@ -58,7 +58,7 @@ def differentiable(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend
 ) -> Tensor:
     result = NormFunction.apply(x, weight, bias, norm, backend)
-    return result if norm.keep == "input" else result[0]
+    return result[0] if type(result) is tuple else result
 
 
 def _saved_tensors(ctx: Any) -> tuple:

@@ -75,13 +75,9 @@ def _input_shape(module: nn.Module, spec: NormSpec) -> tuple[int, ...]:
         )
         return (2, channels, 3, 5)
     row = row_shape(spec) or (8,)
-    return (
-        (2, *row, 3, 5)
-        if spec.channels_first
-        else (2, 3, 2, *row)
-        if isinstance(module, nn.LayerNorm)
-        else (2, 3, *row)
-    )
+    if spec.channels_first:
+        return (2, *row, 3, 5)
+    return (2, 3, 2, *row) if isinstance(module, nn.LayerNorm) else (2, 3, *row)
 
 
 def _random(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
