@@ -128,11 +128,31 @@ def test_saved_tensors_that_hooks_hand_back_in_another_dtype(ran):
     assert ran == [True, False]
 
 
+def test_a_weight_that_shrank_since_forward_is_refused(ran):
+    tensors = ROWS.random_tensors("cpu")
+    y = ROWS.ours(tensors)
+    tensors.weight.data = torch.ones(16)
+    with pytest.raises(RuntimeError, match="invalid for input of size 16"):
+        y.backward(tensors.dy)
+    assert ran == [True, False]
+
+
+def test_an_outlier_does_not_swallow_the_rest_of_a_long_sum(ran):
+    workload = Workload("rmsnorm", (64, 2048), dtype=FP32)
+    tensors = workload.random_tensors("cpu")
+    tensors.x.detach()[:, 3] = 3000
+    assert relative_error(run(workload, tensors)[0], reference(workload, tensors, torch.float64)[0]) < 2e-7
+    assert ran == [True, True]
+
+
 def test_tensors_without_readable_memory_are_refused(ran):
     x, weight = torch.randn(4, 8), torch.randn(16)[8:]
     torch.testing.assert_close(functional.layer_norm(torch._neg_view(x), 8), torch.layer_norm(-x, [8]))
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert functional.layer_norm(x, 8).shape == (4, 8)
+    escaped = []
+    torch.func.grad(lambda x: escaped.append((2 * x).detach()) or x.sum())(x)
+    torch.testing.assert_close(functional.layer_norm(escaped[0], 8), torch.layer_norm(2 * x, [8]))
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match=r"not allocated|out of bounds"):
         functional.layer_norm(x, 8, weight)
@@ -165,7 +185,7 @@ def test_a_kernel_is_built_once_and_again_if_its_file_is_damaged(fresh, tmp_path
     assert fresh() and file.stat().st_ino == built
     damaged = tmp_path / "other" / "normsurgery" / file.name
     damaged.parent.mkdir(parents=True)
-    damaged.write_text("not a library")
+    damaged.write_bytes(file.read_bytes()[:8192])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     assert fresh() and damaged.stat().st_size == file.stat().st_size
 

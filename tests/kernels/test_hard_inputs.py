@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from normsurgery import functional
-from normsurgery.accuracy import reference, relative_error
+from normsurgery.accuracy import errors, reference, relative_error
 from normsurgery.backends.on_triton import groups
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.workloads import Workload, with_gradients
@@ -349,6 +350,42 @@ def test_batched_gradients(autocast, backend):
         y, tensors.x, torch.stack([tensors.dy, -tensors.dy]), is_grads_batched=True
     )
     assert relative_error(batched[1], -reference(workload, tensors, torch.float64)[1]) < 1e-3
+
+
+def with_gaps(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+@pytest.mark.parametrize("unpack", [torch.Tensor.contiguous, with_gaps], ids=["contiguous", "with gaps"])
+@pytest.mark.parametrize("save_format", ["half", "int8"])
+def test_saved_tensors_that_come_back_with_other_strides(save_format, unpack, backend):
+    """Offloading to pinned memory makes them contiguous, where blocks of 8-bit codes lie elsewhere."""
+    workload = Workload("groupnorm", (1, 16, 14, 14), 2, channels_last=True)
+    tensors = workload.random_tensors(DEVICE)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
+        results = run(workload, tensors, backend=backend, save_format=save_format)
+    assert all(error.ok for error in errors(workload, tensors, results, save_format))
+
+
+@small
+def test_tracing_or_differentiating_backward_alone(workload, backend):
+    tensors = workload.but(dtype=FP32).random_tensors(DEVICE)
+    y, other = workload.ours(tensors, backend=backend), tensors.dy.cos()
+
+    def backward(dy):
+        return torch.autograd.grad(y, tensors.x, dy, retain_graph=True)[0]
+
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(backward(forward_ad.make_dual(tensors.dy, other))).tangent
+    traced = make_fx(backward)(tensors.dy)(other)
+    assert max(relative_error(found, backward(other)) for found in (tangent, traced)) < 1e-5
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_sees_every_operator(pre_dispatch):
+    x = torch.randn(2, 8, device=DEVICE)
+    traced = make_fx(lambda x: functional.layer_norm(x, 8), pre_dispatch=pre_dispatch)(x)
+    torch.testing.assert_close(traced(x.cos()), torch.layer_norm(x.cos(), [8]))
 
 
 X = torch.zeros(2, 6, 4, device=DEVICE)

@@ -14,7 +14,7 @@ LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A snapped line writes two partial sums, which would put shorter ones over 1.10 of the fewest bytes.
 # A tile holds eight or more, and offsets within it are 32-bit.
-SNAPPED_LENGTHS = range(60, 1 << 27)
+SHORTEST_SNAPPED, LONGEST_SNAPPED = 60, 1 << 27
 
 
 class KernelBuildError(RuntimeError):
@@ -149,7 +149,7 @@ def vector_size(shape: Geometry, group: int, itemsize: int) -> int:
     """
     if shape.interleaved:
         return math.gcd(shape.lines, 16 // itemsize)
-    snaps = shape.length in SNAPPED_LENGTHS and group * shape.length * itemsize % 16 == 0
+    snaps = SHORTEST_SNAPPED <= shape.length < LONGEST_SNAPPED and group * shape.length * itemsize % 16 == 0
     return 16 // itemsize if snaps else math.gcd(shape.length, 16 // itemsize)
 
 
@@ -186,8 +186,12 @@ def new_saved(source: Saved, norm: Norm) -> Saved:
         samples, lines, length, interleaved = geometry(x, norm)
         block = scale_block(length)
         blocks = (length + block - 1) // block
-        strides = (lines * blocks, 1, lines) if interleaved else (lines * blocks, blocks, 1)
-        scales = x.new_empty_strided((samples, lines, blocks), strides, dtype=norm.scale_dtype)
+        if interleaved:  # a fourth dimension says so even if a saved-tensor hook changes the strides
+            scales = x.new_empty_strided(
+                (samples, lines, blocks, 1), (lines * blocks, 1, lines, lines), dtype=norm.scale_dtype
+            )
+        else:
+            scales = x.new_empty(samples, lines, blocks, dtype=norm.scale_dtype)
     return Saved(torch.empty_like(x, dtype=KEPT_DTYPES[norm.keep]), scales, None, source.rstd, False)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from normsurgery import backends
 from normsurgery.backends.contract import Norm, Saved, Wanted, new_saved, new_statistics
-from normsurgery.core.layouts import dense, in_layout_of
+from normsurgery.core.layouts import dense, dense_saved, in_layout_of
 
 _NORM = (
     "str kind, SymInt size, float eps, str? activation, bool unit_offset, ScalarType in_dtype, "
@@ -61,9 +61,8 @@ def _fake_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, backend
 def _backward(dy: Tensor, values: Tensor, *rest: Any) -> tuple:
     scales, mean, rstd, weight, bias, wanted, backend, *fields = rest
     norm = Norm(*fields)
-    values, weight, bias = dense(values, weight, bias, norm)
-    saved = Saved(values, scales, mean, rstd, norm.keep == "input")
-    dy = in_layout_of(dy, values, norm)
+    saved, weight, bias = dense_saved((values, scales, mean, rstd, weight, bias), norm.keep == "input", norm)
+    dy = in_layout_of(dy, saved.values, norm)
     chosen = backends.choose(backend, dy, norm.kind)
     return _present(dy, *chosen.backward(dy, saved, weight, bias, norm, Wanted(*wanted)))
 

@@ -11,7 +11,8 @@ from normsurgery.backends.contract import Backend, Gradients, Norm, Saved, Wante
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.core import operators
-from normsurgery.core.layouts import in_layout_of
+from normsurgery.core.layouts import dense_saved, in_layout_of
+from normsurgery.core.transforms import is_transforming, is_under_make_fx
 
 
 class NormFunction(torch.autograd.Function):
@@ -39,16 +40,17 @@ class NormFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
         if dy is None:
             return d_anchor, None, None, None, None
-        values, scales, mean, rstd, weight, bias, anchor = _saved_tensors(ctx)
-        saved, wanted = Saved(values, scales, mean, rstd, anchor is None), Wanted(*ctx.needs_input_grad[:3])
-        if torch.is_grad_enabled() or not _is_plain(dy):
+        *tensors, anchor = _saved_tensors(ctx)
+        norm, wanted = ctx.norm, Wanted(*ctx.needs_input_grad[:3])
+        saved, weight, bias = dense_saved(tensors, anchor is None, norm)
+        if torch.is_grad_enabled() or not _is_plain(dy) or is_transforming() or is_under_make_fx():
+            x, *_, weight, bias = tensors  # not copies, which would be outside the graph
             with torch.enable_grad():
-                x = values if saved.raw else _Anchored.apply(_centred_input(saved, ctx.norm), anchor)
-            dx, dw, db = _differentiable_gradients(dy, x, weight, bias, ctx.norm, wanted)
+                x = x if saved.raw else _Anchored.apply(_centred_input(saved, norm), anchor)
+            dx, dw, db = _differentiable_gradients(dy, x, weight, bias, norm, wanted)
         else:
-            dx, dw, db = ctx.backend.backward(
-                in_layout_of(dy, values, ctx.norm), saved, weight, bias, ctx.norm, wanted
-            )
+            dy = in_layout_of(dy, saved.values, norm)
+            dx, dw, db = ctx.backend.backward(dy, saved, weight, bias, norm, wanted)
         if d_anchor is not None and dx is not None:
             dx = dx + d_anchor
         return dx, dw, db, None, None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
-from normsurgery.backends.contract import Norm, memory_format
+from normsurgery.backends.contract import CHANNELS_LAST, Norm, Saved, memory_format
 
 
 def dense(
@@ -14,6 +17,23 @@ def dense(
         in_layout_of(x, x, norm),
         None if weight is None else weight.contiguous(),
         None if bias is None else bias.contiguous(),
+    )
+
+
+def dense_saved(tensors: Sequence[Any], raw: bool, norm: Norm) -> tuple[Saved, Tensor | None, Tensor | None]:
+    """A `Saved`'s tensors, then weight and bias, which hooks may have handed back with other strides."""
+    values, scales, mean, rstd, weight, bias = tensors
+    if scales is not None:
+        # Blocks of 8-bit codes lie differently in the two layouts, so only forward's own will do.
+        values, scales = (
+            t.contiguous(memory_format=CHANNELS_LAST[t.dim()]) if scales.dim() == 4 else t.contiguous()
+            for t in (values, scales)
+        )
+    values, weight, bias = dense(values, weight, bias, norm)
+    return (
+        Saved(values, scales, None if mean is None else mean.contiguous(), rstd.contiguous(), raw),
+        weight,
+        bias,
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
 
 from normsurgery import backends
 from normsurgery.backends.contract import Norm
@@ -15,10 +14,10 @@ from normsurgery.core.arguments import Call, describe
 from normsurgery.core.function import differentiable
 from normsurgery.core.fusible import FusibleNorm
 from normsurgery.core.layouts import dense
+from normsurgery.core.transforms import is_transforming, is_under_make_fx
 from normsurgery.options import ComputeOptions
 
 _READABLE = (Tensor, torch.nn.Parameter, FakeTensor, type(None))
-_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
 
 def is_exporting(x: object, weight: object = None) -> bool:
@@ -77,9 +76,7 @@ def _needs_operators(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> b
     """Transforms, tracers and tensor subclasses all have to see each operator."""
     if type(x) not in _READABLE or type(weight) not in _READABLE or type(bias) not in _READABLE:
         return True
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return True
-    return not torch.compiler.is_compiling() and torch._C._get_dispatch_mode(_MAKE_FX) is not None
+    return is_transforming() or (not torch.compiler.is_compiling() and is_under_make_fx())
 
 
 def _compiled(

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normsurgery import backends
-from normsurgery.backends.contract import GroupStages, Norm, Saved, Wanted, new_floats
+from normsurgery.backends.contract import GroupStages, Norm, Saved, Wanted, new_floats, new_gradient
 from normsurgery.core import recompute, routes
 from normsurgery.core.arguments import ACTIVATIONS, Call, describe
-from normsurgery.core.layouts import dense, in_layout_of
+from normsurgery.core.layouts import dense, dense_saved, in_layout_of
 from normsurgery.distributed import exchange
 from normsurgery.options import ComputeKeywords, ComputeOptions, compute_options
 
@@ -124,14 +124,15 @@ class _ShardedFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("a sharded GroupNorm has no second derivative: drop create_graph=True.")
         norm, backend, group, header = ctx.sharding
-        values, scales, mean, rstd, weight, bias, count = ctx.saved_tensors
-        saved, wanted = Saved(values, scales, mean, rstd, ctx.raw), Wanted(*ctx.needs_input_grad[:3])
-        dy = in_layout_of(dy, values, norm)
+        *tensors, count = ctx.saved_tensors
+        saved, weight, bias = dense_saved(tensors, ctx.raw, norm)
+        dy, wanted = in_layout_of(dy, saved.values, norm), Wanted(*ctx.needs_input_grad[:3])
         if dy.numel():
             sums, dw, db = backend.sums(dy, saved, weight, bias, norm, wanted)
         else:
-            sums = new_floats(dy, 2, len(rstd)).zero_()
-            dw, db = (torch.zeros_like(p) if want else None for p, want in zip((weight, bias), wanted[1:]))
+            sums = new_floats(dy, 2, len(saved.rstd)).zero_()
+            gradients = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
+            dw, db = (None if g is None else g.zero_() for g in gradients)
 
         if header.reduced_gradients:
             sums, *totals = exchange.sum_over_ranks([sums, *(g for g in (dw, db) if g is not None)], group)
@@ -142,6 +143,6 @@ class _ShardedFunction(torch.autograd.Function):
         if not wanted.input:
             return None, dw, db, None
         if not dy.numel():
-            return torch.empty_like(values, dtype=norm.in_dtype), dw, db, None
+            return torch.empty_like(saved.values, dtype=norm.in_dtype), dw, db, None
         # Divided here, because the count is on the device and reading it would stall the host.
         return backend.input_gradient(dy, saved, weight, bias, norm, sums / count, 1), dw, db, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -65,10 +66,9 @@ def _load(command: list[str], source: str) -> ctypes.CDLL:
     name = f"{Path(source).stem}-{digest.hexdigest()[:16]}.so"
     command = [*command, str(SOURCES / source)]
     cached = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normsurgery", name)
-    try:
-        return ctypes.CDLL(str(cached))
-    except OSError:
-        pass  # not there yet, or built for another system
+    with contextlib.suppress(OSError):  # not there yet, or built for another system
+        if _is_whole(cached.read_bytes()):
+            return ctypes.CDLL(str(cached))
     try:
         cached.parent.mkdir(parents=True, exist_ok=True)
         return _build(command, cached)
@@ -80,11 +80,18 @@ def _load(command: list[str], source: str) -> ctypes.CDLL:
 def _build(command: list[str], target: Path) -> ctypes.CDLL:
     # Renamed into place, so that ranks which start together never load half a file.
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        built = os.path.join(folder, target.name)
+        built = Path(folder, target.name)
         done = subprocess.run(
-            [*command, "-o", built], capture_output=True, text=True, errors="replace", timeout=SECONDS
+            [*command, "-o", str(built)], capture_output=True, text=True, errors="replace", timeout=SECONDS
         )
         if done.returncode:
             raise KernelBuildError(f"{command[0]} exited with {done.returncode}: {done.stderr.strip()[:500]}")
-        os.replace(built, target)
+        code = built.read_bytes()
+        built.write_bytes(code + hashlib.sha256(code).digest())
+        built.replace(target)
     return ctypes.CDLL(str(target))
+
+
+def _is_whole(content: bytes) -> bool:
+    """A built file ends with its checksum, because loading one that was cut short kills the process."""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]

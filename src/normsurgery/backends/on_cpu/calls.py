@@ -21,7 +21,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 class Kernel(NamedTuple):
     function: Callable[[bytes], int]
     numbers: tuple  # the start of a `Call`
-    dtypes: tuple[torch.dtype | None, ...]  # that it was built for; None for parameters, which may have any
+    operands: tuple[tuple[torch.dtype | None, int], ...]  # the dtype, unless any will do, and the size
 
 
 def find(activation: Tensor, norm: Norm) -> Kernel | None:
@@ -30,10 +30,10 @@ def find(activation: Tensor, norm: Norm) -> Kernel | None:
 
 @functools.lru_cache(maxsize=1024)
 def _find(size: torch.Size, contiguous: bool, norm: Norm) -> Kernel | None:
-    shape, raw = geometry_of(size, contiguous, norm), norm.keep != "half"
+    shape, grouped, raw = geometry_of(size, contiguous, norm), norm.kind == "groupnorm", norm.keep != "half"
     in_dtype, out_dtype, kept_dtype = norm.in_dtype, norm.out_dtype, norm.in_dtype if raw else torch.float16
     library = build.library(
-        "rows.cpp" if norm.kind != "groupnorm" else "interleaved.cpp" if shape.interleaved else "planar.cpp",
+        "rows.cpp" if not grouped else "interleaved.cpp" if shape.interleaved else "planar.cpp",
         f"Input={str(in_dtype).removeprefix('torch.')}",
         f"Output={str(out_dtype).removeprefix('torch.')}",
         f"ACTIVATION={norm.activation or 'none'}",
@@ -42,27 +42,37 @@ def _find(size: torch.Size, contiguous: bool, norm: Norm) -> Kernel | None:
     if library is None:
         return None
     numbers = (norm.eps, *shape[:3], norm.size, norm.kind != "rmsnorm", norm.unit_offset)
-    dtypes = (*[None] * 4, in_dtype, out_dtype, kept_dtype, out_dtype, in_dtype, *[torch.float32] * 2)
-    return Kernel(library.run_norm, numbers, dtypes)
+    parameter = (None, shape.lines if grouped else shape.length)
+    statistic = (torch.float32, shape.samples * norm.size if grouped else shape.lines)
+    activations = [(dtype, size.numel()) for dtype in (in_dtype, out_dtype, kept_dtype, out_dtype, in_dtype)]
+    return Kernel(library.run_norm, numbers, (*[parameter] * 4, *activations, statistic, statistic))
 
 
 def run(kernel: Kernel, tensors: tuple[Tensor | None, ...]) -> bool:
-    """`tensors` are weight, bias, dW, dB, x, y, kept, dy, dx, mean and rstd. False if one cannot be read.
+    """`tensors` are weight, bias, dW, dB, x, y, kept, dy, dx, mean and rstd, all dense.
 
-    That goes for fake tensors, for what saved-tensor hooks have given another dtype, and for storage that a
-    sharding library has freed, whose address is then its offset alone.
+    Returns False, having done nothing, unless each is plain memory of the dtype and size that the kernel
+    expects. Saved-tensor hooks and sharding libraries can change those between forward and backward.
     """
     fields = [*kernel.numbers, torch.get_num_threads()]
-    for tensor, expected in zip(tensors, kernel.dtypes):
-        if tensor is None:
-            fields += (0,) if expected else (0, 0)
-            continue
-        if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
-            return False
-        address, dtype = tensor.data_ptr(), tensor.dtype
-        if address <= 4 * tensor.storage_offset() or dtype not in DTYPES or expected not in (None, dtype):
-            return False
+    for tensor, (expected, size) in zip(tensors, kernel.operands):
+        address, dtype = 0, expected or torch.float32
+        if tensor is not None:
+            address, dtype = _address(tensor), tensor.dtype
+            if not address or tensor.numel() != size or dtype not in DTYPES or expected not in (None, dtype):
+                return False
         fields += (address,) if expected else (address, DTYPES[dtype])
     if kernel.function(_CALL.pack(*fields)):
         raise MemoryError("out of memory for a norm's partial sums on the CPU.")
     return True
+
+
+def _address(tensor: Tensor) -> int:
+    """Where its values lie in CPU memory, or 0."""
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+        return 0
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:  # it has no storage, as what escapes from torch.func
+        return 0
+    return address if address > 4 * tensor.storage_offset() else 0  # freed storage leaves the offset alone

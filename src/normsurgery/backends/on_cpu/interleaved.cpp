@@ -129,7 +129,7 @@ static void backward(const Call& call) {
             });
         }
     });
-    partials.add_up(call);
+    partials.store_totals(call);
     if (!call.dx) return;
 
     auto weighted_mean = [&](const std::vector<float>& parts) {

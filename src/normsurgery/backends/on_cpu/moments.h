@@ -1,12 +1,7 @@
 // The (count, mean, M2) of a contiguous run.
 #pragma once
 
-#include <algorithm>
-
-#include "vectors.h"
-
-// A sum stays in fp32 for at most this many elements, and is then added up in double.
-constexpr Index CHUNK = 2048;
+#include "sums.h"
 
 struct Moments {
     double count = 0, mean = 0, m2 = 0;
@@ -23,13 +18,12 @@ struct Moments {
 // M2 is taken about `centre`, not about the mean.
 template <class Element>
 inline INLINE Moments moments_about(float centre, const Element* run, Index count) {
-    Vector sum{}, squares{};
-    each_vector(count, [&](Place place) INLINE {
+    auto [deviations, m2] = add_up(count, [=](Place place, Vector& sum, Vector& squares) INLINE {
         Vector deviation = zero_dead_lanes(load(run, place) - centre, place);
         sum += deviation;
         squares = multiply_add(deviation, deviation, squares);
     });
-    return {double(count), centre + double(total(sum)) / count, total(squares)};
+    return {double(count), centre + deviations / count, m2};
 }
 
 // Centres on the mean of the first few values. If moving M2 from there to the true mean would cancel more
@@ -57,9 +51,5 @@ inline Moments moments_of(const Element* run, Index count) {
 // For an RMSNorm: as if the mean were zero.
 template <class Element>
 inline Moments moments_about_zero(const Element* run, Index count) {
-    Moments moments{double(count)};
-    for (Index at = 0; at < count; at += CHUNK) {
-        moments.m2 += moments_about(0, run + at, std::min(CHUNK, count - at)).m2;
-    }
-    return moments;
+    return {double(count), 0, moments_about(0, run, count).m2};
 }

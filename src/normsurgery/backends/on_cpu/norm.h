@@ -130,7 +130,7 @@ struct Partials {
 
     Partials(Index rows, Index columns) : rows(rows), columns(columns), dw(rows * columns), db(dw.size()) {}
 
-    void add_up(const Call& call) const {
+    void store_totals(const Call& call) const {
         constexpr Index WIDTH = 256;
         in_parallel(call, 2 * ceil_div(columns, WIDTH), rows * WIDTH, [&](Index task) {
             (task % 2 ? call.db : call.dw).visit([&](auto* gradient) {

@@ -31,18 +31,12 @@ static void backward(const Call& call) {
     in_parallel(call, call.samples * call.groups, size, [&](Index group) {
         double shift = 0, slope = 0;
         each_line(call, affine, group, [&](Index line, auto coefficients) INLINE {
-            double dw = 0, db = 0;
-            for (Index first = 0; first < length; first += CHUNK) {
-                auto read = reader(call, line * length + first, coefficients);
-                Vector dws{}, dbs{};
-                each_vector(std::min(CHUNK, length - first), [&](Place place) INLINE {
-                    auto [dz, normalised] = read(place);
-                    dws = multiply_add(dz, normalised, dws);
-                    dbs += dz;
-                });
-                dw += total(dws);
-                db += total(dbs);
-            }
+            auto read = reader(call, line * length, coefficients);
+            auto [dw, db] = add_up(length, [=](Place place, Vector& dws, Vector& dbs) INLINE {
+                auto [dz, normalised] = read(place);
+                dws = multiply_add(dz, normalised, dws);
+                dbs += dz;
+            });
             partials.dw[line] = dw;
             partials.db[line] = db;
             float weight = coefficients(Place{}).weight[0];
@@ -55,5 +49,5 @@ static void backward(const Call& call) {
             write_input_gradient(call, line * length, length, coefficients, [=](Place) { return means; });
         });
     });
-    partials.add_up(call);
+    partials.store_totals(call);
 }

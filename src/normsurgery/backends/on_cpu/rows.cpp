@@ -22,21 +22,14 @@ static void row_backward(const Call& call, const Affine& affine, Index row, floa
     const Index width = call.length;
     auto coefficients = of_row(call, affine, row);
     auto read = reader(call, row * width, coefficients);
-    double shift = 0, slope = 0;
-    for (Index first = 0; first < width; first += CHUNK) {
-        Vector shifts{}, slopes{};
-        each_vector(std::min(CHUNK, width - first), [&](Place place) INLINE {
-            place.at += first;
-            auto [dz, normalised] = read(place);
-            Vector weight = coefficients(place).weight, product = dz * normalised;
-            shifts = multiply_add(dz, weight, shifts);
-            slopes = multiply_add(product, weight, slopes);
-            add_to(dw, place, product);
-            add_to(db, place, dz);
-        });
-        shift += total(shifts);
-        slope += total(slopes);
-    }
+    auto [shift, slope] = add_up(width, [=](Place place, Vector& shifts, Vector& slopes) INLINE {
+        auto [dz, normalised] = read(place);
+        Vector weight = coefficients(place).weight, product = dz * normalised;
+        shifts = multiply_add(dz, weight, shifts);
+        slopes = multiply_add(product, weight, slopes);
+        add_to(dw, place, product);
+        add_to(db, place, dz);
+    });
     if (!call.dx) return;
     Means means{spread(call.centred ? shift / width : 0), spread(slope / width)};
     write_input_gradient(call, row * width, width, coefficients, [=](Place) { return means; });
@@ -53,5 +46,5 @@ static void backward(const Call& call) {
             row_backward(call, affine, row, dw, db);
         }
     });
-    partials.add_up(call);
+    partials.store_totals(call);
 }

@@ -42,7 +42,7 @@ class Blocks:
         samples, lines, steps = piece
         if steps.start is not None:
             steps = slice(steps.start // self.size, steps.stop // self.size)
-        return scales[samples, lines, steps]
+        return scales.flatten(2)[samples, lines, steps]
 
     def _as_runs(self, lines: Tensor) -> Tensor:
         return lines.reshape(-1, self.lines_together * lines.shape[-1])

@@ -1,0 +1,19 @@
+"""Whether something has to see each operator, and so would miss what a kernel does."""
+
+from __future__ import annotations
+
+import torch
+from torch.autograd import forward_ad
+
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_under_make_fx() -> bool:
+    return (
+        torch._C._get_dispatch_mode(_MAKE_FX) is not None
+        or torch._ops._get_dispatch_mode_pre_dispatch(_MAKE_FX) is not None
+    )
