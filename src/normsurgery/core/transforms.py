@@ -13,7 +13,6 @@ def is_transforming() -> bool:
 
 
 def is_under_make_fx() -> bool:
-    return (
-        torch._C._get_dispatch_mode(_MAKE_FX) is not None
-        or torch._ops._get_dispatch_mode_pre_dispatch(_MAKE_FX) is not None
-    )
+    if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_MAKE_FX) is not None:
+        return True
+    return torch._ops._get_dispatch_mode_pre_dispatch(_MAKE_FX) is not None

@@ -112,9 +112,8 @@ def traffic(launch: Launch) -> dict[str, int]:
     """
     moved = {name: tensor.nbytes for name, tensor in launch.operands.items()}
     if launch.name == "merge_sums":
-        for gradient in ("dw", "db"):
-            if f"{gradient}_part_ptr" in moved:
-                moved[f"{gradient}_part_ptr"] *= ("sums_ptr" in moved) + (f"{gradient}_ptr" in moved)
+        reads = 2 * ("sums_ptr" in moved) + ("dw_ptr" in moved) + ("db_ptr" in moved)
+        moved["parts_ptr"] = moved["parts_ptr"] // launch.constants.fields["terms"] * reads
     if launch.name == "row_backward" and "sums_ptr" in moved:
         moved["sums_ptr"] *= launch.constants.fields["column_tiles"]
     return moved

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.tiles import in_next_channel, load_vector, store_vector
+from normsurgery.backends.on_triton.tiles import in_next_channel, load_vector, store_partials
 
 
 @triton.jit
@@ -55,16 +55,13 @@ def line_sums(dz: tl.tensor, normalised: tl.tensor, place: tl.tuple, K: tl.const
 
 @triton.jit
 def store_sums(
-    ptr: tl.tensor,
-    row: tl.tensor,
-    own: tl.tensor,
-    for_next: tl.tensor,
-    channel: tl.tensor,
-    live: tl.tensor,
-    K: tl.constexpr,
+    parts_ptr: tl.tensor, row: tl.tensor, sums: tl.tuple, channel: tl.tensor, live: tl.tensor, K: tl.constexpr
 ) -> None:
-    """One row of partial sums, or two where lines are snapped, which leaves adding them to the merge."""
+    """What `line_sums` returns, in two rows where lines are snapped. The merge adds them."""
+    dw, db, next_dw, next_db = sums
     if K.value.snapped:
         row *= 2
-        store_vector(ptr, (row + 1) * K.value.channels + next_channel(channel, K), for_next, live)
-    store_vector(ptr, row * K.value.channels + channel, own, live)
+        store_partials(
+            parts_ptr, row + 1, next_channel(channel, K), next_dw, next_db, live, K.value.channels, K
+        )
+    store_partials(parts_ptr, row, channel, dw, db, live, K.value.channels, K)

@@ -1,6 +1,6 @@
 """GroupNorm kernels. Tiles are [channels, positions] in either layout.
 
-Activations are (N, C, length), statistics (N, G), sums (2, N, G) and partial sums (N, rows, C).
+Activations are (N, C, length), statistics (N, G), sums (2, N, G) and partial sums (N, rows, 1 or 2, C).
 """
 
 from typing import TypeAlias
@@ -69,8 +69,7 @@ def group_backward(
     weight_ptr: Pointer,
     bias_ptr: Pointer,
     dx_ptr: Pointer,
-    dw_part_ptr: Pointer,
-    db_part_ptr: Pointer,
+    parts_ptr: Pointer,
     length: tl.int64,
     K: tl.constexpr,
 ) -> None:
@@ -82,8 +81,7 @@ def group_backward(
     dz, normalised, _ = _load_backward(dy_ptr, values_ptr, scale_ptr, mean, rstd, affine, place, K)
 
     dw, db, next_dw, next_db = line_sums(dz, normalised, place, K)
-    store_sums(dw_part_ptr, place[0], dw, next_dw, channel, live, K)
-    store_sums(db_part_ptr, place[0], db, next_db, channel, live, K)
+    store_sums(parts_ptr, place[0], (dw, db, next_dw, next_db), channel, live, K)
     if dx_ptr is not None:
         count = length.to(tl.float32) * K.value.group
         share = load_vector(weight_ptr, channel, live, 1.0) / count
@@ -163,8 +161,7 @@ def group_partial_sums(
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
-    dw_part_ptr: Pointer,
-    db_part_ptr: Pointer,
+    parts_ptr: Pointer,
     length: tl.int64,
     span: tl.int64,
     K: tl.constexpr,
@@ -189,8 +186,7 @@ def group_partial_sums(
                 dz = tl.where(beyond, 0.0, dz)
         dw += dz * normalised
         db += dz
-    store_sums(dw_part_ptr, row, tl.sum(dw, 1), next_dw, channel, live, K)
-    store_sums(db_part_ptr, row, tl.sum(db, 1), next_db, channel, live, K)
+    store_sums(parts_ptr, row, (tl.sum(dw, 1), tl.sum(db, 1), next_dw, next_db), channel, live, K)
 
 
 @triton.jit(do_not_specialize=["length", "span", "groups"])

@@ -49,19 +49,20 @@ def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -
 def backward(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
 ) -> Gradients:
-    shape, plan, fixed = _plan(dy, norm, saved.raw)
+    shape, plan, fixed = _plan(dy, norm, saved.raw, False, wanted[1:])
     inputs = (dy, *saved[:4], weight, bias)
+    dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
     if not plan.resident:
-        totals, dw, db = _sums(inputs, norm, wanted, shape, plan, fixed)
+        totals = _sums(inputs, dw, db, norm, shape, plan, fixed)
         count = shape.lines // norm.size * shape.length
         dx = _input_gradient((*inputs, totals), norm, count, shape, plan, fixed) if wanted.input else None
         return Gradients(dx, dw, db)
     dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
-    dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    dw_part = None if dw is None else new_floats(dy, shape.samples * plan.sum_rows, shape.lines)
-    db_part = None if db is None else new_floats(dy, shape.samples * plan.sum_rows, shape.lines)
-    launch(kernels.group_backward, plan.programs, (*inputs, dx, dw_part, db_part), (shape.length,), fixed)
-    merge_sums((dw_part, db_part), dw, db)
+    terms = wanted.weight + wanted.bias
+    parts = new_floats(dy, shape.samples * plan.sum_rows, terms, shape.lines) if terms else None
+    launch(kernels.group_backward, plan.programs, (*inputs, dx, parts), (shape.length,), fixed)
+    if parts is not None:
+        merge_sums(parts, dw, db)
     return Gradients(dx, dw, db)
 
 
@@ -85,7 +86,12 @@ def apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm)
 def sums(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return _sums((dy, *saved[:4], weight, bias), norm, wanted, *_plan(dy, norm, saved.raw, split=True))
+    dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
+    return (
+        _sums((dy, *saved[:4], weight, bias), dw, db, norm, *_plan(dy, norm, saved.raw, split=True)),
+        dw,
+        db,
+    )
 
 
 def input_gradient(
@@ -120,22 +126,28 @@ def _apply(
 
 
 def _sums(
-    inputs: tuple, norm: Norm, wanted: Wanted, shape: Geometry, plan: plans.GroupPlan, fixed: Constants
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    dy, *_, weight, bias = inputs
-    dw_part = new_floats(dy, shape.samples * plan.sum_rows, shape.lines)
-    parts = (dw_part, torch.empty_like(dw_part))
-    launch(kernels.group_partial_sums, plan.programs, (*inputs, *parts), (shape.length, plan.span), fixed)
-    totals = new_floats(dy, 2, shape.samples * norm.size)
-    dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    merge_sums(parts, dw, db, weight=weight, sums=totals, splits=plan.sum_rows)
-    return totals, dw, db
+    inputs: tuple,
+    dw: Tensor | None,
+    db: Tensor | None,
+    norm: Norm,
+    shape: Geometry,
+    plan: plans.GroupPlan,
+    fixed: Constants,
+) -> Tensor:
+    """Fills in `dw` and `db`, and returns each group's sums."""
+    dy, _, _, _, _, weight, _ = inputs
+    rows, groups = plan.sum_rows, shape.samples * norm.size
+    parts, totals = new_floats(dy, shape.samples * rows, 2, shape.lines), new_floats(dy, 2, groups)
+    launch(kernels.group_partial_sums, plan.programs, (*inputs, parts), (shape.length, plan.span), fixed)
+    merge_sums(parts, dw, db, weight, totals, rows, groups)
+    return totals
 
 
 def _plan(
-    x: Tensor, norm: Norm, raw: bool, split: bool = False
+    x: Tensor, norm: Norm, raw: bool, split: bool = False, summed: tuple[bool, ...] = (True, True)
 ) -> tuple[Geometry, plans.GroupPlan, Constants]:
-    return _cached_plan(x.shape, x.is_contiguous(), norm, raw, split, chip_of(x), Settings.tuning)
+    """`summed` is whether dW and dB are wanted. Split groups need both anyway, for dx."""
+    return _cached_plan(x.shape, x.is_contiguous(), norm, raw, split, summed, chip_of(x), Settings.tuning)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -145,6 +157,7 @@ def _cached_plan(
     norm: Norm,
     raw: bool,
     split: bool,
+    summed: tuple[bool, ...],
     chip: plans.Chip,
     tuning: plans.Tuning,
 ) -> tuple[Geometry, plans.GroupPlan, Constants]:
@@ -161,6 +174,8 @@ def _cached_plan(
         tile_groups=plan.groups_per_tile,
         activation=norm.activation or "none",
         raw=raw,
+        sums_dw=int(summed[0] or not plan.resident),
+        sums_db=int(summed[1] or not plan.resident),
         **storage_fields(plan.tile, shape.length, norm),
     )
     return shape, plan, fixed

@@ -120,8 +120,8 @@ def kept_operands(saved: Saved, source: Saved) -> tuple[Tensor | None, Tensor | 
 
 
 def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple, fixed: Constants) -> None:
-    """Run `kernel(*tensors, *scalars, fixed)`. Absent tensors are None, but not both of the first two."""
-    device = (tensors[0] if tensors[0] is not None else tensors[1]).get_device()
+    """Run `kernel(*tensors, *scalars, fixed)`. Absent tensors are None, but never the first."""
+    device = tensors[0].get_device()
     if INTERPRETED:
         from normsurgery.backends.on_triton.interpreter import interpret
 
@@ -132,8 +132,10 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
     else:
         # Scalars have fixed types and are never specialised, so this key is all that Triton's own
         # dispatch would work out, at a fraction of its cost.
-        operand_types = [t if t is None else (t.dtype,) if t.data_ptr() % 16 else t.dtype for t in tensors]
-        key = (kernel.fn, device, Settings.simulated_target, *operand_types)
+        types = [kernel.fn, device, Settings.simulated_target]
+        for t in tensors:
+            types.append(t if t is None else (t.dtype,) if t.data_ptr() & 15 else t.dtype)
+        key = tuple(types)
         if Settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
             key += tuple(t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
         result = fixed.built.get(key)

@@ -52,8 +52,7 @@ def merge_moments(
 
 @triton.jit(do_not_specialize=["parts", "splits", "groups"])
 def merge_sums(
-    dw_part_ptr: Pointer,  # (parts, C), where parts is N × splits for a GroupNorm
-    db_part_ptr: Pointer,
+    parts_ptr: Pointer,  # (parts, terms, C): dW, then dB, or only one; parts is N × splits for a GroupNorm
     weight_ptr: Pointer,
     sums_ptr: Pointer,  # (2, groups), or None
     dw_ptr: Pointer,
@@ -67,17 +66,17 @@ def merge_sums(
     program = tl.program_id(0)
     group = program - (tl.num_programs(0) - groups)
     if group < 0:
-        _sum_columns(dw_part_ptr, dw_ptr, program, parts, K)
-        _sum_columns(db_part_ptr, db_ptr, program, parts, K)
+        _sum_columns(parts_ptr, dw_ptr, program, parts, K)
+        _sum_columns(parts_ptr + (K.value.terms - 1) * K.value.channels, db_ptr, program, parts, K)
     elif sums_ptr is not None:
         shift = tl.zeros((LANES,), tl.float32)
         slope = tl.zeros((LANES,), tl.float32)
         for start in range(0, splits * K.value.group, LANES):
             row, _, channel, live = _group_parts(group, start, splits, K)
-            part = row * K.value.channels + channel
+            part = 2 * row * K.value.channels + channel
             weight = load_vector(weight_ptr, channel, live, 1.0)
-            shift += weight * load_vector(db_part_ptr, part, live, 0.0)
-            slope += weight * load_vector(dw_part_ptr, part, live, 0.0)
+            shift += weight * load_vector(parts_ptr + K.value.channels, part, live, 0.0)
+            slope += weight * load_vector(parts_ptr, part, live, 0.0)
         tl.store(sums_ptr + group, tl.sum(shift, 0))
         tl.store(sums_ptr + groups + group, tl.sum(slope, 0))
 
@@ -102,6 +101,6 @@ def _sum_columns(
         total = tl.zeros((K.value.lines, K.value.steps), tl.float32)
         for start in range(0, parts, K.value.lines):
             row = (start + tl.arange(0, K.value.lines))[:, None]
-            at = row.to(tl.int64) * K.value.channels + column[None, :]
+            at = row.to(tl.int64) * K.value.terms * K.value.channels + column[None, :]
             total += tl.load(part_ptr + at, (row < parts) & real[None, :], other=0)
         store_vector(out_ptr, column, tl.sum(total, 0), real)

@@ -45,26 +45,23 @@ def _plan_moments(
 
 
 def merge_sums(
-    parts: tuple[Tensor | None, Tensor | None],
+    parts: Tensor,
     dw: Tensor | None,
     db: Tensor | None,
-    *,
     weight: Tensor | None = None,
     sums: Tensor | None = None,
     splits: int = 1,
+    groups: int = 0,
 ) -> None:
-    """Add the rows of partial dW and dB up into `dw` and `db`, and each group's into `sums`."""
-    part = parts[0] if parts[0] is not None else parts[1]
-    if part is None:
-        return
-    rows, columns = part.shape
-    groups = 0 if sums is None else sums.shape[1]
-    fixed, tiles = _plan_merge(columns, columns * rows // (splits * groups) if groups else 1, chip_of(part))
+    """Add `parts` up into `dw` and `db`, and into `sums` for each of `groups` groups of `splits` rows."""
+    rows, terms, columns = parts.shape
+    group = columns * rows // (splits * groups) if groups else 1
+    fixed, tiles = _plan_merge(columns, terms, group, chip_of(parts))
     programs = groups if dw is None and db is None else groups + tiles
-    launch(merge_kernels.merge_sums, programs, (*parts, weight, sums, dw, db), (rows, splits, groups), fixed)
+    launch(merge_kernels.merge_sums, programs, (parts, weight, sums, dw, db), (rows, splits, groups), fixed)
 
 
 @functools.cache
-def _plan_merge(columns: int, group: int, chip: plans.Chip) -> tuple[Constants, int]:
+def _plan_merge(columns: int, terms: int, group: int, chip: plans.Chip) -> tuple[Constants, int]:
     tile = plans.plan_column_sums(columns, chip)
-    return constants(tile, channels=columns, group=group), plans.ceil_div(columns, tile.steps)
+    return constants(tile, channels=columns, terms=terms, group=group), plans.ceil_div(columns, tile.steps)

@@ -8,7 +8,7 @@ import triton.language as tl
 from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
 from normsurgery.backends.on_triton.arithmetic import divide
 from normsurgery.backends.on_triton.storage import keep, load_normalised
-from normsurgery.backends.on_triton.tiles import inside, load_vector, store_vector
+from normsurgery.backends.on_triton.tiles import inside, load_vector, store_partials
 
 Pointer: TypeAlias = tl.tensor
 
@@ -108,8 +108,7 @@ def row_backward(
     weight_ptr: Pointer,
     sums_ptr: Pointer,  # from `row_partial_sums`, or None where a tile holds whole rows
     dx_ptr: Pointer,
-    dw_part_ptr: Pointer,  # (stripes, width)
-    db_part_ptr: Pointer,
+    parts_ptr: Pointer,  # (stripes, 1 or 2, width)
     rows: tl.int64,
     K: tl.constexpr,
 ) -> None:
@@ -135,9 +134,9 @@ def row_backward(
                 dx -= _row_mean(gradient, sums_ptr, row, K)
             store_tile(dx_ptr, dx * rstd, place, K)
     column, real = _columns(tile, K)
-    part = stripe.to(tl.int64) * K.value.width + column
-    store_vector(dw_part_ptr, part, tl.sum(dw, 0), real)
-    store_vector(db_part_ptr, part, tl.sum(db, 0), real)
+    store_partials(
+        parts_ptr, stripe.to(tl.int64), column, tl.sum(dw, 0), tl.sum(db, 0), real, K.value.width, K
+    )
 
 
 @triton.jit

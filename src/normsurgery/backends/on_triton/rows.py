@@ -52,17 +52,18 @@ def backward(
 ) -> Gradients:
     shape = geometry(dy, norm)
     read_bytes = dy.element_size() + saved.values.element_size()
-    plan, fixed = _plan_backward(shape, norm, saved.raw, read_bytes, chip_of(dy), Settings.tuning)
+    plan, fixed = _plan_backward(shape, norm, saved.raw, read_bytes, wanted, chip_of(dy), Settings.tuning)
     inputs, sums = (dy, *saved[:4], weight), None
     if wanted.input and not plan.resident:
         sums = new_floats(dy, 2, shape.lines, plan.splits)
         launch(kernels.row_partial_sums, shape.lines * plan.splits, (*inputs, sums), (shape.lines,), fixed)
     dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    dw_part = None if dw is None else new_floats(dy, plan.stripes, shape.length)
-    db_part = None if db is None else new_floats(dy, plan.stripes, shape.length)
-    launch(kernels.row_backward, plan.programs, (*inputs, sums, dx, dw_part, db_part), (shape.lines,), fixed)
-    merge_sums((dw_part, db_part), dw, db)
+    terms = wanted.weight + wanted.bias
+    parts = new_floats(dy, plan.stripes, terms, shape.length) if terms else None
+    launch(kernels.row_backward, plan.programs, (*inputs, sums, dx, parts), (shape.lines,), fixed)
+    if parts is not None:
+        merge_sums(parts, dw, db)
     return Gradients(dx, dw, db)
 
 
@@ -92,13 +93,21 @@ def _plan_forward(
 
 @functools.lru_cache(maxsize=1024)
 def _plan_backward(
-    shape: Geometry, norm: Norm, raw: bool, read_bytes: int, chip: plans.Chip, tuning: plans.Tuning
+    shape: Geometry,
+    norm: Norm,
+    raw: bool,
+    read_bytes: int,
+    wanted: Wanted,
+    chip: plans.Chip,
+    tuning: plans.Tuning,
 ) -> tuple[plans.RowPlan, Constants]:
     plan = plans.plan_row_backward(shape.lines, shape.length, norm.itemsize, read_bytes, chip, tuning)
-    return plan, _constants(plan, shape.length, norm, raw)
+    return plan, _constants(
+        plan, shape.length, norm, raw, sums_dw=int(wanted.weight), sums_db=int(wanted.bias)
+    )
 
 
-def _constants(plan: plans.RowPlan, width: int, norm: Norm, raw: bool) -> Constants:
+def _constants(plan: plans.RowPlan, width: int, norm: Norm, raw: bool, **more: int) -> Constants:
     return constants(
         plan.tile,
         interleaved=False,
@@ -111,4 +120,5 @@ def _constants(plan: plans.RowPlan, width: int, norm: Norm, raw: bool) -> Consta
         unit_offset=norm.unit_offset,
         raw=raw,
         **storage_fields(plan.tile, width, norm),
+        **more,
     )

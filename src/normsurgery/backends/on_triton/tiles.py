@@ -78,6 +78,25 @@ def load_vector(ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.co
 
 
 @triton.jit
+def store_partials(
+    parts_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    dw: tl.tensor,
+    db: tl.tensor,
+    mask: tl.tensor,
+    COLUMNS: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    """A row of partial sums holds dW, then dB, or only the one that is wanted."""
+    at = row * (K.value.sums_dw + K.value.sums_db) * COLUMNS + column
+    if K.value.sums_dw:
+        tl.store(parts_ptr + at, dw, mask)
+    if K.value.sums_db:
+        tl.store(parts_ptr + K.value.sums_dw * COLUMNS + at, db, mask)
+
+
+@triton.jit
 def store_vector(ptr: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if ptr is not None:
         tl.store(ptr + index, values.to(ptr.dtype.element_ty), mask)
