@@ -52,9 +52,15 @@ def operators_only():
         yield
 
 
-@pytest.fixture(params=["triton", "torch", "operators"][: 3 if DEVICE == "cpu" else 2])
+def pytest_generate_tests(metafunc):
+    """On a CPU the torch backend has C++ kernels, so tests of the numbers also run it on operators alone."""
+    if "backend" in metafunc.fixturenames:
+        both_ways = DEVICE == "cpu" and metafunc.definition.path.parent.name in ("kernels", "memory")
+        metafunc.parametrize("backend", ["triton", "torch", *["operators"] * both_ways], indirect=True)
+
+
+@pytest.fixture
 def backend(request):
-    """On a CPU the torch backend has C++ kernels. Without them it runs on operators, as it does on a GPU."""
     if request.param == "operators":
         request.getfixturevalue("operators_only")
     with kernels_run() as names:
