@@ -9,6 +9,7 @@ pytest.importorskip("transformers")
 import pretrained
 from normsurgery import apply_low_precision_norm, audit, summary
 from normsurgery.accuracy import relative_error
+from quick_bf16 import QuickBf16
 from support import kernels_run
 
 
@@ -29,7 +30,8 @@ def test_every_norm_is_taken_and_the_function_is_kept(name, size, norms, backend
         our_loss, ours = pretrained.loss_and_gradient(model, loss_fn, "normsurgery", backend=backend_name)
     assert backend_name == "auto" or len(launched) >= 3 * norms
     assert relative_error(our_loss, loss) < 1e-5 and relative_error(ours, exact) < 2e-4
-    errors = pretrained.bf16_errors(model, loss_fn, exact)
+    with QuickBf16():
+        errors = pretrained.bf16_errors(model, loss_fn, exact)
     assert errors["normsurgery"] < 2 * errors["stock autocast"], errors
     report = summary(apply_low_precision_norm(model))
     assert len(report) == norms and not report.counts["skipped"]
@@ -55,6 +57,8 @@ def test_save_pretrained_and_from_pretrained(tmp_path):
 
 @pytest.mark.parametrize(("name", "size"), [("bert", 24), ("gpt2", 24), ("unet", 1)])
 def test_audit_clears_them(name, size):
-    report = audit(*getattr(pretrained, name)(size), progress=False)
+    model, loss_fn = getattr(pretrained, name)(size)
+    with QuickBf16():
+        report = audit(model, loss_fn, progress=False)
     assert not report.exclude and not report.not_audited and report.passes == 4
     assert report.comparisons["surgery"].live_bytes < report.comparisons["stock autocast"].live_bytes

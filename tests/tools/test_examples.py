@@ -30,7 +30,7 @@ def test_digits(tmp_path):
 )
 def test_fine_tuning(name, library, tmp_path):
     pytest.importorskip(library)
-    output = python(EXAMPLES / f"{name}.py", "--steps", 2, cwd=tmp_path)
+    output = python(ROOT / "tests/quick_bf16.py", EXAMPLES / f"{name}.py", "--steps", 2, cwd=tmp_path)
     before, after = map(float, re.search(r"held-out loss: ([\d.]+) -> ([\d.]+)", output).groups())
     assert after < before and "0 skipped" in output and list(tmp_path.glob("out/*/*.safetensors"))
 
