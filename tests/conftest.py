@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -23,6 +24,23 @@ settings.load_profile("quick")
 # Tests compare against fp32 convolutions.
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.deterministic = True
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(0, 1), help="run only this half of the interpreted cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The interpreter is slow, so two stacks that run side by side share out its cases."""
+
+    def is_the_other_stacks(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        is_shared = backend == "triton" and item.path.parent.name in ("kernels", "memory")
+        return is_shared and zlib.crc32(item.name.encode()) % 2 != config.getoption("half")
+
+    if config.getoption("half") is not None and DEVICE == "cpu":
+        config.hook.pytest_deselected(items=[item for item in items if is_the_other_stacks(item)])
+        items[:] = [item for item in items if not is_the_other_stacks(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -19,10 +19,13 @@ _NORM = (
     "str kind, SymInt size, float eps, str? activation, bool unit_offset, ScalarType in_dtype, "
     "ScalarType out_dtype, str keep, str scale_rounding, ScalarType scale_dtype"
 )
+# torch.compile's cache outlives an upgrade and knows only the call. Raise this when the shapes or layouts
+# that `forward` returns change.
+_REVISION = 1
 _library = torch.library.Library("normsurgery", "DEF")
 _TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
 _library.define(
-    f"forward(Tensor x, Tensor? weight, Tensor? bias, str backend, {_NORM})"
+    f"forward(Tensor x, Tensor? weight, Tensor? bias, str backend, {_NORM}, *, int revision=0)"
     " -> (Tensor y, Tensor kept, Tensor scales, Tensor mean, Tensor rstd)",
     tags=_TAGS,
 )
@@ -34,7 +37,7 @@ _library.define(
 
 
 def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: str) -> Tensor:
-    return torch.ops.normsurgery.forward(x, weight, bias, backend, *norm)[0]
+    return torch.ops.normsurgery.forward(x, weight, bias, backend, *norm, revision=_REVISION)[0]
 
 
 def _present(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
@@ -45,13 +48,17 @@ def _forward_results(y: Tensor, saved: Saved) -> tuple[Tensor, ...]:
     return _present(y, y, None if saved.raw else saved.values, saved.scales, saved.mean, saved.rstd)
 
 
-def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, backend: str, *fields: Any) -> tuple:
+def _forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, backend: str, *fields: Any, revision: int = 0
+) -> tuple:
     norm = Norm(*fields)
     chosen = backends.choose(backend, x, norm.kind)
     return _forward_results(*chosen.forward(*dense(x, weight, bias, norm), norm))
 
 
-def _fake_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, backend: str, *fields: Any) -> tuple:
+def _fake_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, backend: str, *fields: Any, revision: int = 0
+) -> tuple:
     norm = Norm(*fields)
     x = in_layout_of(x, x, norm)
     saved = new_saved(Saved(x, None, *new_statistics(x, norm), True), norm)
@@ -78,7 +85,7 @@ def _fake_backward(dy: Tensor, values: Tensor, *rest: Any) -> tuple:
     )
 
 
-def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _setup_context(ctx: Any, inputs: tuple, keyword_only_inputs: dict, output: tuple) -> None:
     x, weight, bias, ctx.backend, *fields = inputs
     ctx.norm = norm = Norm(*fields)
     _, kept, scales, mean, rstd = output
