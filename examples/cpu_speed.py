@@ -7,13 +7,15 @@ import statistics
 import warnings
 from collections import defaultdict
 
+import torch
+
 from normsurgery import functional
 from normsurgery.backends.on_cpu import build
 from normsurgery.bench.clock import Clock
 from normsurgery.bench.run import environment
 from normsurgery.progress import Progress
 from normsurgery.tables import Table
-from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload, with_gradients
+from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 
 SMALL = 1_000_000  # elements
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -32,17 +34,21 @@ def workloads():
 
 
 def ratio(workload, clock):
+    """Both sides are called the same way, with nothing else inside the timing."""
     tensors = workload.random_tensors("cpu")
-    call = workload.call(tensors)
-    function = getattr(functional, workload.kind.replace("norm", "_norm"))
-    arguments = (tensors.x, call.over, *tensors.leaves()[1:], call.eps)
-    fused = {"activation": call.activation} if call.activation else {}
-    times = clock.compare(
-        {
-            "ours": lambda: with_gradients(function(*arguments, **fused), tensors),
-            "torch": lambda: with_gradients(workload.stock(tensors), tensors),
+    call, leaves, name = workload.call(tensors), tensors.leaves(), workload.kind.replace("norm", "_norm")
+    arguments = (tensors.x, call.over, *leaves[1:], call.eps)
+    ours, stock, grad = getattr(functional, name), getattr(torch.nn.functional, name), torch.autograd.grad
+    runs = {
+        "ours": lambda: grad(ours(*arguments), leaves, tensors.dy),
+        "torch": lambda: grad(stock(*arguments), leaves, tensors.dy),
+    }
+    if call.activation:
+        runs = {
+            "ours": lambda: grad(ours(*arguments, activation="silu"), leaves, tensors.dy),
+            "torch": lambda: grad(torch.nn.functional.silu(stock(*arguments)), leaves, tensors.dy),
         }
-    )
+    times = clock.compare(runs)
     return times["ours"] / times["torch"], times["ours"] - times["torch"]
 
 
@@ -71,5 +77,5 @@ if __name__ == "__main__":
         # Keep freed memory. Otherwise one method's frees turn into the other's page faults.
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-    print(table(workloads(), Clock("cpu", 0.1)))
+    print(table(workloads(), Clock("cpu", 0.3)))
     print(environment("cpu")["hardware"], f"No C++ kernels: {build.why_not()}" if build.why_not() else "")

@@ -14,6 +14,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 from hypothesis import HealthCheck, settings
 
 from normsurgery import notices
+from normsurgery.core import repeats
 from ranks import Ranks
 from support import DEVICE, kernels_run, without_cpu_kernels
 
@@ -47,6 +48,7 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_state():
     torch.manual_seed(0)
     notices._given.clear()
+    repeats.routes.clear()
 
 
 @pytest.hookimpl(wrapper=True)

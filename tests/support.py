@@ -13,6 +13,7 @@ from torch import nn
 from normsurgery.accuracy import errors, relative_error
 from normsurgery.backends.on_cpu import calls
 from normsurgery.backends.on_triton.launch import Settings, override
+from normsurgery.core import repeats
 from normsurgery.workloads import with_gradients
 
 ROOT = Path(__file__).parent.parent
@@ -32,8 +33,10 @@ def kernels_run():
         yield names
 
 
+@contextlib.contextmanager
 def without_cpu_kernels():
-    return mock.patch.object(calls, "find", lambda *_: None)
+    with mock.patch.object(calls, "find", lambda *_: None), mock.patch.object(repeats, "routes", {}):
+        yield
 
 
 def run(workload, tensors, **options):

@@ -6,19 +6,22 @@ import sys
 
 from torch import Tensor
 
-from normsurgery.core import operators, routes
+from normsurgery.core import operators, repeats, routes
 from normsurgery.core.arguments import Call
 from normsurgery.options import ComputeOptions
 
 
 def dispatch(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
+    signature = repeats.signature_of(x, call, options)
+    if signature is not None and (known := repeats.routes.get(signature)) is not None:
+        return known[0](x, call.weight, call.bias)
     if routes.is_exporting(x, call.weight):
         return operators.stock(x, call)
     if type(x) is not Tensor and _is_dtensor(x):
         from normsurgery.distributed.dtensor import run_on_dtensor
 
         return run_on_dtensor(x, call, options)
-    return routes.run(x, call, options)
+    return routes.run(x, call, options, signature)
 
 
 def _is_dtensor(x: object) -> bool:

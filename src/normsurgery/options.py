@@ -96,7 +96,7 @@ _parsed: dict[tuple, ComputeOptions] = {}
 
 def compute_options(keywords: Mapping[str, Any]) -> ComputeOptions:
     """Validated once for each distinct call, since the functions are on the hot path."""
-    return _compute_options(*keywords, *keywords.values())
+    return _compute_options(*keywords, *keywords.values()) if keywords else _DEFAULTS
 
 
 @constant_while_compiling
@@ -151,3 +151,6 @@ def _patterns(name: str, value: Any) -> tuple[str, ...] | None:
             f"{name} must be a glob or a list of globs such as ['*.norm1'], not {reprlib.repr(value)}."
         )
     return tuple(value if isinstance(value, Sequence) else sorted(value))
+
+
+_DEFAULTS = ComputeOptions()

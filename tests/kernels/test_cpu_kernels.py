@@ -11,26 +11,36 @@ from torch._subclasses import FakeTensorMode
 from normsurgery import functional
 from normsurgery.accuracy import errors, reference, relative_error
 from normsurgery.backends.on_cpu import build, calls
+from normsurgery.core import repeats, routes
 from normsurgery.workloads import Workload
 from support import assert_accurate, assert_identical, run
 
 pytestmark = pytest.mark.skipif(bool(build.why_not()), reason=build.why_not())
 
-FP32 = torch.float32
+FP32, BOTH = torch.float32, ["forward", "backward"]
 PLANAR = Workload("groupnorm", (3, 12, 37, 61), 3)
 INTERLEAVED = PLANAR.but(shape=(3, 27, 37, 61), channels_last=True)
+WIDE = INTERLEAVED.but(shape=(2, 1029, 5, 14))  # pixels this wide go four at a time
 ROWS = Workload("layernorm", (200, 2513))
 each_kernel = pytest.mark.parametrize(
-    "workload", [PLANAR, INTERLEAVED, ROWS, ROWS.but(kind="rmsnorm")], ids=str
+    "workload", [PLANAR, INTERLEAVED, WIDE, ROWS, ROWS.but(kind="rmsnorm")], ids=str
 )
 
 
 @pytest.fixture
 def ran(monkeypatch):
-    """For each call that was offered to a kernel, whether the kernel ran."""
-    outcomes, real = [], calls.run
-    monkeypatch.setattr(calls, "run", lambda *arguments: outcomes.append(real(*arguments)) or outcomes[-1])
-    return outcomes
+    """The pass of each run of a C++ kernel."""
+    passes, real = [], calls.runner
+
+    def runner(*arguments):
+        def start(tensors, *addresses):
+            passes.append("backward" if tensors[4] is None else "forward")
+            real(*arguments)(tensors, *addresses)
+
+        return start
+
+    monkeypatch.setattr(calls, "runner", runner)
+    return passes
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
@@ -38,7 +48,7 @@ def ran(monkeypatch):
 def test_several_chunks_spans_and_stripes_with_ragged_ends(workload, autocast, ran):
     workload = workload.but(dtype=FP32, autocast=autocast)
     assert_accurate(workload, workload.random_tensors("cpu", mean=100, std=0.01))
-    assert ran == [True, True]
+    assert ran == BOTH
 
 
 @each_kernel
@@ -51,7 +61,7 @@ def test_the_number_of_threads_changes_no_bit(workload, ran):
     finally:
         torch.set_num_threads(before)
     assert_identical(*results)
-    assert ran == [True] * 4
+    assert ran == 2 * BOTH
 
 
 @pytest.mark.parametrize("workload", [PLANAR.but(shape=(2, 3, 2000)), ROWS.but(shape=(4, 2000))], ids=str)
@@ -61,7 +71,7 @@ def test_a_start_far_from_the_mean_costs_no_digits(workload, ran):
     tensors = workload.random_tensors("cpu")
     tensors.x.detach()[..., :8] += 1000
     assert relative_error(run(workload, tensors)[0], reference(workload, tensors, torch.float64)[0]) < 3e-7
-    assert ran == [True, True]
+    assert ran == BOTH
 
 
 def through_the_bias(values, activation=None, autocast=None):
@@ -77,7 +87,7 @@ def test_bf16_rounds_as_torch_does_at_every_value_tie_and_nan(ran):
     values = (upper[:, None] | lower).flatten().int().view(FP32)
     found, _ = through_the_bias(values, autocast=torch.bfloat16)
     torch.testing.assert_close(found, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
-    assert ran == [True, True]
+    assert ran == BOTH
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
@@ -89,7 +99,7 @@ def test_activations_over_the_whole_range(activation, ran):
     y, slope = through_the_bias(z, activation)
     torch.testing.assert_close(y.double(), right, rtol=5e-7, atol=5e-7)
     torch.testing.assert_close(slope.double(), torch.autograd.grad(right.sum(), exact)[0], rtol=0, atol=2e-6)
-    assert ran == [True, True]
+    assert ran == BOTH
 
 
 def before_a_forbidden_page(tensor):
@@ -103,21 +113,21 @@ def before_a_forbidden_page(tensor):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP32], ids=str)
 @each_kernel
-def test_nothing_is_touched_past_the_end_of_a_tensor(workload, dtype, monkeypatch):
-    real, ran = calls.run, []
+def test_nothing_is_touched_past_the_end_of_a_tensor(workload, dtype, monkeypatch, ran):
+    real = calls.run
 
     def guarded(kernel, tensors):
         copies = tuple(t if t is None else before_a_forbidden_page(t) for t in tensors)
-        ran.append(real(kernel, copies))
+        real(kernel, copies)
         for tensor, copy in zip(tensors, copies):
             if tensor is not None:
                 tensor.data.copy_(copy)
-        return ran[-1]
 
     monkeypatch.setattr(calls, "run", guarded)
+    monkeypatch.setattr(routes, "short_route", lambda *_: None)
     workload = workload.but(dtype=dtype, weight_dtype=dtype)
     assert_accurate(workload, workload.random_tensors("cpu"))
-    assert ran == [True, True]
+    assert ran == BOTH
 
 
 def test_saved_tensors_that_hooks_hand_back_in_another_dtype(ran):
@@ -125,7 +135,7 @@ def test_saved_tensors_that_hooks_hand_back_in_another_dtype(ran):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.float(), lambda t: t):
         results = run(ROWS, tensors)
     assert all(error.ok for error in errors(ROWS, tensors, results))
-    assert ran == [True, False]
+    assert ran == ["forward"]
 
 
 def test_a_weight_that_shrank_since_forward_is_refused(ran):
@@ -134,7 +144,7 @@ def test_a_weight_that_shrank_since_forward_is_refused(ran):
     tensors.weight.data = torch.ones(16)
     with pytest.raises(RuntimeError, match="invalid for input of size 16"):
         y.backward(tensors.dy)
-    assert ran == [True, False]
+    assert ran == ["forward"]
 
 
 def test_an_outlier_does_not_swallow_the_rest_of_a_long_sum(ran):
@@ -142,7 +152,7 @@ def test_an_outlier_does_not_swallow_the_rest_of_a_long_sum(ran):
     tensors = workload.random_tensors("cpu")
     tensors.x.detach()[:, 3] = 3000
     assert relative_error(run(workload, tensors)[0], reference(workload, tensors, torch.float64)[0]) < 2e-7
-    assert ran == [True, True]
+    assert ran == BOTH
 
 
 def test_tensors_without_readable_memory_are_refused(ran):
@@ -156,7 +166,7 @@ def test_tensors_without_readable_memory_are_refused(ran):
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match=r"not allocated|out of bounds"):
         functional.layer_norm(x, 8, weight)
-    assert not any(ran)
+    assert not ran
 
 
 @pytest.fixture
@@ -166,10 +176,11 @@ def fresh(monkeypatch, tmp_path, ran):
     def first_use(dtype=FP32):
         build.library.cache_clear()
         calls._find.cache_clear()
+        repeats.routes.clear()
         x = torch.randn(2, 8, dtype=dtype)
         ran.clear()
         torch.testing.assert_close(functional.layer_norm(x, 8), torch.layer_norm(x, [8]))
-        return ran == [True]
+        return ran == ["forward"]
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build, "_failures", [])

@@ -69,6 +69,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
+def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+    )
+
+
 def _check_groups(shape: torch.Size, call: Call) -> tuple[int, ...]:
     """Returns the shape of the parameters, as does `_check_row`."""
     groups = call.over

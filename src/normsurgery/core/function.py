@@ -40,17 +40,8 @@ class NormFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
         if dy is None:
             return d_anchor, None, None, None, None
-        *tensors, anchor = _saved_tensors(ctx)
-        norm, wanted = ctx.norm, Wanted(*ctx.needs_input_grad[:3])
-        saved, weight, bias = dense_saved(tensors, anchor is None, norm)
-        if torch.is_grad_enabled() or not _is_plain(dy) or is_transforming() or is_under_make_fx():
-            x, *_, weight, bias = tensors  # not copies, which would be outside the graph
-            with torch.enable_grad():
-                x = x if saved.raw else _Anchored.apply(_centred_input(saved, norm), anchor)
-            dx, dw, db = _differentiable_gradients(dy, x, weight, bias, norm, wanted)
-        else:
-            dy = in_layout_of(dy, saved.values, norm)
-            dx, dw, db = ctx.backend.backward(dy, saved, weight, bias, norm, wanted)
+        wanted = Wanted(*ctx.needs_input_grad[:3])
+        dx, dw, db = gradients(dy, saved_tensors(ctx, ctx.norm), ctx.norm, ctx.backend, wanted)
         if d_anchor is not None and dx is not None:
             dx = dx + d_anchor
         return dx, dw, db, None, None
@@ -63,14 +54,26 @@ def differentiable(
     return result[0] if type(result) is tuple else result
 
 
-def _saved_tensors(ctx: Any) -> tuple:
+def gradients(dy: Tensor, kept: tuple, norm: Norm, backend: Backend, wanted: Wanted) -> Gradients:
+    """From what `NormFunction` saves, in whatever form it comes back."""
+    *tensors, anchor = kept
+    saved, weight, bias = dense_saved(tensors, anchor is None, norm)
+    if not (torch.is_grad_enabled() or not _is_plain(dy) or is_transforming() or is_under_make_fx()):
+        return backend.backward(in_layout_of(dy, saved.values, norm), saved, weight, bias, norm, wanted)
+    x, *_, weight, bias = tensors  # not copies, which would be outside the graph
+    with torch.enable_grad():
+        x = x if saved.raw else _Anchored.apply(_centred_input(saved, norm), anchor)
+    return _differentiable_gradients(dy, x, weight, bias, norm, wanted)
+
+
+def saved_tensors(ctx: Any, norm: Norm) -> tuple:
     try:
         return ctx.saved_tensors
     except RuntimeError as error:
         if "inplace operation" not in str(error):
             raise
         raise RuntimeError(
-            f"{error}\nA low-precision {ctx.norm.kind} keeps its input itself, not a copy. If that is what "
+            f"{error}\nA low-precision {norm.kind} keeps its input itself, not a copy. If that is what "
             "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
         ) from None
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -9,8 +12,9 @@ from torch._subclasses import FakeTensor
 from normsurgery import backends
 from normsurgery.backends.contract import Norm
 from normsurgery.compiling import constant_while_compiling
-from normsurgery.core import custom_ops, operators, recompute
-from normsurgery.core.arguments import Call, describe
+from normsurgery.core import custom_ops, operators, recompute, repeats
+from normsurgery.core.arguments import Call, describe, needs_gradients
+from normsurgery.core.cpu_function import short_route
 from normsurgery.core.function import differentiable
 from normsurgery.core.fusible import FusibleNorm
 from normsurgery.core.layouts import dense
@@ -40,7 +44,8 @@ def _dynamo_is_exporting() -> bool:
     return getattr(getattr(tls, "current_tx", None), "export", False)
 
 
-def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
+def run(x: Tensor, call: Call, options: ComputeOptions, signature: tuple | None = None) -> Tensor:
+    """An eager route that needs no copies is remembered under `signature`, if there is one."""
     if isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided):
         return operators.stock(x, call)
     norm = describe(x, call, options)
@@ -50,10 +55,22 @@ def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
     trains = needs_gradients(x, weight, bias)
     if not trains and norm.keep != "input":
         norm = norm._replace(keep="input")
-    x, weight, bias = dense(x, weight, bias, norm)
+    tensors = dense(x, weight, bias, norm)
     if torch.compiler.is_compiling():
-        return _compiled(x, weight, bias, norm, options, trains)
+        return _compiled(*tensors, norm, options, trains)
 
+    route: repeats.Route = functools.partial(_eager, norm, options, trains)
+    if signature is not None and all(map(operator.is_, tensors, (x, weight, bias))):
+        rebuilds = trains and options.recompute_output
+        if not rebuilds and backends.choose(options.backend, x, norm.kind) is backends.cpu_norms:
+            route = short_route(*tensors, norm, trains) or route
+        repeats.remember(signature, route, options)
+    return route(*tensors)
+
+
+def _eager(
+    norm: Norm, options: ComputeOptions, trains: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
     backend = backends.choose("torch" if type(x) is FakeTensor else options.backend, x, norm.kind)
     if not trains:
         return backend.forward(x, weight, bias, norm)[0]
@@ -62,14 +79,6 @@ def run(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
             lambda: differentiable(x, weight, bias, norm, backend), backend.rebuild, norm
         )
     return differentiable(x, weight, bias, norm, backend)
-
-
-def needs_gradients(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        x.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias is not None and bias.requires_grad)
-    )
 
 
 def _needs_operators(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from normsurgery import backends
 from normsurgery.backends.contract import GroupStages, Norm, Saved, Wanted, new_floats, new_gradient
-from normsurgery.core import recompute, routes
-from normsurgery.core.arguments import ACTIVATIONS, Call, describe
+from normsurgery.core import recompute
+from normsurgery.core.arguments import ACTIVATIONS, Call, describe, needs_gradients
 from normsurgery.core.layouts import dense, dense_saved, in_layout_of
 from normsurgery.distributed import exchange
 from normsurgery.options import ComputeKeywords, ComputeOptions, compute_options
@@ -85,7 +85,7 @@ def run_sharded(
     # In fp32, so that their gradients are rounded once, after the sum over ranks.
     weight, bias = (p if p is None else p.float() for p in (call.weight, call.bias))
     x, weight, bias = dense(local, weight, bias, norm)
-    trains = routes.needs_gradients(x, weight, bias)
+    trains = needs_gradients(x, weight, bias)
     if not trains:
         norm = norm._replace(keep="input")
     reduced = [reduce_param_grads and trains and p is not None and p.requires_grad for p in (weight, bias)]

@@ -8,14 +8,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from normsurgery.backends.contract import Norm, geometry_of
 from normsurgery.backends.on_cpu import build
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_CALL = struct.Struct("d7q" + "Pq" * 4 + "7P")  # `Call` in norm.h
+_CALL = struct.Struct("d9q11P")  # `Call` in norm.h
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+Tensors = tuple[Tensor | None, ...]
+Runner = Callable[[Tensors, int, int], None]
 
 
 class Kernel(NamedTuple):
@@ -48,31 +51,46 @@ def _find(size: torch.Size, contiguous: bool, norm: Norm) -> Kernel | None:
     return Kernel(library.run_norm, numbers, (*[parameter] * 4, *activations, statistic, statistic))
 
 
-def run(kernel: Kernel, tensors: tuple[Tensor | None, ...]) -> bool:
-    """`tensors` are weight, bias, dW, dB, x, y, kept, dy, dx, mean and rstd, all dense.
+def fits(kernel: Kernel, tensors: Tensors) -> bool:
+    """Whether each of the first few operands of `run` is plain memory of the right dtype and size.
 
-    Returns False, having done nothing, unless each is plain memory of the dtype and size that the kernel
-    expects. Saved-tensor hooks and sharding libraries can change those between forward and backward.
+    Saved-tensor hooks and sharding libraries can change those between forward and backward.
     """
-    fields = [*kernel.numbers, torch.get_num_threads()]
     for tensor, (expected, size) in zip(tensors, kernel.operands):
-        address, dtype = 0, expected or torch.float32
-        if tensor is not None:
-            address, dtype = _address(tensor), tensor.dtype
-            if not address or tensor.numel() != size or dtype not in DTYPES or expected not in (None, dtype):
-                return False
-        fields += (address,) if expected else (address, DTYPES[dtype])
-    if kernel.function(_CALL.pack(*fields)):
-        raise MemoryError("out of memory for a norm's partial sums on the CPU.")
+        if tensor is not None and not (
+            _has_memory(tensor)
+            and tensor.numel() == size
+            and (tensor.dtype == expected if expected else tensor.dtype in DTYPES)
+        ):
+            return False
     return True
 
 
-def _address(tensor: Tensor) -> int:
-    """Where its values lie in CPU memory, or 0."""
+def run(kernel: Kernel, tensors: Tensors) -> None:
+    """`tensors` are weight, bias, dW, dB, x, y, kept, dy, dx, mean and rstd. All are dense, and fit."""
+    mean, rstd = (0 if statistic is None else statistic.data_ptr() for statistic in tensors[9:])
+    runner(kernel, *tensors[:2])(tensors[:9], mean, rstd)
+
+
+def runner(kernel: Kernel, weight: Tensor | None, bias: Tensor | None) -> Runner:
+    """`run` for parameters of these dtypes. It takes the first nine tensors, then two addresses."""
+    dtypes = (0 if parameter is None else DTYPES[parameter.dtype] for parameter in (weight, bias))
+    function, pack = kernel.function, functools.partial(_CALL.pack, *kernel.numbers, *dtypes)
+
+    def start(tensors: Tensors, mean: int, rstd: int) -> None:
+        fields = [get_num_threads()]
+        for tensor in tensors:
+            fields.append(0 if tensor is None else tensor.data_ptr())
+        if function(pack(*fields, mean, rstd)):
+            raise MemoryError("out of memory for a norm's partial sums on the CPU.")
+
+    return start
+
+
+def _has_memory(tensor: Tensor) -> bool:
     if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
-        return 0
+        return False
     try:
-        address = tensor.data_ptr()
+        return tensor.data_ptr() > 4 * tensor.storage_offset()  # freed storage leaves the offset alone
     except RuntimeError:  # it has no storage, as what escapes from torch.func
-        return 0
-    return address if address > 4 * tensor.storage_offset() else 0  # freed storage leaves the offset alone
+        return False

@@ -24,130 +24,156 @@ static void each_span(const Call& call, Body body) {
     });
 }
 
-template <class Body>
-static void each_group(const Call& call, Body body) {
-    in_parallel(call, call.samples * call.groups, spans_per_sample(call) * call.lines / call.groups, body);
-}
-
-// Calls `body(partial, channel, pixels)` for each of a group's partials.
-template <class Body>
-static void each_partial(const Call& call, Index group, Body body) {
-    const Index channels = call.lines / call.groups, first = group % call.groups * channels;
-    for (Index split = 0; split < spans_per_sample(call); split++) {
-        Span span = span_of(call, group / call.groups, split);
-        for (Index channel = first; channel < first + channels; channel++) {
-            body(span.index * call.lines + channel, channel, span.pixels);
-        }
+// Adds up `term(row, place, pixels)` over a group's channels in every span, whose partials begin at `row`.
+template <class Term>
+static double add_up_partials(const Call& call, Index group, Term term) {
+    const Index channels = call.lines / call.groups, channel = group % call.groups * channels;
+    const Index sample = group / call.groups, splits = spans_per_sample(call);
+    Doubles sums{};
+    for (Index split = 0; split < splits; split++) {
+        const Index row = (sample * splits + split) * call.lines;
+        const Vector pixels = spread(std::min(span_size(call), call.length - split * span_size(call)));
+        each_vector(channels, [&](Place place) INLINE {
+            sums = sums + term(row, Place{channel + place.at, place.live}, zero_dead_lanes(pixels, place));
+        });
     }
+    return total(sums);
 }
 
-// A value for each group, repeated for its channels.
-template <class Value>
-static std::vector<float> by_channel(const Call& call, Value of_group) {
-    const Index channels = call.lines / call.groups;
-    std::vector<float> values(call.samples * call.lines);
-    each_group(call, [&](Index group) {
-        std::fill_n(&values[group * channels], channels, of_group(group));
-    });
-    return values;
-}
+// Two values for each group, repeated for its channels.
+struct ByChannel {
+    Floats first, second;
 
-struct Channels {
-    Affine affine;
-    std::vector<float> mean, rstd;
-
-    explicit Channels(const Call& call)
-        : affine(call, call.lines),
-          mean(by_channel(call, [&](Index group) { return mean_of(call, group); })),
-          rstd(by_channel(call, [&](Index group) { return call.rstd[group]; })) {}
-
-    auto of_sample(Index sample) const {
-        const Index row = sample * affine.weight.size();
-        const float *means = &mean[row], *rstds = &rstd[row];
-        return [=, weight = affine.weight.data(), bias = affine.bias.data()](Place at) INLINE {
-            return Coefficients{load(means, at), load(rstds, at), load(weight, at), load(bias, at)};
-        };
+    template <class Values>
+    ByChannel(const Call& call, Values of_group)
+        : first(new_floats(call.samples * call.lines)), second(new_floats(call.samples * call.lines)) {
+        const Index channels = call.lines / call.groups;
+        in_parallel(call, call.samples * call.groups, spans_per_sample(call) * channels, [&](Index group) {
+            const std::pair<float, float> values = of_group(group);
+            std::fill_n(&first[group * channels], channels, values.first);
+            std::fill_n(&second[group * channels], channels, values.second);
+        });
     }
 };
+
+static std::pair<float, float> statistics_of(const Call& call, Index group) {
+    return {mean_of(call, group), call.rstd[group]};
+}
+
+static auto of_sample(const Call& call, const Affine& affine, const ByChannel& statistics, Index sample) {
+    const float *mean = &statistics.first[sample * call.lines], *rstd = &statistics.second[sample * call.lines];
+    return [=, weight = affine.weight, bias = affine.bias](Place place) INLINE {
+        return Coefficients{load(mean, place), load(rstd, place), load(weight, place), load(bias, place)};
+    };
+}
+
+// Calls `body(place, first_pixel, pixels)` for each vector of channels. Wide pixels go a few at a time,
+// which keeps a channel's sums in registers. Narrow ones share a page, where that defeats the prefetcher.
+template <class Body>
+inline INLINE void each_column(Index from, Index pixels, Index channels, Body body) {
+    constexpr Index BATCH = 4, WIDE = 1024;
+    for (; channels >= WIDE && from + BATCH <= pixels; from += BATCH) {
+        each_vector(channels, [=](Place place) INLINE { body(place, from, BATCH); });
+    }
+    for (; from < pixels; from++) each_vector(channels, [=](Place place) INLINE { body(place, from, 1); });
+}
 
 // Welford's update for each channel, about the span's first pixel so that a large mean costs no digits.
 static void span_moments(const Input* x, Index pixels, Index channels, float* first, float* mean, float* m2) {
     fill(first, channels, [=](Place place) { return load(x, place); });
-    for (Index pixel = 1; pixel < pixels; pixel++) {
-        const Vector share = spread(1.0f / (pixel + 1));
-        each_vector(channels, [=](Place place) INLINE {
-            Vector value = load(x + pixel * channels, place) - load(first, place);
-            Vector before = load(mean, place), after = multiply_add(value - before, share, before);
-            store(mean, place, after);
-            store(m2, place, multiply_add(value - before, value - after, load(m2, place)));
-        });
-    }
+    for (float* sums : {mean, m2}) std::fill_n(sums, channels, 0.0f);
+    each_column(1, pixels, channels, [=](Place place, Index from, Index count) INLINE {
+        Vector origin = load(first, place), means = load(mean, place), squares = load(m2, place);
+        for (Index pixel = from; pixel < from + count; pixel++) {
+            Vector value = load(x + pixel * channels, place) - origin, deviation = value - means;
+            means = multiply_add(deviation, spread(1.0f / (pixel + 1)), means);
+            squares = multiply_add(deviation, value - means, squares);
+        }
+        store(mean, place, means);
+        store(m2, place, squares);
+    });
 }
 
-static void find_statistics(const Call& call) {
+// Also stores them for the caller.
+static ByChannel find_statistics(const Call& call) {
     const Index partials = call.samples * spans_per_sample(call) * call.lines;
-    std::vector<float> first(partials), mean(partials), m2(partials);
+    const Floats first = new_floats(partials), mean = new_floats(partials), m2 = new_floats(partials);
     each_span(call, [&](Span span) {
         Index row = span.index * call.lines;
         span_moments(call.x + span.start, span.pixels, call.lines, &first[row], &mean[row], &m2[row]);
     });
-    each_group(call, [&](Index group) {
+    return ByChannel(call, [&](Index group) {
+        auto means = [&](Index row, Place place) INLINE {
+            return Doubles(load(&first[row], place)) + Doubles(load(&mean[row], place));
+        };
         Moments moments{double(call.length * (call.lines / call.groups))};
-        each_partial(call, group, [&](Index part, Index, Index pixels) {
-            moments.mean += pixels * (double(first[part]) + mean[part]);
-        });
-        moments.mean /= moments.count;
-        each_partial(call, group, [&](Index part, Index, Index pixels) {
-            double deviation = double(first[part]) + mean[part] - moments.mean;
-            moments.m2 += m2[part] + pixels * deviation * deviation;
+        moments.mean = add_up_partials(call, group, [&](Index row, Place place, Vector pixels) INLINE {
+            return Doubles(pixels) * means(row, place);
+        }) / moments.count;
+        moments.m2 = add_up_partials(call, group, [&](Index row, Place place, Vector pixels) INLINE {
+            Doubles deviations = means(row, place) + Doubles(-moments.mean);
+            return Doubles(load(&m2[row], place)) + Doubles(pixels) * deviations * deviations;
         });
         store_statistics(call, group, moments);
+        return statistics_of(call, group);
     });
 }
 
 static void forward(const Call& call) {
-    find_statistics(call);
-    const Channels channels(call);
+    const Affine affine(call, call.lines);
+    const ByChannel statistics = find_statistics(call);
     each_span(call, [&](Span span) {
+        auto coefficients = of_sample(call, affine, statistics, span.sample);
         for (Index pixel = 0; pixel < span.pixels; pixel++) {
-            write_output(call, span.start + pixel * call.lines, call.lines, channels.of_sample(span.sample));
+            write_output(call, span.start + pixel * call.lines, call.lines, coefficients);
         }
     });
 }
 
-static void backward(const Call& call) {
-    const Channels channels(call);
-    Partials partials(call.samples * spans_per_sample(call), call.lines);
-    each_span(call, [&](Span span) {
-        float *dw = &partials.dw[span.index * call.lines], *db = &partials.db[span.index * call.lines];
-        for (Index pixel = 0; pixel < span.pixels; pixel++) {
-            auto read = reader(call, span.start + pixel * call.lines, channels.of_sample(span.sample));
-            each_vector(call.lines, [=](Place place) INLINE {
-                auto [dz, normalised] = read(place);
-                store(dw, place, multiply_add(dz, normalised, load(dw, place)));
-                add_to(db, place, dz);
-            });
+template <class Source>
+static void span_sums(const Call& call, Span span, Source coefficients, float* dw, float* db) {
+    const Index channels = call.lines;
+    each_column(0, span.pixels, channels, [=](Place place, Index from, Index count) INLINE {
+        auto read = reader(call, span.start, [with = coefficients(place)](Place) INLINE { return with; });
+        Vector dws = load(dw, place), dbs = load(db, place);
+        for (Index pixel = from; pixel < from + count; pixel++) {
+            auto [dz, normalised] = read(Place{pixel * channels + place.at, place.live});
+            dws = multiply_add(dz, normalised, dws);
+            dbs += dz;
         }
+        store(dw, place, dws);
+        store(db, place, dbs);
+    });
+}
+
+static void backward(const Call& call) {
+    const Affine affine(call, call.lines);
+    const ByChannel statistics(call, [&](Index group) { return statistics_of(call, group); });
+    const Partials partials(call.samples * spans_per_sample(call), call.lines);
+    each_span(call, [&](Span span) {
+        auto [dw, db] = partials.start(span.index);
+        span_sums(call, span, of_sample(call, affine, statistics, span.sample), dw, db);
     });
     partials.store_totals(call);
     if (!call.dx) return;
 
-    auto weighted_mean = [&](const std::vector<float>& parts) {
-        return by_channel(call, [&](Index group) {
-            double sum = 0;
-            each_partial(call, group, [&](Index part, Index channel, Index) {
-                sum += double(channels.affine.weight[channel]) * parts[part];
-            });
-            return sum / (call.length * (call.lines / call.groups));
+    auto weighted_mean = [&](Index group, const Floats& parts) {
+        double sum = add_up_partials(call, group, [&](Index row, Place place, Vector) INLINE {
+            return Doubles(load(affine.weight, place)) * Doubles(load(&parts[row], place));
         });
+        return float(sum / (call.length * (call.lines / call.groups)));
     };
-    const std::vector<float> shifts = weighted_mean(partials.db), slopes = weighted_mean(partials.dw);
+    const ByChannel means(call, [&](Index group) {
+        return std::pair(weighted_mean(group, partials.db), weighted_mean(group, partials.dw));
+    });
     each_span(call, [&](Span span) {
-        const float *shift = &shifts[span.sample * call.lines], *slope = &slopes[span.sample * call.lines];
-        auto means = [=](Place place) INLINE { return Means{load(shift, place), load(slope, place)}; };
+        const Index row = span.sample * call.lines;
+        auto of_place = [shift = &means.first[row], slope = &means.second[row]](Place place) INLINE {
+            return Means{load(shift, place), load(slope, place)};
+        };
+        auto coefficients = of_sample(call, affine, statistics, span.sample);
         for (Index pixel = 0; pixel < span.pixels; pixel++) {
-            Index start = span.start + pixel * call.lines;
-            write_input_gradient(call, start, call.lines, channels.of_sample(span.sample), means);
+            write_input_gradient(call, span.start + pixel * call.lines, call.lines, coefficients, of_place);
         }
     });
 }

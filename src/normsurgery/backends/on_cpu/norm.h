@@ -5,13 +5,27 @@
 #pragma once
 
 #include <cmath>
+#include <memory>
 #include <new>
-#include <vector>
+#include <utility>
 
 #include "activations.h"
 #include "moments.h"
 
 using Kept = std::conditional_t<RAW, Input, float16>;
+
+constexpr std::align_val_t CACHE_LINE{64};
+
+struct Release {
+    void operator()(float* data) const { operator delete(data, CACHE_LINE); }
+};
+
+using Floats = std::unique_ptr<float[], Release>;
+
+// Left unfilled, so that the thread which uses a part is the first to touch it.
+inline Floats new_floats(Index count) {
+    return Floats(static_cast<float*>(operator new(count * sizeof(float), CACHE_LINE)));
+}
 
 // A parameter or its gradient, of any dtype.
 struct Parameter {
@@ -27,20 +41,25 @@ struct Parameter {
         if (dtype == 2) body(static_cast<float16*>(data));
     }
 
-    std::vector<float> widened(Index count, float absent, bool plus_one = false) const {
-        std::vector<float> values(count, absent);
+    // The values in fp32: where they are, or else in `copy`.
+    const float* widened(Floats& copy, Index count, float absent, bool plus_one = false) const {
+        if (data && dtype == 0 && !plus_one) return static_cast<float*>(data);
+        copy = new_floats(count);
+        if (!data) std::fill_n(copy.get(), count, absent);
         visit([&](auto* given) {
-            fill(values.data(), count, [&](Place place) { return load(given, place) + float(plus_one); });
+            fill(copy.get(), count, [&](Place place) { return load(given, place) + float(plus_one); });
         });
-        return values;
+        return copy.get();
     }
 };
 
-// Packed by `calls.run`. Activations are (samples, lines, length), as in `contract.Geometry`.
+// Packed by `calls.runner`. Activations are (samples, lines, length), as in `contract.Geometry`.
 struct Call {
     double eps;
-    Index samples, lines, length, groups, centred, unit_offset, threads;
-    Parameter weight, bias, dw, db;
+    Index samples, lines, length, groups, centred, unit_offset;
+    Index weight_dtype, bias_dtype;  // also those of their gradients
+    Index threads;
+    void *weight, *bias, *dw, *db;
     const Input* x;
     Output* y;
     Kept* kept;  // null in forward if the input itself is kept
@@ -51,10 +70,12 @@ struct Call {
 
 // The parameters in fp32.
 struct Affine {
-    std::vector<float> weight, bias;
+    Floats copies[2];
+    const float *weight, *bias;
 
     Affine(const Call& call, Index count)
-        : weight(call.weight.widened(count, 1, call.unit_offset)), bias(call.bias.widened(count, 0)) {}
+        : weight(Parameter{call.weight, call.weight_dtype}.widened(copies[0], count, 1, call.unit_offset)),
+          bias(Parameter{call.bias, call.bias_dtype}.widened(copies[1], count, 0)) {}
 };
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -126,23 +147,31 @@ inline INLINE void write_input_gradient(
 // Rows of partial dW and dB, each element of which one task writes.
 struct Partials {
     Index rows, columns;
-    std::vector<float> dw, db;
+    Floats dw, db;
 
-    Partials(Index rows, Index columns) : rows(rows), columns(columns), dw(rows * columns), db(dw.size()) {}
+    Partials(Index rows, Index columns)
+        : rows(rows), columns(columns), dw(new_floats(rows * columns)), db(new_floats(rows * columns)) {}
+
+    // A row of dW and one of dB, set to zero.
+    std::pair<float*, float*> start(Index row) const {
+        for (const Floats* sums : {&dw, &db}) std::fill_n(sums->get() + row * columns, columns, 0.0f);
+        return {&dw[row * columns], &db[row * columns]};
+    }
 
     void store_totals(const Call& call) const {
         constexpr Index WIDTH = 256;
+        const Parameter gradients[] = {{call.dw, call.weight_dtype}, {call.db, call.bias_dtype}};
         in_parallel(call, 2 * ceil_div(columns, WIDTH), rows * WIDTH, [&](Index task) {
-            (task % 2 ? call.db : call.dw).visit([&](auto* gradient) {
+            gradients[task % 2].visit([&](auto* gradient) {
                 Index first = task / 2 * WIDTH, width = std::min(WIDTH, columns - first);
-                double sums[WIDTH] = {};
+                Doubles sums[WIDTH / LANES];
                 for (Index row = 0; row < rows; row++) {
                     const float* part = &(task % 2 ? db : dw)[row * columns + first];
-                    for (Index column = 0; column < width; column++) sums[column] += part[column];
+                    each_vector(width, [&](Place place) INLINE {
+                        sums[place.at / LANES] = sums[place.at / LANES] + Doubles(load(part, place));
+                    });
                 }
-                float rounded[WIDTH];
-                std::copy(sums, sums + width, rounded);
-                fill(gradient + first, width, [&](Place place) { return load(rounded, place); });
+                fill(gradient + first, width, [&](Place place) { return sums[place.at / LANES].rounded(); });
             });
         });
     }

@@ -16,6 +16,7 @@ from normsurgery.backends.contract import (
     Saved,
     Wanted,
     new_gradient,
+    new_saved,
     new_statistics,
 )
 from normsurgery.backends.on_cpu import calls
@@ -29,12 +30,14 @@ __all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild
 def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
     kernel = calls.find(x, norm)
     if kernel is not None:
-        y, (mean, rstd) = torch.empty_like(x, dtype=norm.out_dtype), new_statistics(x, norm)
-        kept = torch.empty_like(x, dtype=torch.float16) if norm.keep == "half" else None
-        if calls.run(kernel, (weight, bias, None, None, x, y, kept, None, None, mean, rstd)):
-            if kept is not None:
-                return y, Saved(kept, None, None, rstd, False)
-            return y, keep(Saved(x, None, mean, rstd, True), norm)
+        y = torch.empty_like(x, dtype=norm.out_dtype)
+        source = Saved(x, None, *new_statistics(x, norm), True)
+        half = new_saved(source, norm) if norm.keep == "half" else None  # the kernels write no 8-bit codes
+        kept = None if half is None else half.values
+        tensors = (weight, bias, None, None, x, y, kept, None, None, source.mean, source.rstd)
+        if calls.fits(kernel, tensors):
+            calls.run(kernel, tensors)
+            return y, half or keep(source, norm)
     return _operators(norm).forward(x, weight, bias, norm)
 
 
@@ -46,7 +49,9 @@ def backward(
     if kernel is not None:
         dx = torch.empty_like(values, dtype=norm.in_dtype) if wanted.input else None
         dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-        if calls.run(kernel, (weight, bias, dw, db, None, None, values, dy, dx, mean, rstd)):
+        tensors = (weight, bias, dw, db, None, None, values, dy, dx, mean, rstd)
+        if calls.fits(kernel, tensors):
+            calls.run(kernel, tensors)
             return Gradients(dx, dw, db)
     return _operators(norm).backward(dy, saved, weight, bias, norm, wanted)
 

@@ -3,7 +3,7 @@
 
 static auto of_row(const Call& call, const Affine& affine, Index row) {
     Vector mean = spread(mean_of(call, row)), rstd = spread(call.rstd[row]);
-    return [=, weight = affine.weight.data(), bias = affine.bias.data()](Place place) INLINE {
+    return [=, weight = affine.weight, bias = affine.bias](Place place) INLINE {
         return Coefficients{mean, rstd, load(weight, place), load(bias, place)};
     };
 }
@@ -41,7 +41,7 @@ static void backward(const Call& call) {
     const Index stripe = std::clamp<Index>(call.lines / 64, 32, 512);
     Partials partials(ceil_div(call.lines, stripe), call.length);
     in_parallel(call, partials.rows, stripe * call.length, [&](Index task) {
-        float *dw = &partials.dw[task * call.length], *db = &partials.db[task * call.length];
+        auto [dw, db] = partials.start(task);
         for (Index row = task * stripe; row < std::min(call.lines, (task + 1) * stripe); row++) {
             row_backward(call, affine, row, dw, db);
         }
