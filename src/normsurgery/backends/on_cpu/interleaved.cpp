@@ -61,7 +61,8 @@ static std::pair<float, float> statistics_of(const Call& call, Index group) {
 }
 
 static auto of_sample(const Call& call, const Affine& affine, const ByChannel& statistics, Index sample) {
-    const float *mean = &statistics.first[sample * call.lines], *rstd = &statistics.second[sample * call.lines];
+    const Index row = sample * call.lines;
+    const float *mean = &statistics.first[row], *rstd = &statistics.second[row];
     return [=, weight = affine.weight, bias = affine.bias](Place place) INLINE {
         return Coefficients{load(mean, place), load(rstd, place), load(weight, place), load(bias, place)};
     };
@@ -149,7 +150,7 @@ static void span_sums(const Call& call, Span span, Source coefficients, float* d
 static void backward(const Call& call) {
     const Affine affine(call, call.lines);
     const ByChannel statistics(call, [&](Index group) { return statistics_of(call, group); });
-    const Partials partials(call.samples * spans_per_sample(call), call.lines);
+    const Partials partials(call, call.samples * spans_per_sample(call), call.lines);
     each_span(call, [&](Span span) {
         auto [dw, db] = partials.start(span.index);
         span_sums(call, span, of_sample(call, affine, statistics, span.sample), dw, db);
@@ -157,7 +158,7 @@ static void backward(const Call& call) {
     partials.store_totals(call);
     if (!call.dx) return;
 
-    auto weighted_mean = [&](Index group, const Floats& parts) {
+    auto weighted_mean = [&](Index group, const float* parts) {
         double sum = add_up_partials(call, group, [&](Index row, Place place, Vector) INLINE {
             return Doubles(load(affine.weight, place)) * Doubles(load(&parts[row], place));
         });

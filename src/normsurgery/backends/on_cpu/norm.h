@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdlib>
 #include <memory>
 #include <new>
 #include <utility>
@@ -14,17 +15,17 @@
 
 using Kept = std::conditional_t<RAW, Input, float16>;
 
-constexpr std::align_val_t CACHE_LINE{64};
-
 struct Release {
-    void operator()(float* data) const { operator delete(data, CACHE_LINE); }
+    void operator()(float* data) const { std::free(data); }
 };
 
 using Floats = std::unique_ptr<float[], Release>;
 
-// Left unfilled, so that the thread which uses a part is the first to touch it.
+// Aligned to a cache line, and unfilled, so that the thread which uses a part is the first to touch it.
 inline Floats new_floats(Index count) {
-    return Floats(static_cast<float*>(operator new(count * sizeof(float), CACHE_LINE)));
+    void* data;
+    if (posix_memalign(&data, 64, count * sizeof(float))) throw std::bad_alloc();
+    return Floats(static_cast<float*>(data));
 }
 
 // A parameter or its gradient, of any dtype.
@@ -147,18 +148,26 @@ inline INLINE void write_input_gradient(
 // Rows of partial dW and dB, each element of which one task writes.
 struct Partials {
     Index rows, columns;
-    Floats dw, db;
+    Floats room;
+    float *dw, *db;
 
-    Partials(Index rows, Index columns)
-        : rows(rows), columns(columns), dw(new_floats(rows * columns)), db(new_floats(rows * columns)) {}
+    // A single row in fp32 is the gradients themselves.
+    Partials(const Call& call, Index rows, Index columns)
+        : rows(rows), columns(columns), dw(static_cast<float*>(call.dw)), db(static_cast<float*>(call.db)) {
+        if (rows == 1 && dw && db && call.weight_dtype == 0 && call.bias_dtype == 0) return;
+        room = new_floats(2 * rows * columns);
+        dw = room.get();
+        db = dw + rows * columns;
+    }
 
     // A row of dW and one of dB, set to zero.
     std::pair<float*, float*> start(Index row) const {
-        for (const Floats* sums : {&dw, &db}) std::fill_n(sums->get() + row * columns, columns, 0.0f);
-        return {&dw[row * columns], &db[row * columns]};
+        for (float* sums : {dw, db}) std::fill_n(sums + row * columns, columns, 0.0f);
+        return {dw + row * columns, db + row * columns};
     }
 
     void store_totals(const Call& call) const {
+        if (!room) return;
         constexpr Index WIDTH = 256;
         const Parameter gradients[] = {{call.dw, call.weight_dtype}, {call.db, call.bias_dtype}};
         in_parallel(call, 2 * ceil_div(columns, WIDTH), rows * WIDTH, [&](Index task) {

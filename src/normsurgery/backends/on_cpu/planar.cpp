@@ -27,7 +27,7 @@ static void forward(const Call& call) {
 static void backward(const Call& call) {
     const Affine affine(call, call.lines);
     const Index length = call.length, size = call.lines / call.groups * length;
-    Partials partials(call.samples, call.lines);
+    Partials partials(call, call.samples, call.lines);
     in_parallel(call, call.samples * call.groups, size, [&](Index group) {
         double shift = 0, slope = 0;
         each_line(call, affine, group, [&](Index line, auto coefficients) INLINE {

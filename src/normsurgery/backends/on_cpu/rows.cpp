@@ -39,7 +39,7 @@ static void backward(const Call& call) {
     const Affine affine(call, call.length);
     // Enough stripes for many threads, each long next to its partial sums and short enough for fp32.
     const Index stripe = std::clamp<Index>(call.lines / 64, 32, 512);
-    Partials partials(ceil_div(call.lines, stripe), call.length);
+    Partials partials(call, ceil_div(call.lines, stripe), call.length);
     in_parallel(call, partials.rows, stripe * call.length, [&](Index task) {
         auto [dw, db] = partials.start(task);
         for (Index row = task * stripe; row < std::min(call.lines, (task + 1) * stripe); row++) {
