@@ -138,15 +138,6 @@ def test_saved_tensors_that_hooks_hand_back_in_another_dtype(ran):
     assert ran == ["forward"]
 
 
-def test_a_weight_that_shrank_since_forward_is_refused(ran):
-    tensors = ROWS.random_tensors("cpu")
-    y = ROWS.ours(tensors)
-    tensors.weight.data = torch.ones(16)
-    with pytest.raises(RuntimeError, match="invalid for input of size 16"):
-        y.backward(tensors.dy)
-    assert ran == ["forward"]
-
-
 def test_an_outlier_does_not_swallow_the_rest_of_a_long_sum(ran):
     workload = Workload("rmsnorm", (64, 2048), dtype=FP32)
     tensors = workload.random_tensors("cpu")

@@ -412,3 +412,14 @@ def test_wrong_arguments_are_refused_before_any_launch(function, arguments, keyw
     with kernels_run() as launched, pytest.raises(error, match=message):
         getattr(functional, function)(*arguments, backend="triton", **keywords)
     assert not launched
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("kind", ["groupnorm", "layernorm"])
+def test_a_parameter_that_shrank_since_forward_is_refused(kind, name, backend):
+    workload = Workload(kind, (2, 32, 32), 4)
+    tensors = workload.random_tensors(DEVICE)
+    y = workload.ours(tensors, backend=backend)
+    getattr(tensors, name).data = torch.ones(16, device=DEVICE)
+    with pytest.raises(RuntimeError, match=rf"{name} of a {kind} had shape \(32,\) .* shape \(16,\)"):
+        y.backward(tensors.dy)

@@ -23,6 +23,14 @@ def dense(
 def dense_saved(tensors: Sequence[Any], raw: bool, norm: Norm) -> tuple[Saved, Tensor | None, Tensor | None]:
     """A `Saved`'s tensors, then weight and bias, which hooks may have handed back with other strides."""
     values, scales, mean, rstd, weight, bias = tensors
+    shape = values.shape[1:2] if norm.kind == "groupnorm" else values.shape[-norm.size :]
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        # Autograd does not notice a new `.data`, and a kernel would run past its end.
+        if parameter is not None and parameter.shape != shape:
+            raise RuntimeError(
+                f"the {name} of a {norm.kind} had shape {tuple(shape)} in forward, "
+                f"but has shape {tuple(parameter.shape)} in backward."
+            )
     if scales is not None:
         # Blocks of 8-bit codes lie differently in the two layouts, so only forward's own will do.
         values, scales = (

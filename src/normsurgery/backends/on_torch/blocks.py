@@ -21,6 +21,7 @@ class Blocks:
         self.lines_together = 1
         if is_snapped(shape, self.vector):
             self.lines_together = self.vector // math.gcd(shape.length, self.vector)
+        self._known_slots: Tensor | None = None
 
     def lay_out(self, values: Tensor) -> Tensor:
         """A piece as (samples, lines, blocks, size), with zeros after the end of each line."""
@@ -49,7 +50,9 @@ class Blocks:
 
     def _slots(self, padded: Tensor) -> Tensor:
         """Where in a run of padded lines each element of its channels lies."""
-        element = torch.arange(self.lines_together * self.length, device=padded.device)
-        line = element // self.vector * self.vector // self.length
-        begin = (line * self.length + self.vector - 1) // self.vector * self.vector
-        return line * padded.shape[-1] + element - begin
+        if self._known_slots is None:
+            element = torch.arange(self.lines_together * self.length, device=padded.device)
+            line = element // self.vector * self.vector // self.length
+            begin = (line * self.length + self.vector - 1) // self.vector * self.vector
+            self._known_slots = line * padded.shape[-1] + element - begin
+        return self._known_slots

@@ -133,7 +133,7 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
         # Scalars have fixed types and are never specialised, so this key is all that Triton's own
         # dispatch would work out, at a fraction of its cost.
         types = [kernel.fn, device, Settings.simulated_target]
-        for t in tensors:
+        for t in tensors:  # quicker than a comprehension before Python 3.12
             types.append(t if t is None else (t.dtype,) if t.data_ptr() & 15 else t.dtype)
         key = tuple(types)
         if Settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
