@@ -13,8 +13,13 @@ from normsurgery.options import ComputeOptions
 
 def dispatch(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
     signature = repeats.signature_of(x, call, options)
-    if signature is not None and (known := repeats.routes.get(signature)) is not None:
-        return known[0](x, call.weight, call.bias)
+    if signature is not None:
+        try:
+            known = repeats.routes.get(signature)
+        except TypeError:  # an argument has no hash, and the checks will say what is wrong with it
+            signature = known = None
+        if known is not None:
+            return known[0](x, call.weight, call.bias)
     if routes.is_exporting(x, call.weight):
         return operators.stock(x, call)
     if type(x) is not Tensor and _is_dtensor(x):

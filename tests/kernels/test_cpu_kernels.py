@@ -1,5 +1,6 @@
 """The torch backend's C++ kernels. The `backend` fixture also gives them every test of a backend."""
 
+import functools
 import mmap
 import os
 from ctypes import CDLL, addressof, c_char, c_void_p
@@ -11,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from normsurgery import functional
 from normsurgery.accuracy import errors, reference, relative_error
 from normsurgery.backends.on_cpu import build, calls
-from normsurgery.core import repeats, routes
+from normsurgery.core import repeats
 from normsurgery.workloads import Workload
 from support import assert_accurate, assert_identical, run
 
@@ -33,9 +34,9 @@ def ran(monkeypatch):
     passes, real = [], calls.runner
 
     def runner(*arguments):
-        def start(tensors, *addresses):
+        def start(tensors):
             passes.append("backward" if tensors[4] is None else "forward")
-            real(*arguments)(tensors, *addresses)
+            real(*arguments)(tensors)
 
         return start
 
@@ -114,17 +115,16 @@ def before_a_forbidden_page(tensor):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP32], ids=str)
 @each_kernel
 def test_nothing_is_touched_past_the_end_of_a_tensor(workload, dtype, monkeypatch, ran):
-    real = calls.run
+    real = calls.runner
 
-    def guarded(kernel, tensors):
+    def guarded(arguments, tensors):
         copies = tuple(t if t is None else before_a_forbidden_page(t) for t in tensors)
-        real(kernel, copies)
+        real(*arguments)(copies)
         for tensor, copy in zip(tensors, copies):
             if tensor is not None:
                 tensor.data.copy_(copy)
 
-    monkeypatch.setattr(calls, "run", guarded)
-    monkeypatch.setattr(routes, "short_route", lambda *_: None)
+    monkeypatch.setattr(calls, "runner", lambda *arguments: functools.partial(guarded, arguments))
     workload = workload.but(dtype=dtype, weight_dtype=dtype)
     assert_accurate(workload, workload.random_tensors("cpu"))
     assert ran == BOTH

@@ -10,6 +10,8 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from normsurgery import LowPrecisionLayerNorm, functional
 from normsurgery.accuracy import errors
@@ -107,6 +109,7 @@ def test_bad_arguments_are_refused_after_good_ones():
         ((x, 2, weight.tolist(), bias), TypeError, "not list"),
         ((None, 2, weight, bias), TypeError, "not NoneType"),
         ((x, 2, weight, bias, None), ValueError, "eps"),
+        ((x, [[2]], weight, bias), ValueError, "num_groups"),
     ]:
         with pytest.raises(error, match=cause):
             functional.group_norm(*arguments)
@@ -173,3 +176,17 @@ def test_the_short_route_gives_the_bits_of_the_long_one(layer, hook):
     assert all(error.ok for error in errors(layer, tensors, short))
     if not (hook and layer.channels_last):  # a copy of such an input is contiguous, and sums in another order
         assert_identical(short, long)
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_checkpoint_may_recompute_by_another_route(kind, watched):
+    layer = IMAGE.but(kind=kind)
+    tensors = layer.random_tensors(DEVICE)
+    modes = {"forward": contextlib.nullcontext(), "backward": contextlib.nullcontext()}
+    modes[watched] = FlopCounterMode(display=False)
+    with modes["forward"]:
+        y = checkpoint(lambda x: layer.ours(tensors._replace(x=x)), tensors.x, use_reentrant=False)
+    with modes["backward"]:
+        y.backward(tensors.dy)
+    assert_identical([y, *(leaf.grad for leaf in tensors.leaves())], run(layer, tensors))

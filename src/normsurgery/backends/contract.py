@@ -171,12 +171,9 @@ def new_floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(*shape, dtype=torch.float32)
 
 
-def statistics_count(x: Tensor, norm: Norm) -> int:
-    return x.shape[0] * norm.size if norm.kind == "groupnorm" else math.prod(x.shape[: -norm.size])
-
-
 def new_statistics(x: Tensor, norm: Norm) -> tuple[Tensor | None, Tensor]:
-    rstd = new_floats(x, statistics_count(x, norm))
+    count = x.shape[0] * norm.size if norm.kind == "groupnorm" else math.prod(x.shape[: -norm.size])
+    rstd = new_floats(x, count)
     return None if norm.kind == "rmsnorm" else torch.empty_like(rstd), rstd
 
 

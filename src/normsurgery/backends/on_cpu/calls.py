@@ -18,7 +18,7 @@ _CALL = struct.Struct("d9q11P")  # `Call` in norm.h
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 Tensors = tuple[Tensor | None, ...]
-Runner = Callable[[Tensors, int, int], None]
+Runner = Callable[[Tensors], None]
 
 
 class Kernel(NamedTuple):
@@ -52,7 +52,7 @@ def _find(size: torch.Size, contiguous: bool, norm: Norm) -> Kernel | None:
 
 
 def fits(kernel: Kernel, tensors: Tensors) -> bool:
-    """Whether each of the first few operands of `run` is plain memory of the right dtype and size.
+    """Whether each of the first few operands of `runner` is plain memory of the right dtype and size.
 
     Saved-tensor hooks and sharding libraries can change those between forward and backward.
     """
@@ -66,25 +66,22 @@ def fits(kernel: Kernel, tensors: Tensors) -> bool:
     return True
 
 
-def run(kernel: Kernel, tensors: Tensors) -> None:
-    """`tensors` are weight, bias, dW, dB, x, y, kept, dy, dx, mean and rstd. All are dense, and fit."""
-    mean, rstd = (0 if statistic is None else statistic.data_ptr() for statistic in tensors[9:])
-    runner(kernel, *tensors[:2])(tensors[:9], mean, rstd)
-
-
 def runner(kernel: Kernel, weight: Tensor | None, bias: Tensor | None) -> Runner:
-    """`run` for parameters of these dtypes. It takes the first nine tensors, then two addresses."""
+    """Runs `kernel`, with parameters of these dtypes, on tensors that are dense and that fit.
+
+    They are weight, bias, dW, dB, x, y, kept, dy, dx, mean and rstd.
+    """
     dtypes = (0 if parameter is None else DTYPES[parameter.dtype] for parameter in (weight, bias))
     function, pack = kernel.function, functools.partial(_CALL.pack, *kernel.numbers, *dtypes)
 
-    def start(tensors: Tensors, mean: int, rstd: int) -> None:
+    def run(tensors: Tensors) -> None:
         fields = [get_num_threads()]
         for tensor in tensors:
             fields.append(0 if tensor is None else tensor.data_ptr())
-        if function(pack(*fields, mean, rstd)):
+        if function(pack(*fields)):
             raise MemoryError("out of memory for a norm's partial sums on the CPU.")
 
-    return start
+    return run
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -36,7 +36,7 @@ def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -
         kept = None if half is None else half.values
         tensors = (weight, bias, None, None, x, y, kept, None, None, source.mean, source.rstd)
         if calls.fits(kernel, tensors):
-            calls.run(kernel, tensors)
+            calls.runner(kernel, weight, bias)(tensors)
             return y, half or keep(source, norm)
     return _operators(norm).forward(x, weight, bias, norm)
 
@@ -51,7 +51,7 @@ def backward(
         dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
         tensors = (weight, bias, dw, db, None, None, values, dy, dx, mean, rstd)
         if calls.fits(kernel, tensors):
-            calls.run(kernel, tensors)
+            calls.runner(kernel, weight, bias)(tensors)
             return Gradients(dx, dw, db)
     return _operators(norm).backward(dy, saved, weight, bias, norm, wanted)
 
