@@ -6,11 +6,13 @@ import sys
 
 from torch import Tensor
 
+from normsurgery.compiling import eager_unless_inlined
 from normsurgery.core import operators, repeats, routes
 from normsurgery.core.arguments import Call
 from normsurgery.options import ComputeOptions
 
 
+@eager_unless_inlined
 def dispatch(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
     signature = repeats.signature_of(x, call, options)
     if signature is not None:

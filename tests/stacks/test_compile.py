@@ -158,3 +158,24 @@ def test_opcheck(workload, save_format, backend):
     arguments = (dy, *saved, [True, True, bias is not None], backend, *norm)
     outcomes += torch.library.opcheck(torch.ops.normsurgery.backward.default, arguments).values()
     assert outcomes == ["SUCCESS"] * 8
+
+
+@pytest.mark.parametrize("recompute_output", [False, True])
+def test_an_eager_backward_inside_a_compiled_function_stays_eager(recompute_output, backend):
+    model = apply_low_precision_norm(small_net(), backend=backend, recompute_output=recompute_output)
+    graphs, parameters = [], list(model.parameters())
+    expected = torch.autograd.grad(model(small_images()).sum(), parameters)
+    backward = torch.compile(
+        lambda loss: loss.backward(), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    backward(model(small_images()).sum())
+    assert not graphs
+    assert_identical([p.grad for p in parameters], expected)
+
+
+def test_a_compiled_norm_still_works_after_a_bad_call():
+    norm = apply_low_precision_norm(randomised(nn.GroupNorm(2, 8)))
+    compiled, x = torch.compile(norm, backend="aot_eager"), torch.randn(2, 8, 3, device=DEVICE)
+    with pytest.raises(ValueError, match="7 channels"):
+        compiled(x[:, :7])
+    assert_same(step(compiled, x), step(norm, x))

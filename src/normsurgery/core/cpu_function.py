@@ -13,6 +13,7 @@ from torch import Tensor, empty_like, is_grad_enabled
 
 from normsurgery.backends.contract import Norm, Wanted, new_floats, new_statistics
 from normsurgery.backends.on_cpu import calls, norms
+from normsurgery.compiling import eager_unless_inlined
 from normsurgery.core.function import gradients, saved_tensors
 from normsurgery.core.repeats import Route, facts_of
 
@@ -60,6 +61,7 @@ class CpuNormFunction(torch.autograd.Function):
         return y
 
     @staticmethod
+    @eager_unless_inlined
     def backward(ctx: Any, dy: Tensor) -> Any:
         run, norm, _, expected = ctx.bound
         x, _, mean, rstd, weight, bias, _ = kept = saved_tensors(ctx, norm)

@@ -10,6 +10,7 @@ from torch import Tensor
 from normsurgery.backends.contract import Backend, Gradients, Norm, Saved, Wanted
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
+from normsurgery.compiling import eager_unless_inlined
 from normsurgery.core import operators
 from normsurgery.core.layouts import dense_saved, in_layout_of
 from normsurgery.core.transforms import is_transforming, is_under_make_fx
@@ -37,6 +38,7 @@ class NormFunction(torch.autograd.Function):
         return y, anchor
 
     @staticmethod
+    @eager_unless_inlined
     def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
         if dy is None:
             return d_anchor, None, None, None, None

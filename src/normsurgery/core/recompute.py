@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from normsurgery.backends.contract import Norm, Saved
+from normsurgery.compiling import eager_unless_inlined
 from normsurgery.notices import warn_once
 
 Rebuild = Callable[[Saved, Tensor | None, Tensor | None, Norm], Tensor]
@@ -157,6 +158,7 @@ class _Scope:
         return _View(recipe, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+@eager_unless_inlined
 def _unpack(packed: Any) -> Tensor:
     return packed.get()
 

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from normsurgery.backends.contract import memory_format
+from normsurgery.compiling import eager_unless_inlined
 from normsurgery.core import recompute, routes
 from normsurgery.core.arguments import Call, describe
 from normsurgery.distributed.exchange import sum_over_ranks
@@ -115,6 +116,7 @@ class _SumGradients(torch.autograd.Function):
         return widened
 
     @staticmethod
+    @eager_unless_inlined
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from normsurgery import backends
 from normsurgery.backends.contract import GroupStages, Norm, Saved, Wanted, new_floats, new_gradient
+from normsurgery.compiling import eager_unless_inlined
 from normsurgery.core import recompute
 from normsurgery.core.arguments import ACTIVATIONS, Call, describe, needs_gradients
 from normsurgery.core.layouts import dense, dense_saved, in_layout_of
@@ -120,6 +121,7 @@ class _ShardedFunction(torch.autograd.Function):
         return y
 
     @staticmethod
+    @eager_unless_inlined
     def backward(ctx: Any, dy: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError("a sharded GroupNorm has no second derivative: drop create_graph=True.")
