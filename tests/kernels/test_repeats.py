@@ -139,6 +139,17 @@ def test_tracers_and_transforms_see_a_repeat():
     torch.testing.assert_close(*found)
 
 
+@on_cpu_kernels
+def test_a_repeat_with_a_negated_view_or_freed_storage_reaches_no_kernel():
+    x, weight = torch.randn(4, 8), torch.randn(16)[8:]
+    functional.layer_norm(x, 8, weight)
+    found = functional.layer_norm(torch._neg_view(x), 8, weight)
+    torch.testing.assert_close(found, torch.layer_norm(-x, [8], weight))
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"not allocated|out of bounds"):
+        functional.layer_norm(x, 8, weight)
+
+
 def test_no_more_than_so_many_routes_are_kept(monkeypatch):
     monkeypatch.setattr(repeats, "MOST_ROUTES", 3)
     for rows in range(1, 9):
@@ -162,7 +173,13 @@ def every_second_element(tensor):
 @on_cpu_kernels
 @pytest.mark.parametrize("hook", [None, every_second_element], ids=["plain", "strided"])
 @pytest.mark.parametrize(
-    "layer", [*(IMAGE.but(kind=kind) for kind in KINDS), IMAGE.but(channels_last=True)], ids=str
+    "layer",
+    [
+        *(IMAGE.but(kind=kind) for kind in KINDS),
+        Workload("layernorm", (1100, 8)),
+        IMAGE.but(channels_last=True),
+    ],
+    ids=str,
 )
 def test_the_short_route_gives_the_bits_of_the_long_one(layer, hook):
     tensors = layer.random_tensors("cpu")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -42,8 +42,11 @@ class NormFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
         if dy is None:
             return d_anchor, None, None, None, None
-        wanted = Wanted(*ctx.needs_input_grad[:3])
-        dx, dw, db = gradients(dy, saved_tensors(ctx, ctx.norm), ctx.norm, ctx.backend, wanted)
+        try:
+            kept = ctx.saved_tensors
+        except RuntimeError as error:
+            explain_unpacking(error, ctx.norm)
+        dx, dw, db = gradients(dy, kept, ctx.norm, ctx.backend, Wanted(*ctx.needs_input_grad[:3]))
         if d_anchor is not None and dx is not None:
             dx = dx + d_anchor
         return dx, dw, db, None, None
@@ -60,7 +63,7 @@ def gradients(dy: Tensor, kept: tuple, norm: Norm, backend: Backend, wanted: Wan
     """From what `NormFunction` saves, in whatever form it comes back."""
     *tensors, anchor = kept
     saved, weight, bias = dense_saved(tensors, anchor is None, norm)
-    if not (torch.is_grad_enabled() or not _is_plain(dy) or is_transforming() or is_under_make_fx()):
+    if _is_plain(dy) and not (torch.is_grad_enabled() or is_transforming() or is_under_make_fx()):
         return backend.backward(in_layout_of(dy, saved.values, norm), saved, weight, bias, norm, wanted)
     x, *_, weight, bias = tensors  # not copies, which would be outside the graph
     with torch.enable_grad():
@@ -68,16 +71,14 @@ def gradients(dy: Tensor, kept: tuple, norm: Norm, backend: Backend, wanted: Wan
     return _differentiable_gradients(dy, x, weight, bias, norm, wanted)
 
 
-def saved_tensors(ctx: Any, norm: Norm) -> tuple:
-    try:
-        return ctx.saved_tensors
-    except RuntimeError as error:
-        if "inplace operation" not in str(error):
-            raise
-        raise RuntimeError(
-            f"{error}\nA low-precision {norm.kind} keeps its input itself, not a copy. If that is what "
-            "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
-        ) from None
+def explain_unpacking(error: RuntimeError, norm: Norm) -> NoReturn:
+    """Raises what reading the saved tensors did, with advice if one was changed."""
+    if "inplace operation" not in str(error):
+        raise error
+    raise RuntimeError(
+        f"{error}\nA low-precision {norm.kind} keeps its input itself, not a copy. If that is what "
+        "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
+    ) from None
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled, nn
+from torch import Tensor, get_autocast_dtype, is_autocast_enabled, nn
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
@@ -18,7 +18,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from normsurgery.core.arguments import Call, autocast_dtype
+from normsurgery.core.arguments import Call, autocast_dtype, needs_gradients
 from normsurgery.options import ComputeOptions
 
 Route = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]  # from input, weight and bias
@@ -28,6 +28,7 @@ MOST_ROUTES = 4096
 routes: dict[tuple, tuple[Route, ComputeOptions]] = {}
 
 _PLAIN = (Tensor, nn.Parameter)
+_LARGEST_OFFSET = 1 << 42  # in bytes; most addresses are higher
 
 
 def signature_of(x: Tensor, call: Call, options: ComputeOptions) -> tuple | None:
@@ -45,7 +46,8 @@ def signature_of(x: Tensor, call: Call, options: ComputeOptions) -> tuple | None
         autocast = _is_any_autocast_enabled() and is_autocast_enabled("cpu") and get_autocast_dtype("cpu")
     else:
         autocast = autocast_dtype(x)
-    return facts, kind, over, eps, activation, unit_offset, id(options), autocast, is_grad_enabled()
+    trains = needs_gradients(x, weight, bias)
+    return facts, kind, over, eps, activation, unit_offset, id(options), autocast, trains
 
 
 def facts_of(*tensors: Tensor | None) -> tuple | None:
@@ -64,9 +66,11 @@ def facts_of(*tensors: Tensor | None) -> tuple | None:
         for t in tensors:
             if t is None:
                 facts += (None,)
+            elif type(t) not in _PLAIN or t.is_neg():
+                return None
             # Sharding libraries free a tensor's storage, which leaves its offset as its address.
-            elif type(t) in _PLAIN and t.data_ptr() > 4 * t.storage_offset() and not t.is_neg():
-                facts += t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.requires_grad
+            elif t.data_ptr() > _LARGEST_OFFSET or t.data_ptr() > 4 * t.storage_offset():
+                facts += t.shape, t.stride(), t.dtype, t.is_cpu or t.device
             else:
                 return None
     except RuntimeError:  # it is sparse or nested, or has escaped from torch.func
