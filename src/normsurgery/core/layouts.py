@@ -26,7 +26,7 @@ def dense_saved(tensors: Sequence[Any], raw: bool, norm: Norm) -> tuple[Saved, T
     shape = values.shape[1:2] if norm.kind == "groupnorm" else values.shape[-norm.size :]
     for name, parameter in (("weight", weight), ("bias", bias)):
         # Autograd does not notice a new `.data`, and a kernel would run past its end.
-        if parameter is not None and parameter.shape != shape:
+        if parameter is not None and parameter.numel() != shape.numel():
             raise RuntimeError(
                 f"the {name} of a {norm.kind} had shape {tuple(shape)} in forward, "
                 f"but has shape {tuple(parameter.shape)} in backward."
