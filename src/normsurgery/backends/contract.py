@@ -11,6 +11,7 @@ from torch import Tensor
 # fp8 (e4m3) codes travel as uint8, so that GPUs without an fp8 type can hold them.
 KEPT_DTYPES = {"half": torch.float16, "int8": torch.int8, "fp8": torch.uint8}
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # any other subclass has to see each operator
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A snapped line writes two partial sums, which would put shorter ones over 1.10 of the fewest bytes.
 # A tile holds eight or more, and offsets within it are 32-bit.

@@ -1,13 +1,14 @@
 """Recognising an eager call that is like an earlier one, so that it skips the checks and choices.
 
 Every call comes through here, often with a cold cache, where one Python call costs several microseconds.
+So `facts_of` spells out the tests of `transforms` and `calls._has_memory`, and must stay at least as strict.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import Tensor, get_autocast_dtype, is_autocast_enabled, nn
+from torch import Tensor, get_autocast_dtype, is_autocast_enabled
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
@@ -18,6 +19,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core.arguments import Call, autocast_dtype, needs_gradients
 from normsurgery.options import ComputeOptions
 
@@ -27,7 +29,6 @@ MOST_ROUTES = 4096
 # A signature has the id of its options, which is quicker than their hash. Holding them keeps the id theirs.
 routes: dict[tuple, tuple[Route, ComputeOptions]] = {}
 
-_PLAIN = (Tensor, nn.Parameter)
 _LARGEST_OFFSET = 1 << 42  # in bytes; most addresses are higher
 
 
@@ -66,7 +67,7 @@ def facts_of(*tensors: Tensor | None) -> tuple | None:
         for t in tensors:
             if t is None:
                 facts += (None,)
-            elif type(t) not in _PLAIN or t.is_neg():
+            elif type(t) not in PLAIN_TYPES or t.is_neg():
                 return None
             # Sharding libraries free a tensor's storage, which leaves its offset as its address.
             elif t.data_ptr() > _LARGEST_OFFSET or t.data_ptr() > 4 * t.storage_offset():

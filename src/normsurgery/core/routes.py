@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from normsurgery import backends
-from normsurgery.backends.contract import Norm
+from normsurgery.backends.contract import PLAIN_TYPES, Norm
 from normsurgery.compiling import constant_while_compiling
 from normsurgery.core import custom_ops, operators, recompute, repeats
 from normsurgery.core.arguments import Call, describe, needs_gradients
@@ -21,7 +21,7 @@ from normsurgery.core.layouts import dense
 from normsurgery.core.transforms import is_transforming, is_under_make_fx
 from normsurgery.options import ComputeOptions
 
-_READABLE = (Tensor, torch.nn.Parameter, FakeTensor, type(None))
+_READABLE = (*PLAIN_TYPES, FakeTensor, type(None))
 
 
 def is_exporting(x: object, weight: object = None) -> bool:

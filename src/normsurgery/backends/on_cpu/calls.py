@@ -10,12 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
-from normsurgery.backends.contract import Norm, geometry_of
+from normsurgery.backends.contract import PLAIN_TYPES, Norm, geometry_of
 from normsurgery.backends.on_cpu import build
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CALL = struct.Struct("d9q11P")  # `Call` in norm.h
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 Tensors = tuple[Tensor | None, ...]
 Runner = Callable[[Tensors], None]
@@ -28,7 +27,9 @@ class Kernel(NamedTuple):
 
 
 def find(activation: Tensor, norm: Norm) -> Kernel | None:
-    return _find(activation.shape, activation.is_contiguous(), norm) if type(activation) in _PLAIN else None
+    return (
+        _find(activation.shape, activation.is_contiguous(), norm) if type(activation) in PLAIN_TYPES else None
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,6 +50,14 @@ def _find(size: torch.Size, contiguous: bool, norm: Norm) -> Kernel | None:
     statistic = (torch.float32, shape.samples * norm.size if grouped else shape.lines)
     activations = [(dtype, size.numel()) for dtype in (in_dtype, out_dtype, kept_dtype, out_dtype, in_dtype)]
     return Kernel(library.run_norm, numbers, (*[parameter] * 4, *activations, statistic, statistic))
+
+
+def try_to_run(kernel: Kernel, tensors: Tensors) -> bool:
+    """Returns False, having done nothing, unless `tensors` fit."""
+    if not fits(kernel, tensors):
+        return False
+    runner(kernel, *tensors[:2])(tensors)
+    return True
 
 
 def fits(kernel: Kernel, tensors: Tensors) -> bool:
@@ -94,7 +103,7 @@ def runner(kernel: Kernel, weight: Tensor | None, bias: Tensor | None) -> Runner
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.is_neg():
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
         return False
     try:
         return tensor.data_ptr() > 4 * tensor.storage_offset()  # freed storage leaves the offset alone

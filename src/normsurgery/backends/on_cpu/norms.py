@@ -35,8 +35,7 @@ def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -
         half = new_saved(source, norm) if norm.keep == "half" else None  # the kernels write no 8-bit codes
         kept = None if half is None else half.values
         tensors = (weight, bias, None, None, x, y, kept, None, None, source.mean, source.rstd)
-        if calls.fits(kernel, tensors):
-            calls.runner(kernel, weight, bias)(tensors)
+        if calls.try_to_run(kernel, tensors):
             return y, half or keep(source, norm)
     return _operators(norm).forward(x, weight, bias, norm)
 
@@ -50,8 +49,7 @@ def backward(
         dx = torch.empty_like(values, dtype=norm.in_dtype) if wanted.input else None
         dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
         tensors = (weight, bias, dw, db, None, None, values, dy, dx, mean, rstd)
-        if calls.fits(kernel, tensors):
-            calls.runner(kernel, weight, bias)(tensors)
+        if calls.try_to_run(kernel, tensors):
             return Gradients(dx, dw, db)
     return _operators(norm).backward(dy, saved, weight, bias, norm, wanted)
 
