@@ -12,6 +12,8 @@ from normsurgery import apply_low_precision_norm, summary
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="google/ddpm-cifar10-32")
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--batch", type=int, default=8)
+parser.add_argument("--backend", default="auto", choices=("auto", "triton", "torch"))
 parser.add_argument("--out", default="out/unet")
 arguments = parser.parse_args()
 
@@ -21,7 +23,7 @@ unet = UNet2DModel.from_pretrained(arguments.model).to(device).train()
 scheduler = DDPMScheduler.from_pretrained(arguments.model)
 optimizer = torch.optim.AdamW(unet.parameters(), 1e-5)
 
-apply_low_precision_norm(unet, recompute_output=True)
+apply_low_precision_norm(unet, backend=arguments.backend, recompute_output=True)
 print(summary(unet).headline())
 
 digits = torch.tensor(load_digits().images / 8 - 1, dtype=torch.float32, device=device)
@@ -45,7 +47,7 @@ def held_out_loss():
 
 before = held_out_loss()
 for step in range(1, arguments.steps + 1):
-    loss = loss_on(images[torch.randint(8, len(images), (8,))], seed=step)
+    loss = loss_on(images[torch.randint(8, len(images), (arguments.batch,))], seed=step)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

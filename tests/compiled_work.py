@@ -9,11 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from normsurgery import backends
+from normsurgery import apply_low_precision_norm, backends
 from normsurgery.backends.on_triton import groups, launch, merges, rows
+from normsurgery.backends.on_triton.constants import constants
+from normsurgery.backends.plans import Tile
+from normsurgery.bench.models import UNet
 from normsurgery.inspection import machine_code
-from normsurgery.inspection.counts import traffic
-from normsurgery.inspection.driver import compile_only
+from normsurgery.inspection.driver import Driver, compile_only
+from normsurgery.inspection.work import traffic
 from normsurgery.workloads import Workload, with_gradients
 from support import without_cpu_kernels
 
@@ -27,8 +30,7 @@ def counts(workloads):
     """(kernel, programs, bytes) of each launch of each workload, compiling nothing."""
 
     def note(kernel, programs, tensors, scalars, fixed):
-        operands = {name: t for name, t in zip(kernel.arg_names, tensors) if t is not None}
-        moved = traffic(launch.Launch(kernel.fn.__name__, programs, operands, fixed, None))
+        moved = traffic(launch.describe_launch(kernel, programs, tensors, scalars, fixed))
         found[-1].append((kernel.fn.__name__, programs, sum(moved.values())))
 
     found = []
@@ -46,6 +48,26 @@ def distinct_kernels(workloads, target="sm_90"):
         for workload in workloads:
             step(workload)
     return len({id(made.result) for made in launches})
+
+
+def unet_variants(batch):
+    """The kernels that the first step of Stable Diffusion's UNet would compile."""
+    built = []
+
+    def note(kernel, arguments, tile):
+        built.append(kernel.fn.__name__)
+        return mock.Mock()
+
+    with torch.device("meta"):
+        model = apply_low_precision_norm(UNet().bfloat16(), backend="triton")
+        inputs = torch.empty(batch, 4, 64, 64), torch.ones(batch), torch.empty(batch, 77, 768)
+    with (
+        compile_only("sm_90"),
+        mock.patch.object(launch, "_build", note),
+        mock.patch.object(Driver, "get_current_device", return_value=object()),  # so that none is built yet
+    ):
+        model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
+    return built
 
 
 def statistics_layouts(workload, save_format):
@@ -97,7 +119,7 @@ def launch_from_another_device():
             1,
             (torch.empty(4).as_subclass(OnSecondGpu),),
             (),
-            launch.Constants(warps=1),
+            constants(Tile(1, 1, 1, 1)),
         )
     return seen, current
 
@@ -118,3 +140,11 @@ def with_failing_build(error, backend, width):
         for _ in range(2):
             found = with_gradients(workload.ours(tensors, backend=backend), tensors)
     return [str(w.message) for w in caught], load.call_count, all(map(torch.equal, found, expected))
+
+
+def with_failing_launch(error):
+    with (
+        compile_only("sm_90"),
+        mock.patch.object(launch, "_build", return_value=mock.Mock(**{"run.side_effect": error})),
+    ):
+        step(Workload("layernorm", (4, 88)))

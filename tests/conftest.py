@@ -10,6 +10,7 @@ import pytest
 import torch
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+os.environ.setdefault("NORMSURGERY_TUNING", "off")  # tests expect the default plans
 
 from hypothesis import HealthCheck, settings
 

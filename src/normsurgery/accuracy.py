@@ -14,6 +14,7 @@ from normsurgery.workloads import Tensors, Workload, with_gradients
 
 TORCH_ERRORS = 3  # times the error of torch computing in fp32 and rounding once
 FLOOR = 2.0**-19  # of the largest term, for the cases where torch happens to be exact
+ROUNDED_MEAN = 2.0**-24  # of the largest term, times |mean| / std: the mean is kept in fp32
 HALF_COPY = 2.0**-10  # of the largest term, where backward reads an fp16 copy of x̂
 # Relative L2 error of gradients from 8-bit storage, a fused SiLU or GELU included.
 EIGHT_BIT = {"int8": 0.025, "fp8": 0.08}
@@ -39,13 +40,17 @@ def errors(
         *(name for name, t in zip(("dx", "dW", "dB"), tensors) if t is not None and t.requires_grad),
     ]
     found = []
+    terms, mean_over_std = _terms(workload, tensors)
     for name, result, right, rough in zip(names, results, exact, by_torch, strict=True):
         if name != "y" and save_format in EIGHT_BIT:
             found.append(Error(name, relative_error(result, right), EIGHT_BIT[save_format]))
             continue
-        term = max(1.0, _largest(right), _largest_dx_term(workload, tensors) if name == "dx" else 0)
+        term = max(1.0, _largest(right), terms.get(name, 0))
         floor = HALF_COPY if name != "y" and workload.dtype == torch.float32 and workload.autocast else FLOOR
-        bound = TORCH_ERRORS * _largest(rough.to(result.dtype) - right) + floor * term
+        bound = (
+            TORCH_ERRORS * _largest(rough.to(result.dtype) - right)
+            + (floor + ROUNDED_MEAN * mean_over_std) * term
+        )
         found.append(Error(name, _largest(result - right), bound))
     return found
 
@@ -69,8 +74,25 @@ def _largest(tensor: Tensor | None) -> float:
     return 1.0 if tensor is None else float(tensor.detach().abs().max())
 
 
-def _largest_dx_term(workload: Workload, tensors: Tensors) -> float:
-    """dx is a difference of terms this large, however small it is itself."""
-    norm = describe(tensors.x, workload.call(tensors), ComputeOptions())
-    rstd = operators.normalise(tensors.x.detach(), norm)[2]
-    return _largest(rstd) * _largest(tensors.weight) * _largest(tensors.dy) / 4
+def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], float]:
+    """How large the parts of each gradient are, however much of them cancels; and the largest |mean| / std."""
+    wide = Tensors(*(t if t is None else t.detach().double() for t in tensors))  # type: ignore[arg-type]
+    norm = describe(wide.x, workload.call(wide), ComputeOptions())._replace(activation=None)
+    normalised, mean, rstd = operators.normalise(wide.x, norm)
+    weighted = operators.by_statistic(operators.affine(wide.dy, wide.weight, None, norm), norm)[0]
+
+    def typical_sum(parts: Tensor) -> float:
+        """The size of a parameter's sum if its parts had random signs."""
+        squares = parts.square()
+        if workload.kind == "groupnorm":
+            return _largest(squares.transpose(0, 1).flatten(1).sum(1)) ** 0.5
+        return _largest(squares.sum_to_size(workload.shape[-workload.row_dims :])) ** 0.5
+
+    # An error in x̂ also moves the activation's slope, in proportion to the weight.
+    gain = max(1.0, _largest(wide.weight)) if workload.activation else 1.0
+    terms = {
+        "dx": _largest(weighted * rstd),
+        "dW": gain * typical_sum(wide.dy * normalised.abs().clamp(min=1)),
+        "dB": gain * typical_sum(wide.dy),
+    }
+    return terms, 0.0 if mean is None else _largest(mean * rstd)

@@ -8,21 +8,50 @@ import torch
 from torch import Tensor
 
 from normsurgery.accuracy import errors
-from normsurgery.backends.on_triton.launch import recording
+from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.core.recompute import recomputing
 from normsurgery.progress import Progress
 from normsurgery.tables import Table
 from normsurgery.workloads import Workload, with_gradients
 
-CASES: tuple[tuple[Workload, dict[str, Any]], ...] = (
-    (Workload("groupnorm", (3, 40, 10, 12), 4, "silu"), {"recompute_output": True}),
-    (Workload("groupnorm", (2, 40, 96, 64), 4, "silu"), {}),
-    (Workload("groupnorm", (2, 40, 26, 38), 4, "gelu", channels_last=True), {}),
-    (Workload("groupnorm", (3, 40, 10, 14), 4), {"save_format": "fp8"}),
-    (Workload("groupnorm", (1, 32, 45, 45), 2, "silu"), {}),
-    (Workload("layernorm", (1100, 768)), {}),
-    (Workload("layernorm", (37, 768), dtype=torch.float32, autocast=torch.float16), {"save_format": "int8"}),
-    (Workload("rmsnorm", (3, 20000), dtype=torch.float16), {}),
+# Planned for two SMs, so that programs loop even at a size that the interpreter can run.
+LOOPING = {"chip": Chip(sms=2)}
+MERGING_APART = {"tuning": Tuning(merge_launch_bytes=0)}
+
+
+class Case(NamedTuple):
+    workload: Workload
+    options: dict[str, Any]
+    planned: dict[str, Any]  # in place of `launch.Settings`
+
+    def __str__(self) -> str:
+        notes = ["looping"] * ("chip" in self.planned) + ["merging apart"] * ("tuning" in self.planned)
+        return " ".join(
+            [str(self.workload), *(f"{name}={value}" for name, value in self.options.items()), *notes]
+        )
+
+
+CASES = (
+    Case(Workload("groupnorm", (3, 40, 10, 12), 4, "silu"), {"recompute_output": True}, {}),
+    Case(Workload("groupnorm", (1, 40, 52, 48), 4, "silu"), {"recompute_output": True}, LOOPING),
+    Case(
+        Workload("groupnorm", (1, 72, 26, 38), 2, "gelu", channels_last=True),
+        {"recompute_output": True},
+        LOOPING,
+    ),
+    Case(
+        Workload("groupnorm", (1, 40, 24, 24), 2, channels_last=True), {"save_format": "int8"}, MERGING_APART
+    ),
+    Case(Workload("groupnorm", (3, 40, 10, 14), 4), {"save_format": "fp8"}, {}),
+    Case(Workload("groupnorm", (1, 32, 45, 45), 2, "silu"), {}, LOOPING),
+    Case(Workload("layernorm", (110, 768)), {"recompute_output": True}, LOOPING),
+    Case(
+        Workload("layernorm", (37, 800), dtype=torch.float32, autocast=torch.float16),
+        {"save_format": "int8"},
+        {},
+    ),
+    Case(Workload("rmsnorm", (5, 21000), dtype=torch.float16), {}, LOOPING),
 )
 
 
@@ -35,14 +64,22 @@ class Outcome(NamedTuple):
 
 def check(device: str) -> list[Outcome]:
     progress, outcomes = Progress(len(CASES)), []
-    for workload, options in CASES:
-        if device == "cuda" and not torch.cuda.is_bf16_supported(False) and workload.dtype == torch.bfloat16:
-            workload = workload.but(dtype=torch.float16)
-        case = " ".join([str(workload), *(f"{name}={value}" for name, value in options.items())])
+    for case in CASES:
+        if (
+            device == "cuda"
+            and not torch.cuda.is_bf16_supported(False)
+            and case.workload.dtype == torch.bfloat16
+        ):
+            case = case._replace(workload=case.workload.but(dtype=torch.float16))
         progress.step(case)
-        outcomes.append(_check(case, workload, options, device))
+        outcomes.append(check_case(case, device))
     progress.close()
     return outcomes
+
+
+def check_case(case: Case, device: str) -> Outcome:
+    with override(**case.planned):
+        return _check(str(case), case.workload, case.options, device)
 
 
 def _check(case: str, workload: Workload, options: dict[str, Any], device: str) -> Outcome:

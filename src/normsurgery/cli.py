@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import math
 import os
 import re
 import sys
@@ -18,9 +19,11 @@ import normsurgery
 from normsurgery.core.arguments import ACTIVATIONS
 from normsurgery.options import CHOICES
 from normsurgery.plots import new_figure
+from normsurgery.workloads import Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_KINDS = ("groupnorm", "layernorm", "rmsnorm")
 _STORAGE = ("save_format", "scale_rounding", "scale_dtype")
 
 
@@ -51,15 +54,25 @@ def _parser() -> argparse.ArgumentParser:
 
     command("check", _check)
 
+    def describe_norm(add: Any) -> None:
+        add("--groups", type=int, default=32, help="of a groupnorm (default: 32)")
+        add("--activation", choices=ACTIVATIONS, help="fused after a groupnorm")
+        add("--layout", choices=("contiguous", "channels-last"), default="contiguous")
+        add("--dtype", type=dtype, choices=DTYPES, default="bf16", help="of the input (default: bf16)")
+        add("--weight-dtype", type=dtype, choices=DTYPES, default="fp32", help="default: fp32")
+        add("--autocast", type=dtype, choices=("bf16", "fp16"), help="call it under autocast to this dtype")
+
+    add = command("tune", _tune)
+    add("kind", nargs="?", choices=_KINDS, help="default: every kind, at the production shapes")
+    add("shapes", nargs="*", type=_shape, help="such as 8x320x64x64 (default: the production shapes)")
+    describe_norm(add)
+    add("--seconds", type=float, default=math.inf, help="try nothing new after this long")
+    add("--out", type=Path, metavar="JSON", help="default: the file that later runs on this GPU load")
+
     add = command("inspect", _inspect)
-    add("kind", choices=("groupnorm", "layernorm", "rmsnorm"))
+    add("kind", choices=_KINDS)
     add("shape", type=_shape, help="such as 8x320x64x64; a row norm acts on the last dimension")
-    add("--groups", type=int, default=32, help="of a groupnorm (default: 32)")
-    add("--activation", choices=ACTIVATIONS, help="fused after a groupnorm")
-    add("--layout", choices=("contiguous", "channels-last"), default="contiguous")
-    add("--dtype", type=dtype, choices=DTYPES, default="bf16", help="of the input (default: bf16)")
-    add("--weight-dtype", type=dtype, choices=DTYPES, default="fp32", help="default: fp32")
-    add("--autocast", type=dtype, choices=("bf16", "fp16"), help="call it under autocast to this dtype")
+    describe_norm(add)
     add("--target", default="sm_90", help="sm_80, sm_89, sm_90 (default), sm_100 or gfx942")
     for option in _STORAGE:
         add(
@@ -104,6 +117,31 @@ def _device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def _workload(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Workload:
+    return Workload(
+        arguments.kind,
+        shape,
+        arguments.groups,
+        arguments.activation,
+        arguments.layout == "channels-last",
+        DTYPES[arguments.dtype],
+        DTYPES[arguments.weight_dtype],
+        DTYPES.get(arguments.autocast),
+    )
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    """Time other launch plans on this GPU, and keep the faster ones for later runs."""
+    given = [_workload(arguments, shape) for shape in arguments.shapes]
+    if _device() == "cpu":
+        raise RuntimeError("tuning times the Triton kernels, so it needs a GPU.")
+    os.environ["TRITON_INTERPRET"] = "0"
+    from normsurgery.tuning import run
+
+    print(run.tune(given or run.production(arguments.kind), arguments.out, arguments.seconds))
+    return 0
+
+
 def _check(arguments: argparse.Namespace) -> int:
     """Verify the kernels against float64 on this machine."""
     device = _device()
@@ -126,21 +164,11 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    """Count a norm's bytes and launches and read its machine code, without a GPU."""
+    """Count a norm's bytes, instructions and launches and read its machine code, without a GPU."""
     os.environ["TRITON_INTERPRET"] = "0"
     from normsurgery.inspection.counts import inspect_workload
-    from normsurgery.workloads import Workload
 
-    workload = Workload(
-        arguments.kind,
-        arguments.shape,
-        arguments.groups,
-        arguments.activation,
-        arguments.layout == "channels-last",
-        DTYPES[arguments.dtype],
-        DTYPES[arguments.weight_dtype],
-        DTYPES.get(arguments.autocast),
-    )
+    workload = _workload(arguments, arguments.shape)
     options = {name: getattr(arguments, name) for name in (*_STORAGE, "recompute_output")}
     inspection = inspect_workload(workload, arguments.target, **options)
     print(json.dumps(inspection.to_dict(), indent=1) if arguments.json else inspection)

@@ -1,4 +1,4 @@
-"""Counting the activation memory that is alive after a forward pass."""
+"""Watching torch's operators: the memory that they leave alive, and the work that they launch."""
 
 from __future__ import annotations
 
@@ -39,3 +39,16 @@ class _Allocations(TorchDispatchMode):
 def _storages(values: Any) -> set[torch.UntypedStorage]:
     tensors = (value for value in tree_leaves(values) if isinstance(value, torch.Tensor))
     return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
+
+
+class TorchLaunches(TorchDispatchMode):
+    """Notes the torch operators that would launch work: all but allocations and views."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if not (operator.is_view or "empty" in operator.__name__):
+            self.names.append(operator.__name__)
+        return operator(*args, **(kwargs or {}))

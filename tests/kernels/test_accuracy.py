@@ -7,22 +7,16 @@ from hypothesis import strategies as st
 
 from normsurgery import accuracy, functional
 from normsurgery.backends.on_torch import pieces
-from normsurgery.backends.on_triton.launch import override
+from normsurgery.backends.on_triton.launch import override, recording
 from normsurgery.backends.plans import Chip, Tuning
+from normsurgery.inspection.work import trips
 from normsurgery.memory import live_bytes
 from normsurgery.workloads import Workload
 from support import DEVICE, KINDS, assert_accurate, assert_identical, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 RESIDENT_GROUP = ["group_forward", "group_backward", "merge_sums"]
-SPLIT_GROUP = [
-    "group_partial_moments",
-    "merge_moments",
-    "group_apply",
-    "group_partial_sums",
-    "merge_sums",
-    "group_input_gradient",
-]
+SPLIT_GROUP = ["group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient"]
 RESIDENT_ROW = ["row_forward", "row_backward", "merge_sums"]
 WIDE_ROW = [
     "group_partial_moments",
@@ -35,12 +29,12 @@ WIDE_ROW = [
 PATHS = {
     Workload("groupnorm", (3, 20, 7, 9), 2): RESIDENT_GROUP,
     Workload("groupnorm", (2, 40, 6, 5), 4, channels_last=True): RESIDENT_GROUP,
-    Workload("groupnorm", (2, 6, 50, 84), 2): SPLIT_GROUP,
+    Workload("groupnorm", (1, 6, 82, 84), 2): SPLIT_GROUP,
     Workload("groupnorm", (1, 72, 13, 23), 2, channels_last=True): SPLIT_GROUP,
     Workload("layernorm", (3, 23, 96)): RESIDENT_ROW,
     Workload("rmsnorm", (9, 1000)): RESIDENT_ROW,
-    Workload("layernorm", (2, 16400)): WIDE_ROW,
-    Workload("rmsnorm", (2, 16400)): WIDE_ROW,
+    Workload("layernorm", (2, 20500)): WIDE_ROW,
+    Workload("rmsnorm", (2, 20500)): WIDE_ROW,
 }
 GROUP_PATHS = [workload for workload in PATHS if workload.kind == "groupnorm"]
 
@@ -97,8 +91,36 @@ def test_results_repeat_bit_for_bit_and_inputs_are_untouched(workload, backend):
     "workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (3, 20000))], ids=str
 )
 def test_programs_that_loop_over_several_tiles(workload, kernels):
-    with override(tuning=Tuning(programs_per_sm=1, tile_elements=512), chip_off_gpu=Chip(sms=1)):
+    tuning = Tuning(programs_per_sm=1, tile_elements=512, thread_elements=32)
+    with override(tuning=tuning, chip=Chip(sms=1)), recording() as launches:
         assert_accurate(workload.but(dtype=FP32), backend="triton")
+    assert any(trips(launch) >= 2 * launch.programs for launch in launches)
+
+
+@pytest.mark.parametrize("workload", GROUP_PATHS[2:], ids=str)
+def test_merging_in_launches_of_its_own(workload, kernels):
+    with override(tuning=Tuning(merge_launch_bytes=0, thread_elements=32, tile_elements=512)):
+        assert_accurate(workload.but(dtype=FP32), backend="triton")
+    assert kernels[1::3] == ["merge_moments", "merge_sums"] and len(kernels) == 6
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("groupnorm", (4, 1, 16, 16), 1, autocast=BF16),
+        Workload("groupnorm", (4, 2, 16, 16), 1, "silu", autocast=BF16),
+        Workload("rmsnorm", (256, 1), autocast=FP16),
+        Workload("layernorm", (1, 200)),
+        Workload("layernorm", (2, 16500)),
+        Workload("groupnorm", (2, 2, 5, 5), 1, "silu"),
+    ],
+    ids=str,
+)
+def test_the_bounds_hold_where_few_results_leave_torch_room_to_be_lucky(workload):
+    workload = workload.but(dtype=FP32)
+    for seed in range(60):
+        moments = (0.5, 1) if workload.autocast else (100, 0.01)
+        assert_accurate(workload, workload.random_tensors(DEVICE, *moments, seed))
 
 
 @pytest.mark.parametrize("save_format", ["half", "int8"])
@@ -170,5 +192,5 @@ def moved(tensor, offset, spread):
 def test_any_shape_layout_dtype_and_offset(backend, workload, offset, spread, mean, split):
     tensors = workload.random_tensors(DEVICE, mean)
     tensors = tensors._make(t if t is None else moved(t, offset, spread) for t in tensors)
-    with override(tuning=Tuning(resident_elements=64 if split else 16384)):
+    with override(tuning=Tuning(resident_elements=64 if split else 20480)):
         assert_accurate(workload, tensors, backend=backend)

@@ -1,11 +1,16 @@
 """When Triton is used, when torch stands in, and what is said about it."""
 
+import importlib.util
+from unittest import mock
+
 import pytest
 import torch
 
 import compiled_work
 from normsurgery import functional
 from normsurgery.backends.contract import KernelBuildError
+from normsurgery.backends.on_triton.launch import chip_of, override
+from normsurgery.backends.plans import Chip
 from normsurgery.workloads import Workload
 from support import DEVICE, kernels_run, python
 
@@ -37,6 +42,26 @@ def test_triton_never_falls_back(uninterpreted):
 def test_out_of_memory_is_never_hidden(uninterpreted):
     with pytest.raises(torch.OutOfMemoryError):
         uninterpreted(compiled_work.with_failing_build, torch.OutOfMemoryError("full"), "auto", 56)
+
+
+@pytest.mark.parametrize("when", ["loading", "launching"])
+def test_tritons_out_of_memory_is_what_composer_retries_on(when, uninterpreted):
+    error = RuntimeError("Triton Error [CUDA]: out of memory")
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory") as caught:
+        if when == "loading":
+            uninterpreted(compiled_work.with_failing_build, error, "auto", 72)
+        else:
+            uninterpreted(compiled_work.with_failing_launch, error)
+    if importlib.util.find_spec("composer"):
+        from composer.trainer.trainer import _is_cuda_oom
+
+        assert _is_cuda_oom(caught.value) and not _is_cuda_oom(error)
+
+
+def test_a_chosen_chip_overrides_a_real_gpu():
+    on_gpu = mock.Mock(is_cuda=True)
+    with override(chip=Chip(sms=2)):
+        assert chip_of(on_gpu).sms == 2
 
 
 def test_without_triton():

@@ -8,6 +8,7 @@ import torch
 import compiled_work
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
+from normsurgery.inspection import sass
 from normsurgery.inspection.counts import inspect_workload
 from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 
@@ -51,7 +52,7 @@ def assert_meets_counted_targets(workload, launches):
     else:
         on_chip = workload.shape[-1] <= 8192
     assert ratio <= (1.10 if on_chip else 1.65), workload
-    assert len(launches) <= (3 if on_chip else 6), workload
+    assert len(launches) <= (3 if on_chip else 4 if workload.floor_bytes() < 5 * (32 << 20) else 6), workload
     assert not [launch for launch in launches if launch[2] >= STREAMING_BYTES and launch[1] < 132], workload
 
 
@@ -70,6 +71,7 @@ def assert_clean(inspection, activation_bits, code_bits=None):
         code = launch.code
         assert (code.spill_bytes, code.fp64_instructions, code.atomics) == (0, 0, 0), launch
         assert code.registers > 0
+        assert launch.occupancy is None or launch.occupancy >= launch.planned_occupancy, launch
         if not launch.kernel.startswith("merge"):
             assert code.access_bits in ([activation_bits], [code_bits, activation_bits]), launch
 
@@ -97,6 +99,61 @@ def test_machine_code_on_an_h100(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)
     assert_clean(inspection, 128)
     assert_meets_counted_targets(workload, [(n.kernel, n.programs, n.bytes) for n in inspection.launches])
+
+
+# The worst of each kind among the production shapes, and the commonest. Widths are the most padded.
+INSTRUCTION_TARGETS = [
+    *(
+        (Workload("layernorm", (16384, width)), 50)
+        for width in (96, 224, 320, 416, 768, 800, 1152, 3104, 8224, 10272)
+    ),
+    *((Workload("layernorm", (4096, width)), 50) for width in (96, 320, 1280, 4096, 16384)),
+    (Workload("rmsnorm", (16384, 768)), 50),
+    *(
+        (image(*shape, channels_last=last), 75)
+        for shape in [(8, 320, 64, 64), (2, 512, 64, 64)]
+        for last in (False, True)
+    ),
+    (image(16, 320, 32, 32), 75),
+    (image(4, 320, 64, 64, channels_last=True), 75),
+    (image(32, 2560, 8, 8, channels_last=True), 75),
+    (image(4, 1920, 26, 38), 95),
+    (image(16, 320, 26, 38), 95),
+    (image(16, 1280, 13, 19), 95),
+    (image(4, 1920, 26, 38, channels_last=True), 95),
+]
+
+
+@pytest.mark.parametrize(("workload", "most"), INSTRUCTION_TARGETS, ids=str)
+def test_instructions_and_occupancy(workload, most, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload)
+    assert_clean(inspection, 128)
+    assert 20 < inspection.instructions_per_element <= most
+    if workload.kind == "groupnorm":
+        assert inspection.count("forward") <= 2 and inspection.count("backward") <= 2
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        image(8, 320, 64, 64),
+        image(8, 320, 64, 64, channels_last=True),
+        image(1, 128, 512, 512),
+        image(16, 320, 32, 32),
+        *(Workload("layernorm", (16384, width)) for width in (320, 768, 4096, 16384)),
+    ],
+    ids=str,
+)
+def test_each_sm_has_about_32_kib_of_loads_in_flight(workload, uninterpreted):
+    streaming = [
+        n for n in uninterpreted(inspect_workload, workload).launches if not n.kernel.startswith("merge")
+    ]
+    assert min(launch.bytes_in_flight for launch in streaming) >= 28 << 10
+
+
+@pytest.mark.parametrize("batch", [1, 8, 32])
+def test_a_unets_first_step_compiles_few_variants(batch, uninterpreted):
+    assert 20 < len(uninterpreted(compiled_work.unet_variants, batch)) <= 60
 
 
 def test_groups_that_are_not_aligned_do_not_spill(uninterpreted):
@@ -164,7 +221,7 @@ def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
     ]
     assert uninterpreted(compiled_work.distinct_kernels, sequences) == 3
     images = [image(batch, 320, height, 64) for batch in (1, 2, 7, 16) for height in (64, 72, 96)]
-    assert uninterpreted(compiled_work.distinct_kernels, images) == 6
+    assert uninterpreted(compiled_work.distinct_kernels, images) == 4
 
 
 @pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="a target of the current stack")
@@ -178,6 +235,13 @@ def test_the_reader_of_machine_code_finds_planted_faults(uninterpreted):
     assert code.spill_bytes and code.fp64_instructions and code.atomics
 
 
+def test_the_reader_of_machine_code_counts_loops_and_waits():
+    lines = ["MOV R0, RZ", ".L_x_0:", "LDG.E.128 R4, [R2.64]", "LDG.E.128 R8, [R2.64]", "FADD R0, R7, R0"]
+    lines += ["LDG.E.128 R12, [R2.64]", "@P0 BRA `(.L_x_0)", "EXIT", "MUFU.RCP R0, R0"]
+    listing = "\n".join(line if line.endswith(":") else f"/*0000*/ {line} ;" for line in lines)
+    assert sass.issue(sass.parse(listing)) == sass.Issue(once=2, each_trip=5, bytes_in_flight=32)
+
+
 def test_launch_goes_to_the_inputs_device_and_stream(uninterpreted):
     assert uninterpreted(compiled_work.launch_from_another_device) == ([(1, "stream 1")], [0])
 
@@ -187,9 +251,13 @@ def test_launch_goes_to_the_inputs_device_and_stream(uninterpreted):
 def test_a_cuda_graph_captures_forward_and_backward(workload, kernels):
     from support import assert_identical, run
 
-    expected, graph = run(workload, workload.random_tensors("cuda")), torch.cuda.CUDAGraph()
-    tensors = workload.random_tensors("cuda")
+    run(workload, workload.random_tensors("cuda"))  # compiles
+    tensors, graph = workload.random_tensors("cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         found = run(workload, tensors)
-    graph.replay()
-    assert_identical(found, expected)
+    for seed in (1, 2):
+        others = workload.random_tensors("cuda", seed=seed)
+        for captured, other in zip(tensors, others):
+            captured.detach().copy_(other)
+        graph.replay()
+        assert_identical(found, run(workload, others))

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -16,11 +17,11 @@ from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
-SPLIT = Workload("groupnorm", (2, 8, 48, 48), 1)
+SPLIT = Workload("groupnorm", (2, 16, 32, 44), 1)
 SPLIT_LAST = Workload("groupnorm", (2, 24, 20, 20), 1, channels_last=True)
 LAYER, RMS = Workload("layernorm", (24, 200)), Workload("rmsnorm", (24, 200))
 SMALL = [GROUP, LAYER, RMS]
-EVERY_PATH = [*SMALL, GROUP.but(channels_last=True), SPLIT, SPLIT_LAST, Workload("layernorm", (2, 16500))]
+EVERY_PATH = [*SMALL, GROUP.but(channels_last=True), SPLIT, SPLIT_LAST, Workload("layernorm", (2, 20600))]
 every_path = pytest.mark.parametrize("workload", EVERY_PATH, ids=str)
 small = pytest.mark.parametrize("workload", SMALL, ids=str)
 
@@ -423,3 +424,36 @@ def test_a_parameter_that_shrank_since_forward_is_refused(kind, name, backend):
     getattr(tensors, name).data = torch.ones(16, device=DEVICE)
     with pytest.raises(RuntimeError, match=rf"{name} of a {kind} had shape \(32,\) .* shape \(16,\)"):
         y.backward(tensors.dy)
+
+
+@pytest.mark.parametrize("negated", ["x", "weight", "bias", "dy"])
+@pytest.mark.parametrize("workload", [GROUP, LAYER], ids=str)
+def test_a_negated_view_has_its_own_sign(workload, negated, backend):
+    tensors = workload.random_tensors(DEVICE)
+    tensor = getattr(tensors, negated)
+    view = torch._neg_view(-tensor.detach()).requires_grad_(tensor.requires_grad)
+    found = run(workload, tensors._replace(**{negated: view}), backend=backend)
+    assert_identical(found, run(workload, tensors, backend=backend))
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize(("freed", "name"), [("x", "input"), ("weight", "weight")])
+@pytest.mark.parametrize("offset", [0, 8])
+def test_freed_storage_reaches_no_kernel(freed, name, when, offset, kernels):
+    tensors = LAYER.random_tensors(DEVICE)
+    tensor = getattr(tensors, freed).detach()
+    tensor = torch.cat([tensor.new_zeros(offset), tensor.flatten()])[offset:].view_as(tensor).requires_grad_()
+    tensors = tensors._replace(**{freed: tensor})
+    y = LAYER.ours(tensors, backend="triton")
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=f"{name}, of shape .* is not allocated"):
+        LAYER.ours(tensors, backend="triton") if when == "forward" else y.backward(tensors.dy)
+    assert kernels == ["row_forward"]
+
+
+@small
+def test_real_tensors_under_a_fake_mode_reach_no_kernel(workload):
+    tensors = workload.random_tensors(DEVICE)
+    with kernels_run() as launched, FakeTensorMode(allow_non_fake_inputs=True):
+        y = workload.ours(tensors, backend="triton")
+    assert type(y) is FakeTensor and y.shape == workload.shape and not launched

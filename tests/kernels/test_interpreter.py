@@ -5,9 +5,10 @@ import torch
 import triton
 import triton.language as tl
 
+from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.on_triton.interpreter import interpret
-from normsurgery.backends.on_triton.launch import INTERPRETED, recording
-from normsurgery.inspection.counts import traffic
+from normsurgery.backends.on_triton.launch import recording
+from normsurgery.inspection.work import traffic
 from normsurgery.workloads import Workload
 from support import run
 
@@ -21,6 +22,8 @@ def copy(x_ptr, y_ptr, FAULT: tl.constexpr):
     if FAULT == "narrow sum":
         x = x.to(tl.float16) + x.to(tl.float16)
     target = x_ptr if FAULT == "overwrite" else y_ptr
+    if FAULT == "shared element":
+        at = at // 2
     tl.store(target + at + (FAULT == "stray"), x.to(target.dtype.element_ty))
 
 
@@ -36,6 +39,7 @@ def test_bf16_rounds_to_nearest_as_hardware_does():
         ("stray", 1, "out-of-bounds store"),
         ("overwrite", 1, "both read and written"),
         ("", 2, "written twice"),
+        ("shared element", 1, "written twice"),
         ("no other", 1, "no `other`"),
         ("narrow sum", 1, "arithmetic in 16 bits"),
     ],
@@ -51,9 +55,10 @@ def test_faults_are_caught(fault, programs, message):
     [
         Workload("groupnorm", (2, 20, 8, 8), 2, "silu"),
         Workload("groupnorm", (1, 72, 20, 20), 2, "silu", channels_last=True),
+        Workload("groupnorm", (1, 72, 40, 40), 6, channels_last=True),
         Workload("groupnorm", (2, 20, 4, 19), 2),
         Workload("layernorm", (70, 96)),
-        Workload("layernorm", (2, 16400)),
+        Workload("layernorm", (2, 20500)),
     ],
     ids=str,
 )

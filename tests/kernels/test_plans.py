@@ -5,19 +5,24 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from normsurgery.backends import plans
-from normsurgery.backends.contract import Geometry
-from normsurgery.bench.norms import SWEEP
+from normsurgery.backends.contract import Geometry, scale_block
+from normsurgery.backends.plans import groups as group_plans
+from normsurgery.backends.plans import rows as row_plans
 
 H100, TUNING = plans.Chip(), plans.Tuning()
 sizes = st.one_of(st.integers(1, 70), st.integers(1, 70_000))
-tunings = st.sampled_from([TUNING, *(TUNING._replace(**{name: v}) for name in SWEEP for v in SWEEP[name])])
+# All that a tuning file may hold.
+choices = {
+    name: st.sampled_from([getattr(TUNING, name), *others]) for name, others in plans.ALTERNATIVES.items()
+}
+tunings = st.builds(plans.Tuning, **choices)
 
 
 def assert_legal(plan):
     tile = plan.tile
     assert 1 <= plan.programs < 2**31
-    assert all(n >= 1 and n & (n - 1) == 0 for n in (tile.lines, tile.steps, tile.warps, tile.vector))
-    assert tile.lines * tile.steps <= 32768 and tile.warps <= 16
+    assert all(n >= 1 and n & (n - 1) == 0 for n in (tile.lines, tile.positions, tile.warps, tile.vector))
+    assert tile.chunks * tile.lines * tile.positions <= 32768 and tile.warps <= 16
 
 
 @settings(max_examples=500)
@@ -29,32 +34,39 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
     shape = Geometry(samples, groups * group, length, interleaved)
     if samples * shape.lines * length > 2**38:
         return
-    plan = plans.plan_groups(shape, groups, itemsize, H100, tuning)
+    plan = group_plans.plan_groups(shape, groups, itemsize, H100, tuning)
     assert_legal(plan)
     assert (plan.splits - 1) * plan.span < length <= plan.splits * plan.span
-    assert (plan.tile.steps * shape.lines if interleaved else plan.tile.lines * length) < 2**31
-    assert plan.tile.steps >= min(64, length), "a block of 8-bit codes must fit in a tile"
+    assert (plan.tile.positions * shape.lines if interleaved else plan.tile.lines * length) < 2**31
+    writing = plan.tile if plan.resident else group_plans.holding_blocks(plan.tile, 64)
+    assert writing.positions >= min(64, length), "a block of 8-bit codes must fit in a chunk"
     if plan.tile.snapped:
-        assert group * length % plan.tile.vector == plan.tile.steps % plan.tile.vector == 0
-        assert plan.resident or plan.tile.lines * length % plan.tile.vector == 0
+        assert group * length % plan.tile.vector == plan.tile.positions % plan.tile.vector == 0
     if plan.resident:
-        assert plan.tile.lines >= plan.groups_per_tile * group and plan.tile.steps >= length
+        assert (
+            plan.tile.chunks * plan.tile.lines >= plan.groups_per_tile * group
+            and plan.tile.positions >= length
+        )
         assert plan.programs * plan.groups_per_tile == samples * groups
+    else:
+        assert plan.span % (plan.tile.chunks * plan.tile.positions) == 0
+    if plan.merges_itself:
+        assert group_plans.overlap(shape.lines, group, plan.tile.lines).reach * plan.splits <= plan.merged
 
 
 @settings(max_examples=300)
 @given(sizes, sizes, st.sampled_from([2, 4]), tunings)
 def test_row_plans(rows, width, itemsize, tuning):
-    backward = plans.plan_row_backward(rows, width, itemsize, 2 * itemsize, H100, tuning)
-    for plan in (plans.plan_row_forward(rows, width, itemsize, tuning), backward):
+    backward = row_plans.plan_backward(rows, width, itemsize, 2 * itemsize, H100, tuning)
+    for plan in (row_plans.plan_forward(rows, width, itemsize, tuning), backward):
         assert_legal(plan)
-        assert plan.column_tiles * plan.tile.steps >= width
-        assert plan.resident or plan.tile.lines == 1
+        assert plan.column_tiles * plan.tile.chunks * plan.tile.positions >= width
+        assert plan.tile.positions >= min(scale_block(width), width)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_one_large_image_gives_every_sm_work(interleaved):
     assert (
-        plans.plan_groups(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs
+        group_plans.plan_groups(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs
         >= 4 * H100.sms
     )

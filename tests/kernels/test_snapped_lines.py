@@ -15,8 +15,14 @@ from normsurgery.options import ComputeOptions
 from normsurgery.workloads import Workload
 from support import DEVICE, assert_accurate, run
 
-ON_CHIP, MANY_SPANS = {}, {"tuning": Tuning(resident_elements=8, tile_elements=512)}
-ONE_SPAN = {"tuning": MANY_SPANS["tuning"]._replace(programs_per_sm=1), "chip_off_gpu": Chip(sms=1)}
+ON_CHIP, MANY_SPANS = (
+    {},
+    {"tuning": Tuning(resident_elements=8, tile_elements=512, thread_elements=32, merge_launch_bytes=0)},
+)
+ONE_SPAN = {
+    "tuning": MANY_SPANS["tuning"]._replace(programs_per_sm=1, merge_launch_bytes=1 << 40),
+    "chip": Chip(sms=1),
+}
 PLANS = {"on chip": ON_CHIP, "many spans": MANY_SPANS, "one span": ONE_SPAN}
 
 
@@ -39,8 +45,8 @@ def image(channels, length, groups=2):
 def test_vectors_that_reach_into_the_next_channel(workload, plan, kernels):
     with override(**PLANS[plan]), recording() as launches:
         assert_accurate(workload, backend="triton")
-    tiles = [launch.constants.fields for launch in launches if launch.name.startswith("group")]
-    assert {(tile["snapped"], tile["vector"] * workload.dtype.itemsize) for tile in tiles} == {(True, 16)}
+    tiles = [launch.constants.tile for launch in launches if launch.name.startswith("group")]
+    assert {(tile.snapped, tile.vector * workload.dtype.itemsize) for tile in tiles} == {(True, 16)}
     assert ("group_forward" in kernels) == (plan == "on chip")
 
 

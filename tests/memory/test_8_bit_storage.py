@@ -23,7 +23,7 @@ PATHS = [
     Workload("groupnorm", (1, 72, 13, 23), 2, channels_last=True),
     Workload("layernorm", (40, 96)),
     Workload("rmsnorm", (12, 1000), dtype=FP32, autocast=torch.float16),
-    Workload("layernorm", (2, 16400), dtype=FP32),
+    Workload("layernorm", (2, 20500), dtype=FP32),
 ]
 
 

@@ -84,10 +84,10 @@ def test_the_output_is_freed_and_gradients_are_the_same_to_the_bit(use, backend)
     "workload",
     [
         Workload("groupnorm", (2, 8, 6, 6), 2, "silu"),
-        Workload("groupnorm", (1, 6, 50, 84), 2),
+        Workload("groupnorm", (1, 6, 82, 84), 2),
         Workload("groupnorm", (1, 72, 13, 23), 2, "gelu", channels_last=True),
         Workload("rmsnorm", (5, 96)),
-        Workload("layernorm", (2, 16400)),
+        Workload("layernorm", (2, 20500)),
     ],
     ids=str,
 )
@@ -105,7 +105,7 @@ def test_every_path_rebuilds_its_output(workload, save_format, backend):
 def test_several_consumers_share_one_rebuild(kernels):
     recomputed, _, x = pair(lambda block, y: block.a(y) + block.b(y), backend="triton")
     step(recomputed, x, dtype=BF16)
-    assert kernels.count("row_forward") == 2
+    assert kernels.count("row_forward") == kernels.count("row_apply") == 1
 
 
 def test_an_output_changed_in_place_is_kept(backend):
@@ -214,7 +214,8 @@ def test_torch_func_and_inference_need_no_scope():
     recomputed, plain, x = pair(lambda block, y: block.a(y))
     with torch.inference_mode():
         assert torch.equal(recomputed(x), plain(x))
-    recomputed, plain = (apply_low_precision_norm(small_net(), recompute_output=True),) * 2
+    plain = small_net()
+    recomputed = apply_low_precision_norm(copy.deepcopy(plain), recompute_output=True)
     found = torch.func.grad(lambda images: recomputed(images).sum())(small_images())
     images = small_images().requires_grad_()
     assert_same([found], torch.autograd.grad(plain(images).sum(), images))

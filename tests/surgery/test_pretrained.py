@@ -12,6 +12,8 @@ from normsurgery.accuracy import relative_error
 from quick_bf16 import QuickBf16
 from support import kernels_run
 
+pytestmark = pytest.mark.network
+
 
 @pytest.mark.parametrize(
     ("name", "size", "norms", "backend_name"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from normsurgery import summary
+from normsurgery.backends import plans
 from normsurgery.bench import clock, models, norms, peers, report, run, steps
 from normsurgery.workloads import Workload
 from support import DEVICE, ROOT, python
@@ -21,29 +22,74 @@ def _short_flush(monkeypatch):
 
 
 class PretendGpuClock(clock.Clock):
-    """Takes the GPU's route through the clock, with events that note the order of things."""
+    """Takes the GPU's route through the clock. The host needs `flushes` of them to get ahead."""
 
-    def __init__(self):
+    def __init__(self, flushes=1):
         super().__init__("cpu", 0)
-        self.log = []
-        self.flush = mock.Mock(zero_=lambda: self.log.append("flush"))
+        self.log, self.queued, self.needed = [], 0, flushes
+        self.flush = mock.Mock(sum=self._flush)
 
-    def _on_cpu(self, run):
-        event = mock.Mock(
-            record=lambda: self.log.append("event"), synchronize=lambda: self.log.append("wait")
-        )
-        event.elapsed_time.return_value = 2.0
+    def _flush(self):
+        self.log.append("flush")
+        self.queued += 1
+
+    def _synchronize(self):
+        self.log.append("wait")
+        self.queued = 0
+
+    def _wait(self):
+        self.log.append("idle")
+
+    def _on_gpu(self, run):
+        event = mock.Mock(record=lambda: self.log.append("event"), synchronize=self._synchronize)
+        event.query = lambda: self.queued < self.needed
+        event.elapsed_time = lambda end: 2.0
         with mock.patch.object(torch.cuda, "Event", return_value=event):
-            return self._on_gpu(run)
+            return super()._on_gpu(run)
+
+    _on_cpu = _on_gpu
 
 
-def test_on_a_gpu_each_run_is_flushed_bracketed_and_awaited():
+def test_device_time_counts_only_runs_that_were_queued_before_they_began():
+    timer = PretendGpuClock(flushes=3)
+    runs = {"a": lambda: timer.log.append("a"), "b": lambda: timer.log.append("b")}
+    assert timer.compare(runs) == {"a": 2, "b": 2}
+    assert timer.log[2:8] == "flush flush event a event wait".split()  # too early, and so not counted
+    assert timer.log[-16:] == [
+        word for name in "ab" for word in ["flush"] * 4 + ["event", name, "event", "wait"]
+    ]
+
+
+def test_a_run_that_waits_for_the_device_gets_no_device_time():
+    timer = PretendGpuClock(flushes=math.inf)
+    assert timer.waits_for_device(int) and not PretendGpuClock().waits_for_device(int)
+    with pytest.raises(clock.HostNeverAhead):
+        timer.compare({"a": int})
+
+
+def test_eager_time_is_that_of_a_loop_between_two_waits():
     timer = PretendGpuClock()
-    assert timer.compare({"a": lambda: timer.log.append("a"), "b": lambda: timer.log.append("b")}) == {
-        "a": 2,
-        "b": 2,
-    }
-    assert timer.log[-10:] == "flush event a event wait flush event b event wait".split()
+    assert timer.compare_eager({"a": lambda: timer.log.append("a")}, calls=3)["a"] > 0
+    assert timer.log[-5:] == "idle a a a idle".split()
+
+
+def test_a_gpu_run_reports_device_and_eager_time_apart(monkeypatch):
+    timer, copy, random_tensors, methods = (
+        PretendGpuClock(),
+        norms._copy,
+        Workload.random_tensors,
+        peers.methods,
+    )
+    timer.device = "cuda"
+    monkeypatch.setattr(norms, "_copy", lambda moved, _: copy(moved, "cpu"))
+    monkeypatch.setattr(Workload, "random_tensors", lambda self, _: random_tensors(self, "cpu"))
+    monkeypatch.setattr(peers, "methods", lambda workload, _, compiled: methods(workload, "cpu", compiled))
+    cases = [norms.time_norm(workload, timer, False) for workload in (SMALL, Workload("rmsnorm", (4, 32)))]
+    ours = cases[0]["methods"][peers.OURS]
+    assert ours["total_ms"] == 2 != ours["eager_total_ms"] and ours["eager_forward_ms"] > 0
+    text = report.markdown({**run.environment("cpu"), "timed": "a test", "skipped": {}, "norms": cases})
+    assert "forward + backward, device time" in text and "forward + backward, eager time" in text
+    assert "stock autocast is unfused in this torch, so it is a weak baseline, on rmsnorm 4x32." in text
 
 
 @pytest.fixture
@@ -70,7 +116,7 @@ def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
 
 
 def test_the_sweep_tries_other_plans(as_on_a_gpu, kernels, tmp_path):
-    with mock.patch.dict(norms.SWEEP, {"resident_elements": (64,)}, clear=True):
+    with mock.patch.dict(plans.ALTERNATIVES, {"resident_elements": (64,)}, clear=True):
         case = norms.sweep_norm(SMALL, as_on_a_gpu)
     assert list(case["plans"]) == ["default", "resident_elements=64"] and {
         "group_forward",
@@ -127,15 +173,24 @@ def test_a_quick_run_stops_at_its_deadline(monkeypatch, tmp_path):
     assert "--quick ran out of time" in text
 
 
+@pytest.mark.parametrize("quick", [False, True])
+def test_single_norms_come_before_whole_steps(quick):
+    sections = [section for section, _, _ in run._cases("cpu", quick, False, False)]
+    assert sections == sorted(sections) and set(sections) == {"norms", "steps"}
+
+
 def test_the_unet_is_stable_diffusions():
     with torch.device("meta"):
-        model = models.UNet()
+        model, copies = models.UNet(), []
+        for norm in (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm)):
+            norm.register_forward_pre_hook(lambda _, inputs: copies.append(not inputs[0].is_contiguous()))
         assert model(torch.empty(1, 4, 64, 64), torch.ones(1), torch.empty(1, 77, 768)).shape == (
             1,
             4,
             64,
             64,
         )
+    assert (sum(copies), len(copies)) == (16, 48)  # as in diffusers
     assert sum(p.numel() for p in model.parameters()) == 859_520_964
     with steps.using(model, peers.OURS, "auto"):
         assert summary(model).counts == {"fused": 45, "taken": 64}

@@ -3,15 +3,15 @@
 import json
 
 from normsurgery import check
-from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows
+from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows, split_kernels
 from normsurgery.cli import main
 from support import python
 
 
 def test_check_passes_and_runs_every_kernel(capsys, kernels):
     assert main(["check"]) == 0
-    assert "8 of 8 cases agree" in capsys.readouterr().out
-    modules = (group_kernels, merge_kernels, row_kernels)
+    assert "9 of 9 cases agree" in capsys.readouterr().out
+    modules = (group_kernels, split_kernels, merge_kernels, row_kernels)
     assert set(kernels) == {
         n for m in modules for n in vars(m) if n.startswith(("group_", "row_", "merge_"))
     } - {"merge_lanes"}
@@ -20,7 +20,7 @@ def test_check_passes_and_runs_every_kernel(capsys, kernels):
 def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
     backward = rows.backward
     monkeypatch.setattr(rows, "backward", lambda dy, *rest: backward(dy * 1.05, *rest))
-    monkeypatch.setattr(check, "CASES", [(check.Workload("layernorm", (4, 64)), {})])
+    monkeypatch.setattr(check, "CASES", [check.Case(check.Workload("layernorm", (4, 64)), {}, {})])
     assert main(["check"]) == 1
     assert "dx is off by" in capsys.readouterr().out
 
@@ -35,6 +35,8 @@ def test_inspect():
     output = python("-c", script)
     counted, _ = json.JSONDecoder().raw_decode(output)
     assert counted["sms"] == 108 and counted["kept_bytes"] == 4096 * (320 * 8.5 / 8 + 4)
+    assert counted["instructions_per_element"] > 20 and counted["launches"][0]["occupancy"] >= 1
+    assert "instructions / element: " in output and "programs/SM" in output
     assert "Counted, not timed" in output and "launches: 1 forward, 2 backward, 0 by torch" in output
     assert (
         "status 2 2" in output

@@ -11,7 +11,7 @@ import cpu_speed
 import storage_accuracy
 from normsurgery.backends.on_triton import groups, rows
 from normsurgery.bench.clock import Clock
-from support import ROOT, python
+from support import DEVICE, ROOT, python
 
 EXAMPLES = ROOT / "examples"
 
@@ -25,6 +25,7 @@ def test_digits(tmp_path):
     assert (tmp_path / "out/digits.pt").exists()
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "library"), [("finetune_diffusion", "diffusers"), ("finetune_language", "transformers")]
 )
@@ -33,6 +34,17 @@ def test_fine_tuning(name, library, tmp_path):
     output = python(ROOT / "tests/quick_bf16.py", EXAMPLES / f"{name}.py", "--steps", 2, cwd=tmp_path)
     before, after = map(float, re.search(r"held-out loss: ([\d.]+) -> ([\d.]+)", output).groups())
     assert after < before and "0 skipped" in output and list(tmp_path.glob("out/*/*.safetensors"))
+
+
+@pytest.mark.network
+def test_fine_tuning_on_the_compiled_kernels(tmp_path):
+    pytest.importorskip("diffusers")
+    machine = () if DEVICE == "cuda" else ("-m", "ptx_machine")
+    script = EXAMPLES / "finetune_diffusion.py", "--backend", "triton", "--steps", 2, "--batch", 2
+    paths = f"{ROOT / 'src'}:{ROOT / 'tests'}"
+    output = python(*machine, *script, cwd=tmp_path, TRITON_INTERPRET="0", PYTHONPATH=paths)
+    before, after = map(float, re.search(r"held-out loss: ([\d.]+) -> ([\d.]+)", output).groups())
+    assert after < before and (DEVICE == "cuda" or "'group_backward': 102" in output)
 
 
 def test_sharded_under_torchrun():

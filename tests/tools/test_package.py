@@ -35,6 +35,7 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(route, source, tmp_path):
     requirement, installed = f"git+{source.as_uri()}", tmp_path / "installed"

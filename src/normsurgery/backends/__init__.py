@@ -50,7 +50,7 @@ def _triton(grouped: bool) -> GroupStages:
 
 def _require_stand_in(x: Tensor) -> None:
     launch = sys.modules["normsurgery.backends.on_triton.launch"]  # the backend has imported it
-    if launch.Settings.simulated_target is None and not (launch.INTERPRETED and x.is_cpu):
+    if not launch.runs_off_gpu(x):
         raise RuntimeError(
             f"backend='triton' needs a GPU tensor, but the input is on {x.device}. To interpret the kernels "
             "on CPU tensors, set TRITON_INTERPRET=1 before Triton is first imported."

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 # fp8 (e4m3) codes travel as uint8, so that GPUs without an fp8 type can hold them.
 KEPT_DTYPES = {"half": torch.float16, "int8": torch.int8, "fp8": torch.uint8}
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
+LONGEST_BLOCK = 64
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # any other subclass has to see each operator
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A snapped line writes two partial sums, which would put shorter ones over 1.10 of the fewest bytes.
@@ -106,7 +109,7 @@ class GroupStages(Backend, Protocol):
     def sums(
         self, dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """(Σg, Σg·x̂) for each group, where g is the gradient of the normalised x̂; then dW and dB."""
+        """A row (Σg, Σg·x̂) for each group, where g is the gradient of the normalised x̂; then dW and dB."""
 
     def input_gradient(
         self,
@@ -160,12 +163,24 @@ def is_snapped(shape: Geometry, vector: int) -> bool:
 
 def scale_block(length: int) -> int:
     """Elements per scale. A ragged line takes longer blocks, to stay within 1/32 scale per element."""
-    return 32 if length % 32 == 0 else 64
+    return 32 if length % 32 == 0 else LONGEST_BLOCK
 
 
 def smallest_scale(dtype: torch.dtype) -> float:
     """The least power of two that `dtype` holds and fp32 can invert. Blocks of zeros get it."""
     return 2.0**-24 if dtype == torch.float16 else 2.0**-126
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normsurgery")
+
+
+def has_memory(tensor: Tensor) -> bool:
+    try:
+        # Freed storage leaves the offset as the address.
+        return tensor.data_ptr() > tensor.element_size() * tensor.storage_offset()
+    except RuntimeError:  # it has no storage, as what escapes from torch.func
+        return False
 
 
 def new_floats(like: Tensor, *shape: int) -> Tensor:

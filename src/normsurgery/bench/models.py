@@ -67,7 +67,8 @@ class _SpatialTransformer(nn.Module):
 
     def forward(self, image: Tensor, context: Tensor) -> Tensor:
         x = self.enter(image).flatten(2).transpose(1, 2)
-        x = x + self.within(self.norm1(x))
+        # A sum takes its first operand's layout, so that only the first norm meets a transposed input.
+        x = self.within(self.norm1(x)) + x
         x = x + self.across(self.norm2(x), context)
         value, gate = self.expand(self.norm3(x)).chunk(2, -1)
         x = x + self.shrink(value * functional.gelu(gate))

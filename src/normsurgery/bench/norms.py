@@ -10,20 +10,13 @@ import torch
 from torch import Tensor
 
 from normsurgery.accuracy import reference, relative_error
-from normsurgery.backends.plans import Tuning
+from normsurgery.backends.plans import ALTERNATIVES, Tuning
 from normsurgery.bench import peers
 from normsurgery.bench.clock import Clock
 from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Tensors, Workload, with_gradients
 
 # Relative L2 error against fp32 beyond which a result is wrong, not just rounded.
 TOLERANCE, TOLERANCE_8_BIT = 0.02, 0.1
-SWEEP = {
-    "resident_elements": (4096, 8192, 32768),
-    "tile_elements": (2048, 8192),
-    "thread_elements": (8, 32),
-    "programs_per_sm": (2, 8),
-    "prefetch_tiles": (0, 1, 3),
-}
 
 
 class WrongResult(RuntimeError):
@@ -68,6 +61,8 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
         if "skipped" not in results[name]:
             working[name] = method
     del right
+    for name in working.keys() & peers.EAGER_TORCH:
+        results[name]["unfused"] = peers.is_unfused(working[name], tensors)
 
     for phase, backward in (("forward_ms", False), ("total_ms", True)):
         runs: dict[str, Callable[[], object]] = {
@@ -75,6 +70,13 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
             for name, method in working.items()
         }
         runs[peers.COPY] = _copy(workload.floor_bytes(backward), clock.device)
+        if clock.device == "cuda":
+            for name, milliseconds in clock.compare_eager(runs).items():
+                results.setdefault(name, {})[f"eager_{phase}"] = milliseconds
+            for name in [name for name in runs if not name.startswith(peers.OURS)]:
+                if clock.waits_for_device(runs[name]):
+                    results[name]["skipped"] = "it waits for the device, so it has only an eager time"
+                    del runs[name]
         for name, milliseconds in clock.compare(runs).items():
             results.setdefault(name, {})[phase] = milliseconds
     return {
@@ -96,7 +98,7 @@ def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
     method, tensors = peers.ours(workload, clock.device), workload.random_tensors(clock.device)
     right = reference(workload, tensors, torch.float32)
     tunings = {"default": Tuning()} | {
-        f"{k}={v}": Tuning()._replace(**{k: v}) for k in SWEEP for v in SWEEP[k]
+        f"{k}={v}": Tuning()._replace(**{k: v}) for k, values in ALTERNATIVES.items() for v in values
     }
     results: dict[str, dict[str, Any]] = {}
     for name, tuning in tunings.items():

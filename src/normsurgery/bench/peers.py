@@ -14,6 +14,7 @@ from torch.nn import functional
 from normsurgery import baselines
 from normsurgery.core.arguments import Call
 from normsurgery.core.recompute import recomputing
+from normsurgery.memory import TorchLaunches
 from normsurgery.workloads import Tensors, Workload
 
 OURS, STOCK, COMPOSER, LIGER = "normsurgery", "stock autocast", "Composer's method", "Liger"
@@ -24,6 +25,7 @@ MODES: dict[str, dict[str, Any]] = {
     f"{OURS} fp8": {"save_format": "fp8"},
     f"{OURS} recompute": {"recompute_output": True},
 }
+EAGER_TORCH = {STOCK, COMPOSER, SAME_DTYPES}
 Method = Callable[[Tensors], Tensor]
 
 
@@ -79,6 +81,13 @@ class _Consumer(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Tensor:
         ctx.saved_tensors  # noqa: B018
         return dy
+
+
+def is_unfused(method: Method, tensors: Tensors) -> bool:
+    """Whether torch builds the norm from elementwise operators, as it does for an RMSNorm on mixed dtypes."""
+    with TorchLaunches() as operators:
+        method(tensors)
+    return not any("norm" in name for name in operators.names)
 
 
 def why_no_liger(device: str) -> str:

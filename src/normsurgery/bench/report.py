@@ -13,6 +13,10 @@ from normsurgery.tables import Table
 
 FORMAT = 1
 PHASES = {"total_ms": "forward + backward", "forward_ms": "forward"}
+CLOCKS = (
+    "Device time is that of the kernels alone, from a cold cache. Eager time is that of each call in a loop, "
+    "so it shows the host where that is slower. Training steps are timed eagerly."
+)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -46,8 +50,10 @@ def markdown(results: dict[str, Any]) -> str:
     ]
     if results["device"] == "cpu":
         parts.append("No GPU was used, and no figure here is the time of a Triton kernel.")
+    if _has_two_clocks(results.get("norms", [])):
+        parts.append(CLOCKS)
     for section in ("norms", "host", "sweep"):
-        for phase, title in PHASES.items() if section in results else ():
+        for phase, title in _phases(results[section]).items() if section in results else ():
             base = "default" if section == "sweep" else OURS
             parts.append(f"## {section.capitalize()}: {title}\n\nOther columns are time over that of {base}.")
             parts.append(str(_ratio_table(results[section], base, phase)))
@@ -60,7 +66,32 @@ def markdown(results: dict[str, Any]) -> str:
                 notes.append(f"- Skipped {name} on {case['workload']}: {result['skipped']}")
             elif result.get("wrong"):
                 notes.append(f"- {name} is off by {result['error']:.2g} (relative L2) on {case['workload']}.")
+    for name, workloads in _unfused(results.get("norms", [])).items():
+        notes.append(
+            f"- {name} is unfused in this torch, so it is a weak baseline, on {', '.join(workloads)}."
+        )
     return "\n\n".join([*parts, *(["## Notes", "\n".join(notes)] if notes else [])]) + "\n"
+
+
+def _has_two_clocks(cases: list[dict[str, Any]]) -> bool:
+    return any("eager_total_ms" in entry for case in cases for entry in _entries(case).values())
+
+
+def _phases(cases: list[dict[str, Any]]) -> dict[str, str]:
+    if not _has_two_clocks(cases):
+        return PHASES
+    clocks = {"": "device time", "eager_": "eager time"}
+    return {
+        key + phase: f"{title}, {clock}" for key, clock in clocks.items() for phase, title in PHASES.items()
+    }
+
+
+def _unfused(cases: list[dict[str, Any]]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for case in cases:
+        for name in (name for name, entry in _entries(case).items() if entry.get("unfused")):
+            found.setdefault(name, []).append(case["workload"])
+    return found
 
 
 def _entries(case: dict[str, Any]) -> dict[str, dict[str, Any]]:

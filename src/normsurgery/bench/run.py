@@ -87,8 +87,7 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
     single: list[Case] = [
         ("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads
     ]
-    # Whatever waits longest for torch.compile goes last, where running out of time costs least.
-    return whole + single if quick else single + whole
+    return single + whole
 
 
 def _host_cases() -> list[Case]:

@@ -105,7 +105,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
             step(model)
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
-            result["step_ms"] = clock.compare({method: functools.partial(step, model)})[method]
+            result["step_ms"] = clock.compare_eager({method: functools.partial(step, model)}, calls=1)[method]
             if on_gpu:
                 result["peak_bytes"] = torch.cuda.max_memory_allocated() - clock.flush.nbytes
         return result

@@ -15,8 +15,8 @@ def dense(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     return (
         in_layout_of(x, x, norm),
-        None if weight is None else weight.contiguous(),
-        None if bias is None else bias.contiguous(),
+        None if weight is None else _as_stored(weight.contiguous()),
+        None if bias is None else _as_stored(bias.contiguous()),
     )
 
 
@@ -48,5 +48,10 @@ def dense_saved(tensors: Sequence[Any], raw: bool, norm: Norm) -> tuple[Saved, T
 def in_layout_of(tensor: Tensor, values: Tensor, norm: Norm) -> Tensor:
     """`tensor` in the layout that the norm uses for `values`."""
     if values.is_contiguous():
-        return tensor.contiguous()
-    return tensor.contiguous(memory_format=memory_format(values, norm.kind))
+        return _as_stored(tensor.contiguous())
+    return _as_stored(tensor.contiguous(memory_format=memory_format(values, norm.kind)))
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A negated view has the other sign in memory."""
+    return tensor.resolve_neg() if tensor.is_neg() else tensor

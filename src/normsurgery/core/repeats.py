@@ -1,7 +1,7 @@
 """Recognising an eager call that is like an earlier one, so that it skips the checks and choices.
 
 Every call comes through here, often with a cold cache, where one Python call costs several microseconds.
-So `facts_of` spells out the tests of `transforms` and `calls._has_memory`, and must stay at least as strict.
+So `facts_of` spells out the tests of `transforms` and `contract.has_memory`, and must stay at least as strict.
 """
 
 from __future__ import annotations

@@ -18,7 +18,7 @@ from normsurgery.core.cpu_function import short_route
 from normsurgery.core.function import differentiable
 from normsurgery.core.fusible import FusibleNorm
 from normsurgery.core.layouts import dense
-from normsurgery.core.transforms import is_transforming, is_under_make_fx
+from normsurgery.core.transforms import is_faking, is_transforming, is_under_make_fx
 from normsurgery.options import ComputeOptions
 
 _READABLE = (*PLAIN_TYPES, FakeTensor, type(None))
@@ -71,7 +71,8 @@ def run(x: Tensor, call: Call, options: ComputeOptions, signature: tuple | None 
 def _eager(
     norm: Norm, options: ComputeOptions, trains: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    backend = backends.choose("torch" if type(x) is FakeTensor else options.backend, x, norm.kind)
+    is_fake = FakeTensor in (type(x), type(weight), type(bias)) or is_faking()
+    backend = backends.choose("torch" if is_fake else options.backend, x, norm.kind)
     if not trains:
         return backend.forward(x, weight, bias, norm)[0]
     if options.recompute_output:

@@ -132,7 +132,7 @@ class _ShardedFunction(torch.autograd.Function):
         if dy.numel():
             sums, dw, db = backend.sums(dy, saved, weight, bias, norm, wanted)
         else:
-            sums = new_floats(dy, 2, len(saved.rstd)).zero_()
+            sums = new_floats(dy, len(saved.rstd), 2).zero_()
             gradients = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
             dw, db = (None if g is None else g.zero_() for g in gradients)
 

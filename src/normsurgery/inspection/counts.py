@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from normsurgery.backends.on_triton.launch import Launch, recording
+from normsurgery.backends.plans import REGISTERS_PER_SM, ceil_div
 from normsurgery.core.recompute import recomputing
 from normsurgery.inspection import machine_code
-from normsurgery.inspection.driver import compile_only
+from normsurgery.inspection.driver import Target, compile_only
+from normsurgery.inspection.work import traffic, trips
+from normsurgery.memory import TorchLaunches
 from normsurgery.tables import Table
 from normsurgery.workloads import Workload
+
+_READ_ACTIVATIONS = {"x_ptr", "values_ptr", "dy_ptr"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,11 @@ class LaunchCount:
     warps: int
     bytes: int
     code: machine_code.MachineCode
+    # These are None for AMD, whose machine code is not counted.
+    instructions: int | None  # over all threads, those that hold only padding included
+    occupancy: int | None  # programs that fit on an SM at once
+    planned_occupancy: int
+    bytes_in_flight: int | None  # on an average SM, once all its programs have asked for their loads
 
 
 @dataclass(frozen=True)
@@ -35,20 +45,29 @@ class Inspection:
     kept_bytes: int  # by the norm for backward, without its parameters
     launches: list[LaunchCount]
     torch_operators: list[str]  # those that launch work of their own
+    elements: int
 
     @property
     def bytes_over_floor(self) -> float:
         return sum(launch.bytes for launch in self.launches) / self.floor_bytes
 
+    @property
+    def instructions_per_element(self) -> float | None:
+        counts = [launch.instructions for launch in self.launches if launch.instructions is not None]
+        return sum(counts) / self.elements if counts else None
+
     def count(self, phase: str) -> int:
         return sum(launch.phase == phase for launch in self.launches)
 
     def to_dict(self) -> dict[str, Any]:
-        launches = [{**vars(launch), "code": launch.code._asdict()} for launch in self.launches]
-        return {**asdict(self), "launches": launches, "bytes_over_floor": self.bytes_over_floor}
+        launches = [{**vars(launch), "code": launch.code.to_dict()} for launch in self.launches]
+        totals = {name: getattr(self, name) for name in ("bytes_over_floor", "instructions_per_element")}
+        return {**asdict(self), "launches": launches, **totals}
 
     def __str__(self) -> str:
         header = "phase kernel programs warps MiB registers spill-B shared-B fp64 atomics access-bits".split()
+        header += ["instructions/element", "programs/SM", "KiB-in-flight/SM"]
+        total = self.instructions_per_element
         rows = [
             (
                 n.phase,
@@ -58,6 +77,9 @@ class Inspection:
                 f"{n.bytes / 2**20:.2f}",
                 *n.code[:5],
                 n.code.access_bits or "",
+                "" if n.instructions is None else f"{n.instructions / self.elements:.1f}",
+                n.occupancy or "",
+                f"{n.bytes_in_flight / 1024:.0f}" if n.bytes_in_flight else "",
             )
             for n in self.launches
         ]
@@ -65,6 +87,7 @@ class Inspection:
             f"{self.workload}, compiled for {self.target} ({self.sms} SMs). Counted, not timed.\n\n"
             f"{Table(header, rows)}\n\n"
             f"bytes / floor: {self.bytes_over_floor:.3f}\n"
+            f"instructions / element: {'not counted for AMD' if total is None else f'{total:.1f}'}\n"
             f"launches: {self.count('forward')} forward, {self.count('backward')} backward, "
             f"{len(self.torch_operators)} by torch\n"
             f"kept for backward: {self.kept_bytes / 2**20:.2f} MiB"
@@ -87,46 +110,37 @@ def inspect_workload(workload: Workload, target: str = "sm_90", **options: Any) 
         kept = sum(t.nbytes for t in y.grad_fn.saved_tensors[:4] if t is not None)  # type: ignore[union-attr]
         with operators, recording() as phases["backward"]:
             torch.autograd.grad(y, tensors.leaves(), tensors.dy)
-    launches = [
-        LaunchCount(
-            phase,
-            n.name,
-            n.programs,
-            n.constants.fields["warps"],
-            sum(traffic(n).values()),
-            machine_code.read(n.result),
-        )
-        for phase, made in phases.items()
-        for n in made
-    ]
+    launches = [_count(phase, launch, chosen) for phase, made in phases.items() for launch in made]
+    floor, elements = workload.floor_bytes(), math.prod(workload.shape)
     return Inspection(
-        str(workload), target, chosen.chip.sms, workload.floor_bytes(), kept, launches, operators.names
+        str(workload), target, chosen.chip.sms, floor, kept, launches, operators.names, elements
     )
 
 
-def traffic(launch: Launch) -> dict[str, int]:
-    """Bytes through each pointer, assuming that no cache helps between launches.
-
-    Activations and partial sums count on every access. Parameters and statistics, which many programs
-    read, count once for each launch.
-    """
-    moved = {name: tensor.nbytes for name, tensor in launch.operands.items()}
-    if launch.name == "merge_sums":
-        reads = 2 * ("sums_ptr" in moved) + ("dw_ptr" in moved) + ("db_ptr" in moved)
-        moved["parts_ptr"] = moved["parts_ptr"] // launch.constants.fields["terms"] * reads
-    if launch.name == "row_backward" and "sums_ptr" in moved:
-        moved["sums_ptr"] *= launch.constants.fields["column_tiles"]
-    return moved
-
-
-class TorchLaunches(TorchDispatchMode):
-    """Notes the torch operators that would launch work: all but allocations and views."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if not (operator.is_view or "empty" in operator.__name__):
-            self.names.append(operator.__name__)
-        return operator(*args, **(kwargs or {}))
+def _count(phase: str, launch: Launch, target: Target) -> LaunchCount:
+    code, tile = machine_code.read(launch.result), launch.constants.tile
+    instructions = occupancy = in_flight = None
+    if code.issue is not None:
+        threads = 32 * tile.warps
+        instructions = threads * (launch.programs * code.issue.once + trips(launch) * code.issue.each_trip)
+        by_registers = REGISTERS_PER_SM // (8 * ceil_div(code.registers, 8) * threads)
+        by_shared = (target.shared_bytes + 1024) // (code.shared_bytes + 1024)  # CUDA takes 1 KiB of each
+        occupancy = min(by_registers, by_shared, target.warps // tile.warps, target.programs)
+        # Loads of parameters look the same in machine code, so no more count than the tiles hold.
+        itemsizes = sum(launch.operands[name].itemsize for name in launch.operands.keys() & _READ_ACTIVATIONS)
+        tiles = max(tile.stages - 1, 1) * tile.chunks * tile.lines * tile.positions * itemsizes
+        loading = min(threads * code.issue.bytes_in_flight, tiles)
+        in_flight = round(min(occupancy, launch.programs / target.chip.sms) * loading)
+    moved = sum(traffic(launch).values())
+    return LaunchCount(
+        phase,
+        launch.name,
+        launch.programs,
+        tile.warps,
+        moved,
+        code,
+        instructions,
+        occupancy,
+        tile.occupancy,
+        in_flight,
+    )

@@ -10,7 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normsurgery.backends.on_triton.launch import INTERPRETED, TRITON_VERSION, override
+from normsurgery.backends.on_triton.constants import INTERPRETED
+from normsurgery.backends.on_triton.launch import TRITON_VERSION, override
 from normsurgery.backends.plans import Chip
 from normsurgery.inspection.machine_code import registers_and_spills
 from normsurgery.options import suggest
@@ -20,15 +21,17 @@ class Target(NamedTuple):
     gpu: GPUTarget
     chip: Chip
     shared_bytes: int  # the most that one program may use
+    warps: int = 64  # that an SM can hold
+    programs: int = 32
     oldest_triton: tuple[int, int] = (3, 3)
 
 
 TARGETS = {
     "sm_80": Target(GPUTarget("cuda", 80, 32), Chip(108), 166912),  # A100
-    "sm_89": Target(GPUTarget("cuda", 89, 32), Chip(142), 101376),  # L40S
+    "sm_89": Target(GPUTarget("cuda", 89, 32), Chip(142), 101376, 48, 24),  # L40S
     "sm_90": Target(GPUTarget("cuda", 90, 32), Chip(132), 232448),  # H100
     "sm_100": Target(GPUTarget("cuda", 100, 32), Chip(148), 232448),  # B200
-    "gfx942": Target(GPUTarget("hip", "gfx942", 64), Chip(304, False), 65536, (3, 6)),  # MI300X
+    "gfx942": Target(GPUTarget("hip", "gfx942", 64), Chip(304, False), 65536, oldest_triton=(3, 6)),  # MI300X
 }
 
 
@@ -38,21 +41,27 @@ def compile_only(name: str) -> Iterator[Target]:
     if name not in TARGETS:
         raise ValueError(f"unknown target {name!r}. {suggest(name, TARGETS)}")
     target = TARGETS[name]
-    if INTERPRETED:
-        raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET=1.")
     if TRITON_VERSION < target.oldest_triton:
         raise RuntimeError(f"{name} needs Triton {'.'.join(map(str, target.oldest_triton))} or newer.")
+    with standing_in(Driver(target)), override(compiles_only=True):
+        yield target
+
+
+@contextlib.contextmanager
+def standing_in(driver: Driver) -> Iterator[None]:
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET=1.")
     # Triton's own reset would look for a real GPU.
     before = dict(vars(triton.runtime.driver))
-    triton.runtime.driver.set_active(_Driver(target))
+    triton.runtime.driver.set_active(driver)
     try:
-        with override(simulated_target=name, chip_off_gpu=target.chip, on_amd=target.gpu.backend == "hip"):
-            yield target
+        with override(chip=driver.target.chip, on_amd=driver.target.gpu.backend == "hip"):
+            yield
     finally:
         vars(triton.runtime.driver).update(before)
 
 
-class _Driver:
+class Driver:
     def __init__(self, target: Target) -> None:
         self.target, self.utils = target, self
 

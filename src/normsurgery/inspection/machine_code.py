@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import triton
 
 from normsurgery.backends.on_triton import activation_io
+from normsurgery.inspection import sass
 
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _AMD_BITS = {"dwordx4": 128, "dwordx3": 96, "dwordx2": 64, "dword": 32, "short": 16, "byte": 8}
@@ -25,6 +26,10 @@ class MachineCode(NamedTuple):
     fp64_instructions: int
     atomics: int
     access_bits: list[int]  # the distinct widths of the loads and stores of activations and 8-bit codes
+    issue: sass.Issue | None = None  # NVIDIA only
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._asdict(), "issue": self.issue and self.issue._asdict()}
 
 
 @functools.cache
@@ -38,14 +43,15 @@ def registers_and_spills(cubin: bytes) -> tuple[int, int]:
 
 
 def _read_nvidia(compiled: Any) -> MachineCode:
-    listing = _run("nvdisasm", "-c", compiled.asm["cubin"])
-    code = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing)
+    listing = sass.parse(_run("nvdisasm", "-c", compiled.asm["cubin"]))
+    code = [instruction.opcode for instruction in listing.instructions]
     return MachineCode(
         *registers_and_spills(compiled.asm["cubin"]),
         compiled.metadata.shared,
         sum(bool(re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", op)) for op in code),
         sum(bool(re.match(r"ATOM|RED(G|\.)", op)) for op in code),
         sorted(set(_ptx_access_bits(compiled.asm["ptx"]))),
+        sass.issue(listing),
     )
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from normsurgery.backends.contract import KernelBuildError
+from normsurgery.backends.contract import KernelBuildError, cache_folder
 
 SWITCH = "NORMSURGERY_CPU_KERNELS"
 SOURCES = Path(__file__).parent
@@ -65,7 +65,7 @@ def _load(command: list[str], source: str) -> ctypes.CDLL:
         digest.update(file.read_bytes())
     name = f"{Path(source).stem}-{digest.hexdigest()[:16]}.so"
     command = [*command, str(SOURCES / source)]
-    cached = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normsurgery", name)
+    cached = cache_folder() / name
     with contextlib.suppress(OSError):  # not there yet, or built for another system
         if _is_whole(cached.read_bytes()):
             return ctypes.CDLL(str(cached))

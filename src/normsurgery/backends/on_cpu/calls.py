@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
-from normsurgery.backends.contract import PLAIN_TYPES, Norm, geometry_of
+from normsurgery.backends.contract import PLAIN_TYPES, Norm, geometry_of, has_memory
 from normsurgery.backends.on_cpu import build
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -67,7 +67,7 @@ def fits(kernel: Kernel, tensors: Tensors) -> bool:
     """
     for tensor, (expected, size) in zip(tensors, kernel.operands):
         if tensor is not None and not (
-            _has_memory(tensor)
+            _is_readable(tensor)
             and tensor.numel() == size
             and (tensor.dtype == expected if expected else tensor.dtype in DTYPES)
         ):
@@ -102,10 +102,5 @@ def runner(kernel: Kernel, weight: Tensor | None, bias: Tensor | None) -> Runner
     return run
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
-        return False
-    try:
-        return tensor.data_ptr() > 4 * tensor.storage_offset()  # freed storage leaves the offset alone
-    except RuntimeError:  # it has no storage, as what escapes from torch.func
-        return False
+def _is_readable(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg() and has_memory(tensor)

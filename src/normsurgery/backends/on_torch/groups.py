@@ -92,7 +92,7 @@ def sums(
         parts[0, piece[0], piece[1]].add_(dz.sum(2))
         parts[1, piece[0], piece[1]].add_(dz.mul_(normalised).sum(2))
     db, dw = parts.sum(1)
-    totals = (parts * reader.scale[:, 0]).view(2, saved.rstd.numel(), -1).sum(2)
+    totals = (parts * reader.scale[:, 0]).view(2, saved.rstd.numel(), -1).sum(2).T.contiguous()
     return totals, as_gradient(dw.clone(), weight, wanted.weight), as_gradient(db.clone(), bias, wanted.bias)
 
 
@@ -101,7 +101,7 @@ def input_gradient(
 ) -> Tensor:
     reader = _BackwardReader(dy, saved, weight, bias, norm)
     gain = reader.normalised.rstd * reader.scale
-    shift, slope = (per_line(total * saved.rstd / -count, reader.shape) for total in sums)
+    shift, slope = (per_line(total * saved.rstd / -count, reader.shape) for total in sums.T)
     dx = torch.empty_like(saved.values, dtype=norm.in_dtype)
     output = as_lines(dx, reader.shape)
     for piece in reader.normalised.pieces():

@@ -3,17 +3,34 @@
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.tiles import locate
+from normsurgery.backends.on_triton.tiles import Place, Pointer, along, locate
 
 
 @triton.jit
-def load_tile(ptr: tl.tensor, place: tl.tuple, K: tl.constexpr) -> tl.tensor:
+def load_chunk(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
     """In the tensor's own dtype, with zeros outside."""
-    base, offsets, mask = locate(place, K.value.steps, K.value.vector, K)
+    base, offsets, mask = locate(place, K.value.positions, K.value.vector, K)
     return tl.load(ptr + base + offsets, mask, other=0)
 
 
 @triton.jit
-def store_tile(ptr: tl.tensor, values: tl.tensor, place: tl.tuple, K: tl.constexpr) -> None:
-    base, offsets, mask = locate(place, K.value.steps, K.value.vector, K)
+def store_chunk(ptr: Pointer, values: tl.tensor, place: Place, K: tl.constexpr) -> None:
+    base, offsets, mask = locate(place, K.value.positions, K.value.vector, K)
     tl.store(ptr + base + offsets, values.to(ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_trip(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tuple:
+    """All the chunks along the lines from `place`. The compiler would move no load ahead of a store."""
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(K.value.chunks):
+        chunks += (load_chunk(ptr, along(place, chunk * K.value.positions), K),)
+    return chunks
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    """To fp32. Written as a shift, the upper half of a pair of bf16 takes one instruction, not two."""
+    if values.dtype == tl.bfloat16:
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)

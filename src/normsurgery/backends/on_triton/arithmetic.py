@@ -1,4 +1,8 @@
-"""The fp32 arithmetic that the kernels share: activations, and merging (count, mean, M2)."""
+"""The fp32 arithmetic that the kernels share: activations, and merging (count, mean, M2).
+
+The compiler may not fuse a product with a sum, so `tl.fma` is written out. Left to choose, it would round
+one formula differently in two kernels, and a rebuilt output would not be the same to the bit.
+"""
 
 import triton
 import triton.language as tl
@@ -20,24 +24,29 @@ def through_activation(dy: tl.tensor, z: tl.tensor, K: tl.constexpr) -> tl.tenso
     """The gradient of the activation's input `z`."""
     if K.value.activation == "silu":
         sigmoid = _sigmoid(z)
-        dy = dy * (sigmoid * (1.0 + z * (1.0 - sigmoid)))
+        dy = dy * tl.fma(sigmoid, tl.fma(z * -1.0, sigmoid, z), sigmoid)
     elif K.value.activation == "relu":
         dy = tl.where(z <= 0, 0.0, dy)
     elif K.value.activation == "gelu":
-        dy = dy * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+        dy = dy * tl.fma(z * 0.3989422804014327, tl.exp2(z * z * -0.7213475204444817), _normal_cdf(z))
     return dy
 
 
 @triton.jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
-    # One instruction each, where `tl.exp` and `/` add range checks for every element.
-    root = tl.rsqrt(1.0 + tl.exp2(z * -1.4426950408889634))
+    return reciprocal(1.0 + tl.exp2(z * -1.4426950408889634))  # `tl.exp` would add a range check
+
+
+@triton.jit
+def reciprocal(positive: tl.tensor) -> tl.tensor:
+    """To a few units in the last place, in two instructions, where `/` adds range checks."""
+    root = tl.rsqrt(positive)
     return root * root
 
 
 @triton.jit
 def _normal_cdf(z: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+    return tl.fma(tl.erf(z * 0.7071067811865476), 0.5, 0.5)
 
 
 @triton.jit
@@ -47,12 +56,13 @@ def divide(total: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor) -> tuple:
-    """Merge moments along the last axis. Empty lanes must hold finite values."""
-    total = tl.maximum(tl.sum(count, -1), 1.0)
-    rough = tl.sum(count * mean, -1) / total
+def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, total: tl.tensor) -> tuple:
+    """The mean and M2 along the last axis, whose counts add up to `total`. Empty lanes must be finite."""
+    share = reciprocal(tl.maximum(total, 1.0))
+    rough = tl.sum(count * mean, -1) * share
     # Deviations from a rough mean are small, so adding them up loses nothing to a large mean.
-    deviation = tl.where(count > 0, mean - tl.expand_dims(rough, -1), 0.0)
-    correction = tl.sum(count * deviation, -1) / total
-    deviation -= tl.expand_dims(correction, -1)
-    return rough + correction, tl.sum(m2 + count * deviation * deviation, -1)
+    deviation = mean - tl.expand_dims(rough, -1)
+    weighted = count * deviation
+    excess = tl.sum(weighted, -1)
+    m2 = tl.sum(tl.fma(weighted, deviation, m2), -1) - excess * (excess * share)
+    return tl.fma(excess, share, rough), tl.where(m2 < 0, 0.0, m2)

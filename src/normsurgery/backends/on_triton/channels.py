@@ -1,67 +1,86 @@
-"""Between a GroupNorm's channels and a tile's lines, which differ only where lines are snapped."""
+"""Between a GroupNorm's channels and a chunk's lines, which differ only where lines are snapped."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.tiles import in_next_channel, load_vector, store_partials
+from normsurgery.backends.on_triton.parameter_sums import store_partials
+from normsurgery.backends.on_triton.tiles import Place, Pointer, in_next_channel, lines_of, load_vector
+
+
+class ByChannel(NamedTuple):
+    """A value for each line's own channel, and one for the channel that a snapped line may end in."""
+
+    own: tl.tensor
+    next: tl.tensor
 
 
 @triton.jit
-def next_channel(channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The channel that a line may end in. A group's last line ends with the group, so it can wrap round."""
-    return channel - channel % K.value.group + (channel + 1) % K.value.group
+def _next_channel(channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """A group's last line ends with the group, so it can wrap round."""
+    following = channel.to(tl.uint32) + 1
+    return tl.where(following % K.value.group == 0, channel + 1 - K.value.group, channel + 1)
 
 
 @triton.jit
-def load_affine(
-    weight_ptr: tl.tensor, bias_ptr: tl.tensor, channel: tl.tensor, live: tl.tensor, K: tl.constexpr
-) -> tuple:
-    """The weight and bias of each line's own channel, then of the next."""
-    weight = load_vector(weight_ptr, channel, live, 1.0)[:, None]
-    bias = load_vector(bias_ptr, channel, live, 0.0)[:, None]
-    next_weight, next_bias = weight, bias
+def load_parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
+    channel, real = lines_of(place, K)
+    own = load_vector(ptr, channel, real, ABSENT)
+    following = own
     if K.value.snapped:
-        next_weight = load_vector(weight_ptr, next_channel(channel, K), live, 1.0)[:, None]
-        next_bias = load_vector(bias_ptr, next_channel(channel, K), live, 0.0)[:, None]
-    return weight, bias, next_weight, next_bias
+        following = load_vector(ptr, _next_channel(channel, K), real, ABSENT)
+    return ByChannel(own, following)
 
 
 @triton.jit
-def over_tile(affine: tl.tuple, place: tl.tuple, K: tl.constexpr) -> tuple:
-    """The weight and bias of each element."""
-    weight, bias, next_weight, next_bias = affine
+def over_chunk(parameter: ByChannel, factor: tl.tensor, place: Place, K: tl.constexpr) -> tl.tensor:
+    """Each element's parameter, times a factor for its line."""
+    values = parameter.own[:, None] * factor
+    if K.value.snapped:
+        values = tl.where(in_next_channel(place, K), parameter.next[:, None] * factor, values)
+    return values
+
+
+@triton.jit
+def by_channel(terms: tl.tensor, place: Place, K: tl.constexpr) -> ByChannel:
+    own, following = terms, tl.zeros_like(terms)
     if K.value.snapped:
         beyond = in_next_channel(place, K)
-        weight, bias = tl.where(beyond, next_weight, weight), tl.where(beyond, next_bias, bias)
-    return weight, bias
+        own, following = tl.where(beyond, 0.0, terms), tl.where(beyond, terms, 0.0)
+    return ByChannel(own, following)
 
 
 @triton.jit
-def line_sums(dz: tl.tensor, normalised: tl.tensor, place: tl.tuple, K: tl.constexpr) -> tuple:
-    """What each line adds to dW and dB of its own channel, then of the next."""
+def line_sums(dw: ByChannel, db: ByChannel, K: tl.constexpr) -> tuple:
+    """In one reduction, so that warps wait for each other once."""
+    own = tl.join(dw.own, db.own)
     if K.value.snapped:
-        beyond = in_next_channel(place, K)
-        # One reduction for all four: taken in turn, their terms would wait in registers.
-        parts = tl.join(tl.where(beyond, 0.0, dz), tl.where(beyond, dz, 0.0))
-        both_dw, both_db = tl.split(tl.sum(tl.join(parts * normalised[:, :, None], parts), 1))
-        dw, next_dw = tl.split(both_dw)
-        db, next_db = tl.split(both_db)
+        own, following = tl.split(tl.sum(tl.join(own, tl.join(dw.next, db.next)), 1))
     else:
-        db = tl.sum(dz, 1)
-        dw = tl.sum(dz * normalised, 1)
-        next_dw, next_db = tl.zeros_like(dw), tl.zeros_like(db)
-    return dw, db, next_dw, next_db
+        own = tl.sum(own, 1)
+        following = own
+    own_dw, own_db = tl.split(own)
+    next_dw, next_db = tl.split(following)
+    return ByChannel(own_dw, next_dw), ByChannel(own_db, next_db)
 
 
 @triton.jit
-def store_sums(
-    parts_ptr: tl.tensor, row: tl.tensor, sums: tl.tuple, channel: tl.tensor, live: tl.tensor, K: tl.constexpr
+def weighted(sums: ByChannel, weight: ByChannel, K: tl.constexpr) -> tl.tensor:
+    """A line's share of dW or dB, times the weight, is its share of a sum that dx needs."""
+    total = sums.own * weight.own
+    if K.value.snapped:
+        total = tl.fma(sums.next, weight.next, total)
+    return total
+
+
+@triton.jit
+def store_line_sums(
+    parts_ptr: Pointer, row: tl.tensor, dw: ByChannel, db: ByChannel, place: Place, K: tl.constexpr
 ) -> None:
-    """What `line_sums` returns, in two rows where lines are snapped. The merge adds them."""
-    dw, db, next_dw, next_db = sums
+    """In two rows where lines are snapped."""
+    channel, real = lines_of(place, K)
     if K.value.snapped:
         row *= 2
-        store_partials(
-            parts_ptr, row + 1, next_channel(channel, K), next_dw, next_db, live, K.value.channels, K
-        )
-    store_partials(parts_ptr, row, channel, dw, db, live, K.value.channels, K)
+        store_partials(parts_ptr, row + 1, _next_channel(channel, K), dw.next, db.next, real, K)
+    store_partials(parts_ptr, row, channel, dw.own, db.own, real, K)

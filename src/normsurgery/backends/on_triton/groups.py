@@ -3,111 +3,131 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from normsurgery.backends import plans
 from normsurgery.backends.contract import (
+    LARGEST_CODE,
     Geometry,
     Gradients,
     Norm,
     Saved,
     Wanted,
-    geometry,
     geometry_of,
     new_floats,
     new_gradient,
     new_saved,
+    scale_block,
 )
-from normsurgery.backends.on_triton import group_kernels as kernels
-from normsurgery.backends.on_triton.launch import (
-    Constants,
-    Settings,
-    chip_of,
-    constants,
-    kept_operands,
-    launch,
-    storage_fields,
+from normsurgery.backends.on_triton import group_kernels, merge_kernels, merges, split_kernels
+from normsurgery.backends.on_triton.constants import Constants, constants, storage_fields
+from normsurgery.backends.on_triton.launch import Settings, chip_of, kept_operands, launch
+from normsurgery.backends.on_triton.tuned import tuning_for
+from normsurgery.backends.plans.groups import (
+    GroupPlan,
+    holding_blocks,
+    overlap,
+    plan_groups,
+    plan_split,
+    reading_two,
 )
-from normsurgery.backends.on_triton.merges import merge_sums, split_moments
+
+# Columns for each program that adds up dW and dB beside the second pass, which keeps the SMs busy anyway.
+FUSED_COLUMNS = 32
+
+
+class _Planned(NamedTuple):
+    shape: Geometry
+    plan: GroupPlan
+    fixed: Constants
+    spans: merges.Spans
+    columns: merges.Columns
+    merge: Constants  # of the launch that adds up both columns and groups
+
+    @property
+    def part_rows(self) -> int:
+        return self.shape.samples * self.plan.sum_rows
 
 
 def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
-    shape, plan, fixed = _plan(x, norm, raw=True)
-    mean = new_floats(x, shape.samples * norm.size)
+    planned = shape, plan, fixed, spans, _, _ = _plan(x, norm, raw=True)
+    mean = new_floats(x, spans.groups)
     source = Saved(x, None, mean, torch.empty_like(mean), True)
+    if plan.merges_itself:
+        return _apply(source, weight, bias, norm, planned, merges.partial_moments(x, spans))
     if not plan.resident:
-        split_moments(x, shape, norm.size, norm.itemsize, norm.eps, mean=source.mean, rstd=source.rstd)
-        return _apply(source, weight, bias, norm, shape, plan, fixed)
+        merges.merged_moments(x, spans, norm.eps, mean, None, source.rstd)
+        return _apply(source, weight, bias, norm, planned)
     y, saved = torch.empty_like(x, dtype=norm.out_dtype), new_saved(source, norm)
-    tensors = (x, weight, bias, y, *kept_operands(saved, source), source.mean, source.rstd)
-    launch(kernels.group_forward, plan.programs, tensors, (shape.length, norm.eps), fixed)
+    tensors = (x, weight, bias, y, *kept_operands(saved, source), mean, source.rstd)
+    launch(group_kernels.group_forward, plan.programs, tensors, (shape.length, norm.eps), fixed)
     return y, saved
 
 
 def backward(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
 ) -> Gradients:
-    shape, plan, fixed = _plan(dy, norm, saved.raw, False, wanted[1:])
+    planned = shape, plan, fixed, spans, columns, _ = _plan(dy, norm, saved.raw, False, wanted[1:])
     inputs = (dy, *saved[:4], weight, bias)
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    if not plan.resident:
-        totals = _sums(inputs, dw, db, norm, shape, plan, fixed)
-        count = shape.lines // norm.size * shape.length
-        dx = _input_gradient((*inputs, totals), norm, count, shape, plan, fixed) if wanted.input else None
-        return Gradients(dx, dw, db)
-    dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
-    terms = wanted.weight + wanted.bias
-    parts = new_floats(dy, shape.samples * plan.sum_rows, terms, shape.lines) if terms else None
-    launch(kernels.group_backward, plan.programs, (*inputs, dx, parts), (shape.length,), fixed)
+    count = shape.lines // norm.size * shape.length
+    if wanted.input and not (plan.resident or plan.merges_itself):
+        return Gradients(
+            _input_gradient(inputs, norm, count, planned, _sums(inputs, dw, db, planned)), dw, db
+        )
+    parts, dx = _new_parts(dy, planned), None
+    if plan.resident:
+        dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
+        launch(group_kernels.group_backward, plan.programs, (*inputs, dx, parts), (shape.length,), fixed)
+    else:
+        group_parts = new_floats(dy, 2 * spans.partials) if wanted.input else None
+        launch(
+            split_kernels.group_partial_sums,
+            plan.programs,
+            (*inputs, parts, group_parts),
+            spans.extent,
+            fixed,
+        )
+        if wanted.input:
+            dx = _input_gradient(inputs, norm, count, planned, None, (group_parts, parts, dw, db))
+            return Gradients(dx, dw, db)
     if parts is not None:
-        merge_sums(parts, dw, db)
+        merges.sum_columns(parts, planned.part_rows, dw, db, columns)
     return Gradients(dx, dw, db)
 
 
 def rebuild(saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
-    # Only the same kernel is sure to round the same way, and it moves no more bytes.
-    if saved.raw and _plan(saved.values, norm, raw=True)[1].resident:
-        return forward(saved.values, weight, bias, norm)[0]
+    """From the saved statistics, so that it does not depend on how forward was planned."""
     return apply(saved, weight, bias, norm)[0]
 
 
 def moments(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    mean, m2 = new_floats(x, x.shape[0] * norm.size), new_floats(x, x.shape[0] * norm.size)
-    split_moments(x, geometry(x, norm), norm.size, norm.itemsize, norm.eps, mean=mean, m2=m2)
+    spans = _plan(x, norm, raw=True, split=True).spans
+    mean, m2 = new_floats(x, spans.groups), new_floats(x, spans.groups)
+    merges.merged_moments(x, spans, norm.eps, mean, m2, None)
     return mean, m2
 
 
 def apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
-    return _apply(source, weight, bias, norm, *_plan(source.values, norm, source.raw, split=True))
+    return _apply(source, weight, bias, norm, _plan(source.values, norm, source.raw, split=True))
 
 
 def sums(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    return (
-        _sums((dy, *saved[:4], weight, bias), dw, db, norm, *_plan(dy, norm, saved.raw, split=True)),
-        dw,
-        db,
-    )
+    return _sums((dy, *saved[:4], weight, bias), dw, db, _plan(dy, norm, saved.raw, True, wanted[1:])), dw, db
 
 
 def input_gradient(
     dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, sums: Tensor, count: int
 ) -> Tensor:
-    inputs = (dy, *saved[:4], weight, bias, sums)
-    return _input_gradient(inputs, norm, count, *_plan(dy, norm, saved.raw, split=True))
-
-
-def _input_gradient(
-    inputs: tuple, norm: Norm, count: int, shape: Geometry, plan: plans.GroupPlan, fixed: Constants
-) -> Tensor:
-    dx = torch.empty_like(inputs[1], dtype=norm.in_dtype)
-    scalars = (shape.length, plan.span, shape.samples * norm.size, 1 / count)
-    launch(kernels.group_input_gradient, plan.programs, (*inputs, dx), scalars, fixed)
-    return dx
+    return _input_gradient(
+        (dy, *saved[:4], weight, bias), norm, count, _plan(dy, norm, saved.raw, True, (False, False)), sums
+    )
 
 
 def _apply(
@@ -115,38 +135,62 @@ def _apply(
     weight: Tensor | None,
     bias: Tensor | None,
     norm: Norm,
-    shape: Geometry,
-    plan: plans.GroupPlan,
-    fixed: Constants,
+    planned: _Planned,
+    partials: Tensor | None = None,
 ) -> tuple[Tensor, Saved]:
+    """With `partials`, it fills in the statistics of `source`."""
     y, saved = torch.empty_like(source.values, dtype=norm.out_dtype), new_saved(source, norm)
-    tensors = (*source[:4], weight, bias, y, *kept_operands(saved, source))
-    launch(kernels.group_apply, plan.programs, tensors, (shape.length, plan.span), fixed)
+    tensors = (*source[:4], weight, bias, y, *kept_operands(saved, source), partials)
+    scalars = (*planned.spans.extent, norm.eps)
+    launch(split_kernels.group_apply, planned.plan.programs, tensors, scalars, planned.fixed)
     return y, saved
 
 
-def _sums(
-    inputs: tuple,
-    dw: Tensor | None,
-    db: Tensor | None,
-    norm: Norm,
-    shape: Geometry,
-    plan: plans.GroupPlan,
-    fixed: Constants,
-) -> Tensor:
+def _new_parts(dy: Tensor, planned: _Planned) -> Tensor | None:
+    terms = planned.columns.terms
+    return new_floats(dy, planned.part_rows * terms * planned.shape.lines) if terms else None
+
+
+def _sums(inputs: tuple, dw: Tensor | None, db: Tensor | None, planned: _Planned) -> Tensor:
     """Fills in `dw` and `db`, and returns each group's sums."""
-    dy, _, _, _, _, weight, _ = inputs
-    rows, groups = plan.sum_rows, shape.samples * norm.size
-    parts, totals = new_floats(dy, shape.samples * rows, 2, shape.lines), new_floats(dy, 2, groups)
-    launch(kernels.group_partial_sums, plan.programs, (*inputs, parts), (shape.length, plan.span), fixed)
-    merge_sums(parts, dw, db, weight, totals, rows, groups)
+    dy, (_, plan, fixed, spans, columns, merge) = inputs[0], planned
+    parts, group_parts = _new_parts(dy, planned), new_floats(dy, 2 * spans.partials)
+    launch(
+        split_kernels.group_partial_sums, plan.programs, (*inputs, parts, group_parts), spans.extent, fixed
+    )
+    totals, scalars = new_floats(dy, spans.groups, 2), (planned.part_rows, plan.splits, spans.groups)
+    tensors = (parts, dw, db, group_parts, totals)
+    launch(merge_kernels.merge_sums, spans.groups + columns.programs, tensors, scalars, merge)
     return totals
 
 
+def _input_gradient(
+    inputs: tuple,
+    norm: Norm,
+    count: int,
+    planned: _Planned,
+    totals: Tensor | None,
+    unmerged: tuple = (None,) * 4,
+) -> Tensor:
+    """From `totals`, or from `unmerged`: the group partials, the partial dW and dB, and where those two go."""
+    shape, plan, fixed, spans, columns, _ = planned
+    dx = torch.empty_like(inputs[1], dtype=norm.in_dtype)
+    summers = plans.ceil_div(columns.terms * shape.lines, FUSED_COLUMNS) if totals is None else 0
+    scalars = (*spans.extent, summers, planned.part_rows, 1 / count)
+    launch(
+        split_kernels.group_input_gradient,
+        summers + plan.programs,
+        (*inputs, dx, totals, *unmerged),
+        scalars,
+        fixed,
+    )
+    return dx
+
+
 def _plan(
-    x: Tensor, norm: Norm, raw: bool, split: bool = False, summed: tuple[bool, ...] = (True, True)
-) -> tuple[Geometry, plans.GroupPlan, Constants]:
-    """`summed` is whether dW and dB are wanted. Split groups need both anyway, for dx."""
+    x: Tensor, norm: Norm, raw: bool, split: bool = False, summed: tuple[bool, ...] | None = None
+) -> _Planned:
+    """`summed` is whether dW and dB are wanted, and None in forward."""
     return _cached_plan(x.shape, x.is_contiguous(), norm, raw, split, summed, chip_of(x), Settings.tuning)
 
 
@@ -157,25 +201,35 @@ def _cached_plan(
     norm: Norm,
     raw: bool,
     split: bool,
-    summed: tuple[bool, ...],
+    summed: tuple[bool, bool] | None,
     chip: plans.Chip,
-    tuning: plans.Tuning,
-) -> tuple[Geometry, plans.GroupPlan, Constants]:
+    tuning: plans.Tuning | None,
+) -> _Planned:
     shape = geometry_of(size, contiguous, norm)
-    if split:
-        plan = plans.plan_split(shape, norm.size, norm.itemsize, chip, tuning)
+    tuning = tuning or tuning_for(shape, norm, chip)
+    plan = (plan_split if split else plan_groups)(shape, norm.size, norm.itemsize, chip, tuning)
+    spans, columns = (
+        merges.spans_of(shape, norm.size, plan),
+        merges.columns_of(shape.lines, *summed or (False, False), chip),
+    )
+    group, tile = shape.lines // norm.size, plan.tile
+    if plan.resident:
+        fields = {"tile_channels": plan.groups_per_tile * group, "slots": plan.groups_per_tile, "reach": 1}
     else:
-        plan = plans.plan_groups(shape, norm.size, norm.itemsize, chip, tuning)
+        fields = {"slots": overlap(shape.lines, group, plan.tile.lines).slots, "merged": plan.merged}
+        if summed is not None:
+            tile = reading_two(tile, tuning)
+        elif raw and norm.keep in LARGEST_CODE:
+            tile = holding_blocks(tile, scale_block(shape.length))
     fixed = constants(
-        plan.tile,
+        tile,
         interleaved=shape.interleaved,
-        channels=shape.lines,
-        group=shape.lines // norm.size,
-        tile_groups=plan.groups_per_tile,
         activation=norm.activation or "none",
         raw=raw,
-        sums_dw=int(summed[0] or not plan.resident),
-        sums_db=int(summed[1] or not plan.resident),
-        **storage_fields(plan.tile, shape.length, norm),
+        **spans.fields | fields,
+        **columns.fields | {"summed_columns": FUSED_COLUMNS},
+        **storage_fields(tile, shape.length, norm),
     )
-    return shape, plan, fixed
+    return _Planned(
+        shape, plan, fixed, spans, columns, constants(merges.MERGE_TILE, **spans.fields, **columns.fields)
+    )

@@ -1,7 +1,8 @@
 """Triton's interpreter, corrected and made strict for the length of one of our launches.
 
-The stock interpreter truncates to bf16 where hardware rounds, lets a kernel stray outside its tensors,
-and hides races by running programs in order. These patches use private names of Triton 3.3 to 3.8.
+The stock interpreter truncates to bf16 where hardware rounds, rounds twice in `tl.fma`, lets a kernel
+stray outside its tensors, and hides races by running programs in order. These patches use private names of
+Triton 3.3 to 3.8.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class _Memory:
             raise KernelFault(f"out-of-bounds {'store' if writing else 'load'}")
         if writing:
             elements = (addresses - operand.start) // operand.width
-            if operand.touched[elements].any():
+            if operand.touched[elements].any() or np.unique(elements).size < elements.size:
                 raise KernelFault(f"an element of {operand.name} is written twice")
             operand.touched[elements] = True
             operand.written += addresses.size * operand.width
@@ -117,6 +118,10 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
             raise KernelFault("arithmetic in 16 bits")
         return stock_binary(self, left, right, operation)
 
+    def fma(self: Any, left: Any, right: Any, addend: Any) -> Any:
+        exact = left.data.astype(np.float64) * right.data + addend.data
+        return stock.TensorHandle(exact.astype(addend.data.dtype), addend.dtype.scalar)
+
     def patch_tensor(tensor: Any, *rest: Any) -> None:
         stock_patch_tensor(tensor, *rest)
         # NumPy 2.4 refuses the int() of a one-element array that Triton 3.3 and 3.6 take of loop bounds.
@@ -132,6 +137,7 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
     return [
         (builder, "cast_impl", cast),
         (builder, "binary_op", binary),
+        (builder, "create_fma", fma),
         (stock, "_patch_lang_tensor", patch_tensor),
         (stock, "_patch_lang", patch_once),
     ]

@@ -9,58 +9,36 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
-from triton.runtime import JITFunction
 
-from normsurgery.backends.contract import (
-    LARGEST_CODE,
-    KernelBuildError,
-    Norm,
-    Saved,
-    scale_block,
-    smallest_scale,
-)
-from normsurgery.backends.on_triton.tiles import locate
+from normsurgery.backends.contract import KernelBuildError, Saved, has_memory
+from normsurgery.backends.on_triton.constants import INTERPRETED, Constants
 from normsurgery.backends.plans import Chip, Tile, Tuning
 
-# Triton reads TRITON_INTERPRET as each kernel is defined, so ask a kernel.
-INTERPRETED = not isinstance(locate, JITFunction)
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Going straight to the launcher, as Inductor does, halves a launch's host time and skips Triton's
 # launch hooks. Its arguments are private, so only versions that the tests cover do it.
 _CALLS_LAUNCHER = TRITON_VERSION in ((3, 3), (3, 6), (3, 8))
-
-
-class Constants:
-    """The compile-time constants of a launch, passed to the kernel as one constexpr."""
-
-    def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields if INTERPRETED else {k: tl.constexpr(v) for k, v in fields.items()})
-        self.fields = fields
-        self.built: dict[tuple, Any] = {}
-        self.value = self  # the interpreter passes this object where the compiler wraps it
-
-    def __repr__(self) -> str:
-        """Triton keys its caches on this."""
-        return "K_" + "_".join(f"{name}_{value}" for name, value in self.fields.items())
+# Freed storage leaves a tensor's offset as its address. Only addresses below this need a closer look.
+_LARGEST_OFFSET = 1 << 42
 
 
 class Launch(NamedTuple):
     name: str
     programs: int
     operands: dict[str, Tensor]
+    scalars: dict[str, Any]
     constants: Constants
     result: Any  # the compiled kernel, or the bytes that the interpreter moved for each operand
 
 
 class Settings:
-    """Process-wide state that benchmarks and inspection change for a while."""
+    """Process-wide state that benchmarks, inspection and tests change for a while."""
 
-    tuning = Tuning()
-    chip_off_gpu = Chip()
+    tuning: Tuning | None = None  # in place of the tuning file's, or the default
+    chip: Chip | None = None  # in place of the device's own
     on_amd = torch.version.hip is not None
-    simulated_target: object = None  # set while the compile-only driver stands in for a GPU
+    compiles_only = False  # a driver that runs nothing stands in for a GPU, so tensors need no memory
     records: tuple[list[Launch], ...] = ()
 
 
@@ -85,33 +63,26 @@ def recording() -> Iterator[list[Launch]]:
 
 
 def chip_of(tensor: Tensor) -> Chip:
-    return _gpu_chip(tensor.get_device()) if tensor.is_cuda else Settings.chip_off_gpu
+    return Settings.chip or _chip(tensor.get_device() if tensor.is_cuda else None)
 
 
 @functools.cache
-def _gpu_chip(index: int) -> Chip:
+def _chip(index: int | None) -> Chip:
+    if index is None:
+        return Chip()
     properties = torch.cuda.get_device_properties(index)
-    return Chip(properties.multi_processor_count, torch.version.hip is None and properties.major >= 8)
+    prefetches = torch.version.hip is None and properties.major >= 8
+    return Chip(properties.multi_processor_count, prefetches, properties.name)
 
 
-@functools.cache
-def constants(tile: Tile, **fields: Any) -> Constants:
-    return Constants(**vars(tile), **fields)
-
-
-def storage_fields(tile: Tile, length: int, norm: Norm) -> dict[str, Any]:
-    """The constants that `storage` reads."""
-    if norm.keep not in LARGEST_CODE:
-        return {}
-    block = min(scale_block(length), tile.steps)
-    return {
-        "keep": norm.keep,
-        "block": block,
-        "blocks": tile.steps // block,
-        "rounding": norm.scale_rounding,
-        "largest_code": LARGEST_CODE[norm.keep],
-        "smallest_scale": smallest_scale(norm.scale_dtype),
-    }
+def runs_off_gpu(x: Tensor) -> bool:
+    """Whether the interpreter, or a driver that stands in for a GPU, can take this tensor."""
+    if Settings.compiles_only or (INTERPRETED and x.is_cpu):
+        return True
+    try:
+        return x.is_cpu and triton.runtime.driver.active.get_active_torch_device().type == "cpu"
+    except RuntimeError:  # there is no driver
+        return False
 
 
 def kept_operands(saved: Saved, source: Saved) -> tuple[Tensor | None, Tensor | None]:
@@ -120,8 +91,19 @@ def kept_operands(saved: Saved, source: Saved) -> tuple[Tensor | None, Tensor | 
 
 
 def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple, fixed: Constants) -> None:
-    """Run `kernel(*tensors, *scalars, fixed)`. Absent tensors are None, but never the first."""
-    device = tensors[0].get_device()
+    """Run `kernel(*tensors, *scalars, fixed)`. Absent tensors are None."""
+    # Scalars have fixed types and are never specialised, so this key is all that Triton's own dispatch
+    # would work out, at a fraction of its cost.
+    types, present = [kernel.fn], None
+    for t in tensors:  # quicker than a comprehension before Python 3.12
+        if t is None:
+            types.append(None)
+            continue
+        address, present = t.data_ptr(), t
+        if address < _LARGEST_OFFSET and not (Settings.compiles_only or has_memory(t)):
+            _refuse(kernel.arg_names[len(types) - 1], t)
+        types.append((t.dtype,) if address & 15 else t.dtype)
+    device = present.get_device()  # type: ignore[union-attr]
     if INTERPRETED:
         from normsurgery.backends.on_triton.interpreter import interpret
 
@@ -130,44 +112,67 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
         with torch.cuda.device(device):
             return launch(kernel, programs, tensors, scalars, fixed)
     else:
-        # Scalars have fixed types and are never specialised, so this key is all that Triton's own
-        # dispatch would work out, at a fraction of its cost.
-        types = [kernel.fn, device, Settings.simulated_target]
-        for t in tensors:  # quicker than a comprehension before Python 3.12
-            types.append(t if t is None else (t.dtype,) if t.data_ptr() & 15 else t.dtype)
-        key = tuple(types)
+        types.append(device if device >= 0 else triton.runtime.driver.active.get_current_device())
         if Settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
-            key += tuple(t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
+            types += (t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
+        key = tuple(types)
         result = fixed.built.get(key)
         if result is None:
-            result = fixed.built[key] = _build(kernel, (*tensors, *scalars, fixed), fixed.fields["warps"])
+            result = fixed.built[key] = _build(kernel, (*tensors, *scalars, fixed), fixed.tile)
         if isinstance(result, str):
             raise KernelBuildError(result)
-        if _CALLS_LAUNCHER:
-            stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
-            function, metadata = result.function, result.packed_metadata
-            result.run(
-                programs, 1, 1, stream, function, metadata, None, None, None, *tensors, *scalars, fixed
-            )
-        else:
-            result[programs, 1, 1](*tensors, *scalars, fixed)
+        try:
+            if _CALLS_LAUNCHER:
+                stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+                function, metadata = result.function, result.packed_metadata
+                result.run(
+                    programs, 1, 1, stream, function, metadata, None, None, None, *tensors, *scalars, fixed
+                )
+            else:
+                result[programs, 1, 1](*tensors, *scalars, fixed)
+        except RuntimeError as error:  # CUDA may put off loading a kernel until its first launch
+            _raise_if_out_of_memory(error)
+            raise
     for launches in Settings.records:
-        named = {name: tensor for name, tensor in zip(kernel.arg_names, tensors) if tensor is not None}
-        launches.append(Launch(kernel.fn.__name__, programs, named, fixed, result))
+        launches.append(describe_launch(kernel, programs, tensors, scalars, fixed)._replace(result=result))
 
 
-def _build(kernel: Any, arguments: tuple, warps: int) -> Any:
+def describe_launch(kernel: Any, programs: int, tensors: tuple, scalars: tuple, fixed: Constants) -> Launch:
+    operands = {name: tensor for name, tensor in zip(kernel.arg_names, tensors) if tensor is not None}
+    named = dict(zip(kernel.arg_names[len(tensors) :], scalars))
+    return Launch(kernel.fn.__name__, programs, operands, named, fixed, None)
+
+
+def _refuse(argument: str, tensor: Tensor) -> None:
+    name = {"x_ptr": "input", "values_ptr": "saved input"}.get(argument, argument.removesuffix("_ptr"))
+    raise RuntimeError(
+        f"a norm's {name}, of shape {tuple(tensor.shape)}, is not allocated: its storage has been freed, as "
+        "sharding libraries do to parameters between uses, or it never had any."
+    )
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        raise error
+    if "out of memory" in str(error).lower():
+        # Composer's auto-microbatching, and accelerate's batch size finder, know it by these first words.
+        raise torch.OutOfMemoryError(
+            f"CUDA out of memory. Triton could not load a kernel: {error}"
+        ) from error
+
+
+def _build(kernel: Any, arguments: tuple, tile: Tile) -> Any:
     """The compiled and loaded kernel, or the reason why there is none."""
     try:
-        compiled = _load(kernel, arguments, num_warps=warps)
-        # Left to itself, ptxas sometimes spills a register or two to stay under a round number.
-        most = min(255, 2048 // warps)
-        while compiled.n_spills and "cubin" in compiled.asm and (compiled.metadata.maxnreg or 0) < most:
-            allowed = min(most, max(compiled.n_regs, compiled.metadata.maxnreg or 0) + 16)
-            compiled = _load(kernel, arguments, num_warps=warps, maxnreg=allowed)
+        # Without a limit, ptxas aims at an occupancy that the plan has no programs for, and saves registers
+        # by moving each load down to its use. A variant that spills at the limit gets more.
+        most, allowed = tile._replace(occupancy=1).registers, tile.registers
+        compiled = _load(kernel, arguments, tile.warps, allowed)
+        while compiled.n_spills and allowed < most and not Settings.on_amd:
+            allowed = min(most, allowed + 16)
+            compiled = _load(kernel, arguments, tile.warps, allowed)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error).lower():
-            raise
+        _raise_if_out_of_memory(error)
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
@@ -175,7 +180,10 @@ def _build(kernel: Any, arguments: tuple, warps: int) -> Any:
     return compiled
 
 
-def _load(kernel: Any, arguments: tuple, **options: int) -> Any:
-    compiled = kernel.run(*arguments, grid=(1,), warmup=True, num_stages=1, **options)
+def _load(kernel: Any, arguments: tuple, warps: int, registers: int) -> Any:
+    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}  # see `arithmetic`
+    if not Settings.on_amd:
+        options["maxnreg"] = registers
+    compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
     compiled[1, 1, 1]  # loads it, and checks that it fits the device
     return compiled

@@ -3,65 +3,79 @@
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from normsurgery.backends import plans
 from normsurgery.backends.contract import Geometry, new_floats
-from normsurgery.backends.on_triton import group_kernels, merge_kernels
-from normsurgery.backends.on_triton.launch import Constants, Settings, chip_of, constants, launch
+from normsurgery.backends.on_triton import merge_kernels, split_kernels
+from normsurgery.backends.on_triton.constants import Constants, constants
+from normsurgery.backends.on_triton.launch import launch
+from normsurgery.backends.plans.groups import GroupPlan, overlap
+
+MERGE_TILE = plans.Tile(1, 1, 1, 4)  # the merge kernels read only its warps
 
 
-def split_moments(
-    x: Tensor,
-    shape: Geometry,
-    groups: int,
-    itemsize: int,
-    eps: float,
-    *,
-    mean: Tensor | None,
-    m2: Tensor | None = None,
-    rstd: Tensor | None = None,
-) -> None:
-    """Fill in the statistics that are given. Without `mean`, `rstd` is that of an RMSNorm."""
-    plan, partial, merge = _plan_moments(shape, groups, itemsize, chip_of(x), Settings.tuning)
-    parts = new_floats(x, shape.samples * plan.splits * 2 * shape.lines)
-    extent = (shape.length, plan.span)
-    launch(group_kernels.group_partial_moments, plan.programs, (x, parts), extent, partial)
-    launch(
-        merge_kernels.merge_moments, shape.samples * groups, (parts, mean, m2, rstd), (*extent, eps), merge
+class Spans(NamedTuple):
+    """What the launches of one split GroupNorm share."""
+
+    programs: int
+    extent: tuple[int, int, int]  # the kernels' `length`, `span_length` and `splits`
+    groups: int  # in the whole batch
+    partials: int  # for each term of the group partials
+    fields: dict[str, Any]  # the constants that `slots` reads
+    first_pass: Constants
+    merge: Constants
+
+
+class Columns(NamedTuple):
+    """How partial dW and dB are added up."""
+
+    terms: int  # how many of the two are wanted
+    programs: int
+    fields: dict[str, Any]  # the constants that `parameter_sums` reads
+    merge: Constants
+
+
+def spans_of(shape: Geometry, groups: int, plan: GroupPlan) -> Spans:
+    group = shape.lines // groups
+    met = overlap(shape.lines, group, plan.tile.lines)
+    fields = {"channels": shape.lines, "group": group, "tile_channels": plan.tile.lines, "reach": met.reach}
+    return Spans(
+        plan.programs,
+        (shape.length, plan.span, plan.splits),
+        shape.samples * groups,
+        shape.samples * groups * met.reach * plan.splits,
+        fields,
+        constants(plan.tile, interleaved=shape.interleaved, slots=met.slots, **fields),
+        constants(MERGE_TILE, **fields),
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan_moments(
-    shape: Geometry, groups: int, itemsize: int, chip: plans.Chip, tuning: plans.Tuning
-) -> tuple[plans.GroupPlan, Constants, Constants]:
-    plan = plans.plan_split(shape, groups, itemsize, chip, tuning)
-    partial = constants(plan.tile, interleaved=shape.interleaved, channels=shape.lines)
-    snap = plan.tile.vector if plan.tile.snapped else 1
-    tile = plans.plan_column_sums(shape.lines, chip)
-    return plan, partial, constants(tile, channels=shape.lines, group=shape.lines // groups, snap=snap)
-
-
-def merge_sums(
-    parts: Tensor,
-    dw: Tensor | None,
-    db: Tensor | None,
-    weight: Tensor | None = None,
-    sums: Tensor | None = None,
-    splits: int = 1,
-    groups: int = 0,
-) -> None:
-    """Add `parts` up into `dw` and `db`, and into `sums` for each of `groups` groups of `splits` rows."""
-    rows, terms, columns = parts.shape
-    group = columns * rows // (splits * groups) if groups else 1
-    fixed, tiles = _plan_merge(columns, terms, group, chip_of(parts))
-    programs = groups if dw is None and db is None else groups + tiles
-    launch(merge_kernels.merge_sums, programs, (parts, weight, sums, dw, db), (rows, splits, groups), fixed)
-
-
 @functools.cache
-def _plan_merge(columns: int, terms: int, group: int, chip: plans.Chip) -> tuple[Constants, int]:
-    tile = plans.plan_column_sums(columns, chip)
-    return constants(tile, channels=columns, terms=terms, group=group), plans.ceil_div(columns, tile.steps)
+def columns_of(parameters: int, dw: bool, db: bool, chip: plans.Chip) -> Columns:
+    summed = plans.summed_columns((dw + db) * parameters, chip)
+    fields = {"parameters": parameters, "sums_dw": int(dw), "sums_db": int(db), "summed_columns": summed}
+    programs = plans.ceil_div((dw + db) * parameters, summed)
+    return Columns(dw + db, programs, fields, constants(MERGE_TILE, **fields))
+
+
+def partial_moments(x: Tensor, spans: Spans) -> Tensor:
+    partials = new_floats(x, 3 * spans.partials)
+    launch(split_kernels.group_partial_moments, spans.programs, (x, partials), spans.extent, spans.first_pass)
+    return partials
+
+
+def merged_moments(
+    x: Tensor, spans: Spans, eps: float, mean: Tensor | None, m2: Tensor | None, rstd: Tensor | None
+) -> None:
+    """Fill in the statistics that are given. Without `mean`, `rstd` is that of an RMSNorm."""
+    tensors = (partial_moments(x, spans), mean, m2, rstd)
+    launch(merge_kernels.merge_moments, spans.groups, tensors, (spans.extent[2], eps), spans.merge)
+
+
+def sum_columns(parts: Tensor, rows: int, dw: Tensor | None, db: Tensor | None, columns: Columns) -> None:
+    launch(
+        merge_kernels.merge_sums, columns.programs, (parts, dw, db, None, None), (rows, 0, 0), columns.merge
+    )

@@ -1,16 +1,16 @@
-"""LayerNorm and RMSNorm kernels. Tiles are [rows, columns]; `K.centred` tells the two norms apart."""
+"""LayerNorm and RMSNorm kernels. A program's columns are cut into chunks of [rows, columns].
 
-from typing import TypeAlias
+Chunks are added up within each thread first, so that threads exchange a row's sum only once.
+"""
 
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
+from normsurgery.backends.on_triton.activation_io import load_trip, store_chunk, widen
 from normsurgery.backends.on_triton.arithmetic import divide
-from normsurgery.backends.on_triton.storage import keep, load_normalised
-from normsurgery.backends.on_triton.tiles import inside, load_vector, store_partials
-
-Pointer: TypeAlias = tl.tensor
+from normsurgery.backends.on_triton.parameter_sums import store_partials
+from normsurgery.backends.on_triton.storage import keep, normalise, read_normalised
+from normsurgery.backends.on_triton.tiles import Place, Pointer, along, lines_of, load_vector, zero_chunks
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -28,24 +28,33 @@ def row_forward(
     K: tl.constexpr,
 ) -> None:
     """Whole rows on chip: one read and one write."""
-    place, row, live = _rows(tl.program_id(0), 0, rows, K)
-    x = load_tile(x_ptr, place, K).to(tl.float32)
+    tile = _tile(tl.program_id(0), 0, rows, K)
+    row, real = lines_of(tile, K)
+    xs = load_trip(x_ptr, tile, K)
+    mean = tl.zeros((K.value.lines,), tl.float32)
     if K.value.centred:
-        mask = inside(place, K)
-        mean = divide(tl.sum(x, 1), K.value.width)
-        x = tl.where(mask, x - mean[:, None], 0.0)
+        total = widen(xs[0])
+        for chunk in tl.static_range(1, K.value.chunks):
+            total += widen(xs[chunk])
+        mean = divide(tl.sum(total, 1), K.value.width)
         if x_ptr.dtype.element_ty == tl.float32:
             # 16-bit values add up almost exactly in fp32. These do not, so correct the mean.
-            correction = tl.sum(x, 1) / K.value.width
-            x = tl.where(mask, x - correction[:, None], 0.0)
-            mean += correction
-        tl.store(mean_ptr + row, mean, live)
-    rstd = tl.rsqrt(tl.sum(x * x, 1) / K.value.width + eps)
-    tl.store(rstd_ptr + row, rstd, live)
+            total = _deviation(xs, 0, mean, K)
+            for chunk in tl.static_range(1, K.value.chunks):
+                total += _deviation(xs, chunk, mean, K)
+            mean += tl.sum(total, 1) * (1.0 / K.value.width)
+        tl.store(mean_ptr + row, mean, real)
+    squares = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+    for chunk in tl.static_range(K.value.chunks):
+        deviation = _deviation(xs, chunk, mean, K)
+        squares = tl.fma(deviation, deviation, squares)
+    rstd = tl.rsqrt(tl.fma(tl.sum(squares, 1), 1.0 / K.value.width, eps))
+    tl.store(rstd_ptr + row, rstd, real)
 
-    normalised = x * rstd[:, None]
-    store_tile(y_ptr, _affine(normalised, weight_ptr, bias_ptr, 0, K), place, K)
-    keep(kept_ptr, scale_ptr, normalised, place, K)
+    for chunk in tl.static_range(K.value.chunks):
+        normalised = normalise(xs[chunk], mean[:, None], rstd[:, None])
+        place = along(tile, chunk * K.value.positions)
+        _write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight_ptr, bias_ptr, place, K)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -64,12 +73,13 @@ def row_apply(
 ) -> None:
     """Retraces the first pass from its end, which is the part still in L2."""
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile = program % K.value.column_tiles
-    place, row, live = _rows(program // K.value.column_tiles, tile, rows, K)
-    mean, rstd = _statistics(mean_ptr, rstd_ptr, row, live)
-    normalised = load_normalised(values_ptr, values_scale_ptr, mean, rstd, place, K)
-    store_tile(y_ptr, _affine(normalised, weight_ptr, bias_ptr, tile, K), place, K)
-    keep(kept_ptr, scale_ptr, normalised, place, K)
+    tile = _tile(program // K.value.column_tiles, program % K.value.column_tiles, rows, K)
+    mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
+    stored = load_trip(values_ptr, tile, K)
+    for chunk in tl.static_range(K.value.chunks):
+        place = along(tile, chunk * K.value.positions)
+        normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
+        _write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight_ptr, bias_ptr, place, K)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -85,17 +95,23 @@ def row_partial_sums(
     K: tl.constexpr,
 ) -> None:
     """For rows too wide for `row_backward` to hold: the sums that dx needs, over every `splits`-th tile."""
-    program = tl.program_id(0)
-    shift = tl.zeros((1, K.value.steps), tl.float32)
-    slope = tl.zeros((1, K.value.steps), tl.float32)
-    for tile in range(program % K.value.splits, K.value.column_tiles, K.value.splits):
-        place, row, live = _rows(program // K.value.splits, tile, rows, K)
-        mean, rstd = _statistics(mean_ptr, rstd_ptr, row, live)
-        gradient = load_tile(dy_ptr, place, K).to(tl.float32) * _weight(weight_ptr, tile, 1, K)
-        shift += gradient
-        slope += gradient * load_normalised(values_ptr, scale_ptr, mean, rstd, place, K)
-    tl.store(sums_ptr + program, tl.sum(shift))
-    tl.store(sums_ptr + rows * K.value.splits + program, tl.sum(slope))
+    row_tile, split = tl.program_id(0) // K.value.splits, tl.program_id(0) % K.value.splits
+    first = _tile(row_tile, 0, rows, K)
+    mean, rstd = _statistics(mean_ptr, rstd_ptr, first, K)
+    shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+    slope = shift
+    for column_tile in range(split, K.value.column_tiles, K.value.splits):
+        tile = _tile(row_tile, column_tile, rows, K)
+        dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
+        for chunk in tl.static_range(K.value.chunks):
+            place = along(tile, chunk * K.value.positions)
+            gradient = widen(dys[chunk]) * _weight(weight_ptr, place, K)
+            shift += gradient
+            slope = tl.fma(gradient, read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K), slope)
+    row, real = lines_of(first, K)
+    tl.store(sums_ptr + row * K.value.splits + split, tl.sum(slope, 1), real)
+    if K.value.centred:
+        tl.store(sums_ptr + (rows + row) * K.value.splits + split, tl.sum(shift, 1), real)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -108,85 +124,131 @@ def row_backward(
     weight_ptr: Pointer,
     sums_ptr: Pointer,  # from `row_partial_sums`, or None where a tile holds whole rows
     dx_ptr: Pointer,
-    parts_ptr: Pointer,  # (stripes, 1 or 2, width)
+    parts_ptr: Pointer,  # partial dW and dB, a row for each stripe
     rows: tl.int64,
     K: tl.constexpr,
 ) -> None:
     """Each program walks its stripe of rows from the end, adding up dW and dB in registers."""
-    tile = tl.program_id(0) % K.value.column_tiles
+    column_tile = tl.program_id(0) % K.value.column_tiles
     stripe = tl.program_id(0) // K.value.column_tiles
     stripes = tl.num_programs(0) // K.value.column_tiles
-    blocks = ((rows + (K.value.lines - 1)) // K.value.lines).to(tl.int32)
-    weight = _weight(weight_ptr, tile, 1, K)
-    dw = tl.zeros((K.value.lines, K.value.steps), tl.float32)
-    db = tl.zeros((K.value.lines, K.value.steps), tl.float32)
-    for block in tl.range(stripe, blocks, stripes, num_stages=K.value.stages):
-        place, row, live = _rows(blocks - 1 - block, tile, rows, K)
-        mean, rstd = _statistics(mean_ptr, rstd_ptr, row, live)
-        dy = load_tile(dy_ptr, place, K).to(tl.float32)
-        normalised = load_normalised(values_ptr, scale_ptr, mean, rstd, place, K)
-        dw += dy * normalised
-        db += dy
+    row_tiles = ((rows + (K.value.lines - 1)) // K.value.lines).to(tl.int32)
+    first = _tile(0, column_tile, rows, K)
+    weights: tl.tuple = ()
+    for chunk in tl.static_range(K.value.chunks):
+        weights += (_weight(weight_ptr, along(first, chunk * K.value.positions), K),)
+    dws, dbs = zero_chunks(K), zero_chunks(K)
+    for row_tile in tl.range(stripe, row_tiles, stripes, num_stages=K.value.stages):
+        tile = _tile(row_tiles - 1 - row_tile, column_tile, rows, K)
+        mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
+        shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+        slope = shift
+        dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
+        gradients: tl.tuple = ()
+        normaliseds: tl.tuple = ()
+        new_dws: tl.tuple = ()
+        new_dbs: tl.tuple = ()
+        for chunk in tl.static_range(K.value.chunks):
+            place = along(tile, chunk * K.value.positions)
+            dy = widen(dys[chunk])
+            normalised = read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K)
+            new_dws += (tl.fma(dy, normalised, dws[chunk]),)
+            new_dbs += (dbs[chunk] + dy,)
+            gradient = dy * weights[chunk]
+            shift, slope = shift + gradient, tl.fma(gradient, normalised, slope)
+            gradients += (gradient,)
+            normaliseds += (normalised,)
+        dws, dbs = new_dws, new_dbs
         if dx_ptr is not None:
-            gradient = dy * weight
-            dx = gradient - normalised * _row_mean(gradient * normalised, sums_ptr, rows + row, K)
+            row_slope, row_shift = _negated_mean(slope, sums_ptr, 0, tile, K), 0.0
             if K.value.centred:
-                dx -= _row_mean(gradient, sums_ptr, row, K)
-            store_tile(dx_ptr, dx * rstd, place, K)
-    column, real = _columns(tile, K)
-    store_partials(
-        parts_ptr, stripe.to(tl.int64), column, tl.sum(dw, 0), tl.sum(db, 0), real, K.value.width, K
+                row_shift = _negated_mean(shift, sums_ptr, rows, tile, K)
+            for chunk in tl.static_range(K.value.chunks):
+                dx = tl.fma(normaliseds[chunk], row_slope, gradients[chunk])
+                if K.value.centred:
+                    dx += row_shift
+                store_chunk(dx_ptr, dx * rstd, along(tile, chunk * K.value.positions), K)
+    for chunk in tl.static_range(K.value.chunks):
+        column, real = _columns(along(first, chunk * K.value.positions), K)
+        store_partials(
+            parts_ptr, stripe.to(tl.int64), column, tl.sum(dws[chunk], 0), tl.sum(dbs[chunk], 0), real, K
+        )
+
+
+@triton.jit
+def _negated_mean(
+    terms: tl.tensor, sums_ptr: Pointer, first_row: tl.tensor, tile: Place, K: tl.constexpr
+) -> tl.tensor:
+    """Over whole rows: of `terms` if the tile holds them, and otherwise from the first pass."""
+    if sums_ptr is not None:
+        row, real = lines_of(tile, K)
+        index = (first_row + row)[:, None] * K.value.splits + tl.arange(0, K.value.splits)[None, :]
+        terms = load_vector(sums_ptr, index, real[:, None], 0.0)
+    return tl.sum(terms, 1)[:, None] * (-1.0 / K.value.width)
+
+
+@triton.jit
+def _tile(row_tile: tl.tensor, column_tile: tl.tensor, rows: tl.tensor, K: tl.constexpr) -> Place:
+    COLUMNS: tl.constexpr = K.value.chunks * K.value.positions
+    first, start = tl.cast(row_tile, tl.int64) * K.value.lines, tl.cast(column_tile, tl.int64) * COLUMNS
+    width = tl.full((), K.value.width, tl.int64)
+    lines, columns = tl.minimum(rows - first, K.value.lines), tl.minimum(width - start, COLUMNS)
+    return Place(tl.full((), 0, tl.int64), first, lines.to(tl.int32), start, columns.to(tl.int32), width)
+
+
+@triton.jit
+def _columns(place: Place, K: tl.constexpr) -> tuple:
+    column = tl.arange(0, K.value.positions)
+    return place.start + column, column < place.positions_left
+
+
+@triton.jit
+def _deviation(xs: tl.tuple, CHUNK: tl.constexpr, mean: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    deviation = widen(xs[CHUNK]) - mean[:, None]
+    if K.value.centred and (CHUNK + 1) * K.value.positions > K.value.width:
+        real = CHUNK * K.value.positions + tl.arange(0, K.value.positions) < K.value.width
+        deviation = tl.where(real[None, :], deviation, 0.0)
+    return deviation
+
+
+@triton.jit
+def _statistics(mean_ptr: Pointer, rstd_ptr: Pointer, place: Place, K: tl.constexpr) -> tuple:
+    row, real = lines_of(place, K)
+    return load_vector(mean_ptr, row, real, 0.0)[:, None], load_vector(rstd_ptr, row, real, 1.0)[:, None]
+
+
+@triton.jit
+def _parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+    # Loaded in the chunk's shape, parameters arrive in its thread layout and skip shared memory.
+    column, real = _columns(place, K)
+    return load_vector(
+        ptr, tl.broadcast_to(column[None, :], (K.value.lines, K.value.positions)), real[None, :], ABSENT
     )
 
 
 @triton.jit
-def _row_mean(values: tl.tensor, sums_ptr: Pointer, sums_row: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    if sums_ptr is None:
-        total = tl.sum(values, 1)
-    else:
-        total = tl.sum(
-            tl.load(sums_ptr + sums_row[:, None] * K.value.splits + tl.arange(0, K.value.splits)), 1
-        )
-    return total[:, None] * (1.0 / K.value.width)
-
-
-@triton.jit
-def _rows(block: tl.tensor, tile: tl.tensor, rows: tl.tensor, K: tl.constexpr) -> tuple:
-    """A tile's place, its rows, and which of them are real."""
-    first = tl.cast(block, tl.int64) * K.value.lines
-    live = tl.minimum(rows - first, K.value.lines).to(tl.int32)
-    start = tl.cast(tile, tl.int64) * K.value.steps
-    line = tl.arange(0, K.value.lines)
-    place = (tl.full((), 0, tl.int64), first, live, start, tl.full((), K.value.width, tl.int64))
-    return place, first + line, line < live
-
-
-@triton.jit
-def _columns(tile: tl.tensor, K: tl.constexpr) -> tuple:
-    column = tl.cast(tile, tl.int64) * K.value.steps + tl.arange(0, K.value.steps)
-    return column, column < K.value.width
-
-
-@triton.jit
-def _statistics(mean_ptr: Pointer, rstd_ptr: Pointer, row: tl.tensor, live: tl.tensor) -> tuple:
-    return load_vector(mean_ptr, row, live, 0.0)[:, None], load_vector(rstd_ptr, row, live, 1.0)[:, None]
-
-
-@triton.jit
-def _weight(weight_ptr: Pointer, tile: tl.tensor, LINES: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    column, real = _columns(tile, K)
-    column = tl.broadcast_to(column[None, :], (LINES, K.value.steps))
-    weight = load_vector(weight_ptr, column, real[None, :], 1.0)
+def _weight(weight_ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
+    weight = _parameter(weight_ptr, place, 1.0, K)
     if K.value.unit_offset:
         weight += 1.0
     return weight
 
 
 @triton.jit
-def _affine(
-    normalised: tl.tensor, weight_ptr: Pointer, bias_ptr: Pointer, tile: tl.tensor, K: tl.constexpr
-) -> tl.tensor:
-    # Loaded in the tile's shape, parameters arrive in its thread layout and skip shared memory.
-    column, real = _columns(tile, K)
-    bias = load_vector(bias_ptr, tl.broadcast_to(column[None, :], normalised.shape), real[None, :], 0.0)
-    return normalised * _weight(weight_ptr, tile, K.value.lines, K) + bias
+def _write_output(
+    y_ptr: Pointer,
+    kept_ptr: Pointer,
+    scale_ptr: Pointer,
+    normalised: tl.tensor,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    place: Place,
+    K: tl.constexpr,
+) -> None:
+    store_chunk(
+        y_ptr,
+        tl.fma(normalised, _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)),
+        place,
+        K,
+    )
+    keep(kept_ptr, scale_ptr, normalised, place, K)

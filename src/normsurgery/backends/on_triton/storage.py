@@ -7,57 +7,64 @@ every GPU and in the interpreter.
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.activation_io import load_tile, store_tile
-from normsurgery.backends.on_triton.tiles import inside, locate
+from normsurgery.backends.on_triton.activation_io import store_chunk, widen
+from normsurgery.backends.on_triton.tiles import Place, Pointer, inside, locate, whole_vectors
 
 EXPONENT = tl.constexpr(0x7F800000)
 MANTISSA = tl.constexpr(0x007FFFFF)
 
 
 @triton.jit
-def keep(
-    kept_ptr: tl.tensor, scale_ptr: tl.tensor, normalised: tl.tensor, place: tl.tuple, K: tl.constexpr
-) -> None:
+def keep(kept_ptr: Pointer, scale_ptr: Pointer, normalised: tl.tensor, place: Place, K: tl.constexpr) -> None:
     if scale_ptr is not None:
         normalised = tl.where(inside(place, K), normalised, 0.0)
-        blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.block))
+        blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.positions // K.value.blocks))
         scales = _scales(blocks, K).to(scale_ptr.dtype.element_ty)
         base, offsets, mask = _locate_scales(place, K)
         tl.store(scale_ptr + base + offsets, scales, mask)
         scaled = blocks * (1.0 / scales.to(tl.float32))[:, :, None]
-        store_tile(kept_ptr, _encode(tl.reshape(scaled, (K.value.lines, K.value.steps)), K), place, K)
+        store_chunk(kept_ptr, _encode(tl.reshape(scaled, (K.value.lines, K.value.positions)), K), place, K)
     elif kept_ptr is not None:
-        store_tile(kept_ptr, normalised, place, K)
+        store_chunk(kept_ptr, normalised, place, K)
 
 
 @triton.jit
-def load_normalised(
-    values_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
+def normalise(x: tl.tensor, mean: tl.tensor, rstd: tl.tensor) -> tl.tensor:
+    """Every kernel's x̂ comes from here, with the statistics as they are stored, so that all agree to the bit."""
+    return (widen(x) - mean) * rstd
+
+
+@triton.jit
+def read_normalised(
+    stored: tl.tensor,
+    scale_ptr: Pointer,
     mean: tl.tensor,
     rstd: tl.tensor,
-    place: tl.tuple,
+    place: Place,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """x̂ in fp32, from whichever form was kept. It is not zero outside the tile."""
-    stored = load_tile(values_ptr, place, K)
+    """x̂ in fp32, from a chunk of whichever form was kept. It is not zero outside the chunk."""
     if K.value.raw:
-        normalised = (stored.to(tl.float32) - mean) * rstd
+        normalised = normalise(stored, mean, rstd)
     elif scale_ptr is None:
-        normalised = stored.to(tl.float32)
+        normalised = widen(stored)
     else:
         base, offsets, mask = _locate_scales(place, K)
         scales = tl.load(scale_ptr + base + offsets, mask, other=0).to(tl.float32)
-        blocks = tl.reshape(_decode(stored, K), (K.value.lines, K.value.blocks, K.value.block))
-        normalised = tl.reshape(blocks * scales[:, :, None], (K.value.lines, K.value.steps))
+        blocks = tl.reshape(
+            _decode(stored, K), (K.value.lines, K.value.blocks, K.value.positions // K.value.blocks)
+        )
+        normalised = tl.reshape(blocks * scales[:, :, None], (K.value.lines, K.value.positions))
     return normalised
 
 
 @triton.jit
-def _locate_scales(place: tl.tuple, K: tl.constexpr) -> tuple:
-    sample, first, live, start, length = place
-    blocks = (length + (K.value.block - 1)) // K.value.block
-    return locate((sample, first, live, start // K.value.block, blocks), K.value.blocks, 1, K)
+def _locate_scales(place: Place, K: tl.constexpr) -> tuple:
+    start = whole_vectors(place.start, K.value.block) // K.value.block
+    length = (place.length + (K.value.block - 1)) // K.value.block
+    left = (place.positions_left + (K.value.block - 1)) // K.value.block
+    blocks = Place(place.sample, place.first_line, place.lines_left, start, left, length)
+    return locate(blocks, K.value.blocks, 1, K)
 
 
 @triton.jit

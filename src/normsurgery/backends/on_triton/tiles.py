@@ -1,74 +1,130 @@
-"""Where one tile of an activation lies, and the vectors that go with it.
+"""Where one chunk of an activation lies, and the vectors that go with it.
 
-A tile is [lines, steps] of the activation seen as (samples, lines, length). Its `place` is the tuple
-(sample, first line, live lines, first step, length), and `K` holds the launch's constants. Triton 3.3
-reaches those only through `.value`. See `contract.vector_size` for snapped lines.
+A chunk is [lines, positions] of the activation seen as (samples, lines, length). `K` holds the launch's
+constants, which `constants.py` declares. See `contract.vector_size` for snapped lines.
 """
+
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def aligned(size: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """Let the compiler see that a runtime length is a whole number of vectors."""
-    if not K.value.interleaved and not K.value.snapped:
-        size = size // K.value.vector * K.value.vector
-    return size
+Pointer: TypeAlias = tl.tensor
 
 
-@triton.jit
-def snap(line: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tuple:
-    """Where a line begins and ends, counted from an aligned line 0."""
-    begin = line * length + (VECTOR - 1)
-    return begin // VECTOR * VECTOR, (begin + length) // VECTOR * VECTOR
+class Place(NamedTuple):
+    sample: tl.tensor  # int64
+    first_line: tl.tensor
+    lines_left: tl.tensor  # int32: lines from there on that are not padding
+    start: tl.tensor  # int64: the first position
+    positions_left: tl.tensor  # int32
+    length: tl.tensor  # int64: of a whole line
 
 
 @triton.jit
-def locate(place: tl.tuple, STEPS: tl.constexpr, VECTOR: tl.constexpr, K: tl.constexpr) -> tuple:
-    """The tile's 64-bit base, its 32-bit offsets from there, and which of them lie inside."""
-    sample, first, live, start, length = place
+def along(place: Place, positions: tl.tensor) -> Place:
+    start, left = place.start + positions, place.positions_left - positions
+    return Place(place.sample, place.first_line, place.lines_left, start, left, place.length)
+
+
+@triton.jit
+def below(place: Place, lines: tl.tensor) -> Place:
+    first, left = place.first_line + lines, place.lines_left - lines
+    return Place(place.sample, first, left, place.start, place.positions_left, place.length)
+
+
+@triton.jit
+def lines_of(place: Place, K: tl.constexpr) -> tuple:
+    """The chunk's rows or channels, and which of them are not padding."""
+    line = tl.arange(0, K.value.lines)
+    return place.first_line + line, line < place.lines_left
+
+
+@triton.jit
+def whole_vectors(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Rounded down, in a form that the compiler knows for a multiple and that costs one instruction."""
+    return (size & -VECTOR) // VECTOR * VECTOR
+
+
+@triton.jit
+def opaque_zero() -> tl.tensor:
+    """A zero that no Triton from 3.3 to 3.8 sees through: every grid has one dimension."""
+    return tl.program_id(1)
+
+
+@triton.jit
+def snapped_bounds(place: Place, K: tl.constexpr) -> tuple:
+    """Where each line begins, where its channel ends and where it ends, from the vector that the first is in."""
+    length = place.length.to(tl.int32)
+    phase = (place.first_line & (K.value.vector - 1)) * (length & (K.value.vector - 1)) & (K.value.vector - 1)
+    channel = phase + tl.arange(0, K.value.lines) * length
+    begin = whole_vectors(channel + (K.value.vector - 1), K.value.vector)
+    return begin, channel + length, whole_vectors(channel + length + (K.value.vector - 1), K.value.vector)
+
+
+@triton.jit
+def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.constexpr) -> tuple:
+    """The chunk's 64-bit base, its 32-bit offsets from there, and which of them lie inside."""
     line = tl.arange(0, K.value.lines)[:, None]
-    step = tl.arange(0, STEPS)[None, :]
-    room = tl.minimum(length - start, STEPS).to(tl.int32)
+    position = tl.arange(0, POSITIONS)[None, :]
+    lines_left, left, length = place.lines_left, place.positions_left, place.length
     if K.value.interleaved:
-        base = (sample * length + start) * K.value.channels + first
-        offsets = step * K.value.channels + line
-        live = live // VECTOR * VECTOR
+        base = (place.sample * length + place.start) * K.value.channels + place.first_line
+        offsets = position * K.value.channels + line
+        lines_left = whole_vectors(lines_left, VECTOR)
     elif K.value.snapped and VECTOR > 1:
-        base = ((sample * K.value.channels + first) * length + start) // VECTOR * VECTOR
-        begin, end = snap(line, length.to(tl.int32), VECTOR)
-        offsets = begin + step
-        room = (end - begin - start.to(tl.int32)) // VECTOR * VECTOR
+        base = whole_vectors((place.sample * K.value.channels + place.first_line) * length, VECTOR)
+        base += place.start
+        begin, _, end = snapped_bounds(place, K)
+        offsets = begin[:, None] + position
+        left = (end - begin - place.start.to(tl.int32))[:, None]
     else:
-        base = (sample * K.value.channels + first) * length + start
-        offsets = line * length.to(tl.int32) + step
-        room = room // VECTOR * VECTOR
-    # This adds zero, but hides any alignment beyond one vector. Otherwise 8-bit stores would bring their
-    # own thread layout, sums would run in another order, and the output would depend on what is kept.
-    base += tl.program_id(1) * VECTOR
-    return base, offsets, (line < live) & (step < room)
+        length = whole_vectors(length, VECTOR)
+        base = (place.sample * K.value.channels + place.first_line) * length + place.start
+        offsets = line * length.to(tl.int32) + position
+        left = whole_vectors(left, VECTOR)
+    # Hides any alignment beyond one vector. Otherwise 8-bit stores would bring their own thread layout, and
+    # sums would run in another order (test_what_is_kept_does_not_change_the_order_of_sums).
+    base += opaque_zero() * VECTOR
+    return base, offsets, (line < lines_left) & (position < left)
 
 
 @triton.jit
-def inside(place: tl.tuple, K: tl.constexpr) -> tl.tensor:
-    _, _, mask = locate(place, K.value.steps, K.value.vector, K)
+def inside(place: Place, K: tl.constexpr) -> tl.tensor:
+    _, _, mask = locate(place, K.value.positions, K.value.vector, K)
     return mask
 
 
 @triton.jit
-def in_next_channel(place: tl.tuple, K: tl.constexpr) -> tl.tensor:
+def line_lengths(place: Place, K: tl.constexpr) -> tl.tensor:
+    """How many of the positions left each line has. A snapped one may have a vector more or less."""
+    lengths = tl.zeros((K.value.lines,), tl.int32) + place.positions_left
+    if K.value.snapped:
+        begin, _, end = snapped_bounds(place, K)
+        most = whole_vectors(place.positions_left + (K.value.vector - 1), K.value.vector)
+        lengths = tl.minimum(end - begin - place.start.to(tl.int32), most)
+    return lengths
+
+
+@triton.jit
+def in_next_channel(place: Place, K: tl.constexpr) -> tl.tensor:
     """Which elements of snapped lines lie past the end of the line's own channel."""
-    _, _, _, start, length = place
-    line = tl.arange(0, K.value.lines)[:, None]
-    begin, _ = snap(line, length.to(tl.int32), K.value.vector)
-    return tl.arange(0, K.value.steps)[None, :] >= (line + 1) * length.to(tl.int32) - begin - start.to(
-        tl.int32
+    begin, channel_end, _ = snapped_bounds(place, K)
+    return (
+        tl.arange(0, K.value.positions)[None, :] >= (channel_end - begin - place.start.to(tl.int32))[:, None]
     )
 
 
 @triton.jit
-def load_vector(ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+def zero_chunks(K: tl.constexpr) -> tuple:
+    chunks: tl.tuple = ()
+    for _ in tl.static_range(K.value.chunks):
+        chunks += (tl.zeros((K.value.lines, K.value.positions), tl.float32),)
+    return chunks
+
+
+@triton.jit
+def load_vector(ptr: Pointer, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
     """Parameters or statistics in fp32, or `ABSENT` throughout where there are none."""
     if ptr is None:
         values = tl.full(index.shape, ABSENT, tl.float32)
@@ -78,25 +134,6 @@ def load_vector(ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.co
 
 
 @triton.jit
-def store_partials(
-    parts_ptr: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    dw: tl.tensor,
-    db: tl.tensor,
-    mask: tl.tensor,
-    COLUMNS: tl.constexpr,
-    K: tl.constexpr,
-) -> None:
-    """A row of partial sums holds dW, then dB, or only the one that is wanted."""
-    at = row * (K.value.sums_dw + K.value.sums_db) * COLUMNS + column
-    if K.value.sums_dw:
-        tl.store(parts_ptr + at, dw, mask)
-    if K.value.sums_db:
-        tl.store(parts_ptr + K.value.sums_dw * COLUMNS + at, db, mask)
-
-
-@triton.jit
-def store_vector(ptr: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def store_vector(ptr: Pointer, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if ptr is not None:
         tl.store(ptr + index, values.to(ptr.dtype.element_ty), mask)

@@ -1,0 +1,90 @@
+"""The compile-time constants of a launch, which a kernel reads as `K.value.<name>`."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.runtime import JITFunction
+
+from normsurgery.backends.contract import LARGEST_CODE, Norm, scale_block, smallest_scale
+from normsurgery.backends.on_triton.tiles import locate
+from normsurgery.backends.plans import Tile
+
+# Triton reads TRITON_INTERPRET as each kernel is defined, so ask a kernel.
+INTERPRETED = not isinstance(locate, JITFunction)
+
+
+class Fields(NamedTuple):
+    """Beside those of the `Tile`. A launch sets only what its kernel reads, since each value is a variant."""
+
+    channels: int = 0  # of a GroupNorm; all rows belong to one sample, so they have none
+    interleaved: bool = False
+    group: int = 0  # channels in a group
+    tile_channels: int = 0  # that one program works on
+    slots: int = 0  # groups that those channels can belong to
+    reach: int = 0  # tiles that one group can lie in
+    merged: int = 0  # room for one group's partials, where a second pass merges them
+    activation: str = "none"
+
+    width: int = 0  # of a row
+    column_tiles: int = 0
+    splits: int = 0  # partial sums for each row
+    centred: bool = False  # LayerNorm, not RMSNorm
+    unit_offset: bool = False
+
+    parameters: int = 0  # elements of the weight
+    sums_dw: int = 0  # 1 if dW is wanted
+    sums_db: int = 0
+    summed_columns: int = 0  # of the partial dW and dB, by each program that adds them up
+
+    raw: bool = False  # the values that the kernel reads are the input itself
+    keep: str = "none"  # the format of 8-bit codes
+    block: int = 0  # codes that share a scale
+    blocks: int = 0  # that a line of one chunk lies in
+    rounding: str = "none"
+    largest_code: float = 0.0
+    smallest_scale: float = 0.0
+
+
+class Constants:
+    """A `Tile` and `Fields` as one constexpr, with the kernels that have been built from them."""
+
+    def __init__(self, tile: Tile, fields: Fields) -> None:
+        self.tile, self.fields = tile, fields
+        self.built: dict[tuple, Any] = {}
+        self._named = tile._asdict() | fields._asdict()
+        if INTERPRETED:
+            self.value = types.SimpleNamespace(**self._named)
+        else:  # the compiler wraps this object, and Triton 3.3 reaches it only through `.value`
+            vars(self).update({name: tl.constexpr(value) for name, value in self._named.items()})
+
+    def __repr__(self) -> str:
+        """Triton keys its caches on this."""
+        return "K_" + "_".join(f"{name}_{value}" for name, value in self._named.items() if value)
+
+
+@functools.cache
+def _shared(tile: Tile, fields: Fields) -> Constants:
+    return Constants(tile, fields)
+
+
+def constants(tile: Tile, **fields: Any) -> Constants:
+    return _shared(tile, Fields(**fields))
+
+
+def storage_fields(tile: Tile, length: int, norm: Norm) -> dict[str, Any]:
+    """The constants that `storage` reads."""
+    if norm.keep not in LARGEST_CODE:
+        return {}
+    block = scale_block(length)
+    return {
+        "keep": norm.keep,
+        "block": block,
+        "blocks": max(tile.positions // block, 1),
+        "rounding": norm.scale_rounding,
+        "largest_code": LARGEST_CODE[norm.keep],
+        "smallest_scale": smallest_scale(norm.scale_dtype),
+    }

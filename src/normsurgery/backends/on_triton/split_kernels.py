@@ -1,0 +1,279 @@
+"""GroupNorm in two passes, for groups that are split over programs.
+
+A program walks one span of positions in one tile of channels. The first pass writes partials for each group
+(see `slots`). The second merges them itself if it is handed them, and otherwise reads merged values.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from normsurgery.backends.on_triton.activation_io import load_trip, widen
+from normsurgery.backends.on_triton.arithmetic import merge_lanes, reciprocal
+from normsurgery.backends.on_triton.channels import (
+    ByChannel,
+    by_channel,
+    line_sums,
+    load_parameter,
+    store_line_sums,
+    weighted,
+)
+from normsurgery.backends.on_triton.group_kernels import read_gradient, write_input_gradient, write_output
+from normsurgery.backends.on_triton.parameter_sums import sum_columns
+from normsurgery.backends.on_triton.slots import (
+    by_slot,
+    load_group_partials,
+    per_line,
+    slots_of,
+    store_group_partials,
+)
+from normsurgery.backends.on_triton.storage import read_normalised
+from normsurgery.backends.on_triton.tiles import (
+    Place,
+    Pointer,
+    along,
+    inside,
+    line_lengths,
+    lines_of,
+    load_vector,
+    whole_vectors,
+)
+
+
+class Span(NamedTuple):
+    place: Place  # of its first trip
+    tile: tl.tensor
+    split: tl.tensor
+    trips: tl.tensor
+
+
+@triton.jit(do_not_specialize=["length", "span_length", "splits"])
+def group_partial_moments(
+    x_ptr: Pointer,
+    moments_ptr: Pointer,  # group partials: count, mean and M2
+    length: tl.int64,
+    span_length: tl.int32,
+    splits: tl.int32,
+    K: tl.constexpr,
+) -> None:
+    """Welford's update in every lane, so that the loop needs no exchange between threads."""
+    span = _span(tl.program_id(0), length, span_length, splits, K)
+    mean = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+    m2 = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+    seen = tl.zeros((), tl.float32)
+    for trip in range(span.trips):
+        first = _trip(span, trip, K)
+        xs = load_trip(x_ptr, first, K)
+        for chunk in tl.static_range(K.value.chunks):
+            x = tl.where(inside(along(first, chunk * K.value.positions), K), widen(xs[chunk]), mean)
+            deviation = x - mean
+            seen += 1.0
+            # The first share must be exactly 1, or the first M2 would grow with the square of the mean.
+            share = 1.0 / seen if chunk == 0 else reciprocal(seen)
+            mean = tl.fma(deviation, share, mean)
+            m2 = tl.fma(deviation, x - mean, m2)
+    # Lines that are padding have counts too, but belong to no group.
+    lengths = line_lengths(span.place, K)
+    lane = tl.arange(0, K.value.positions)[None, :]
+    count = (lengths[:, None] - lane + (K.value.positions - 1)).to(tl.uint32) // K.value.positions
+    line_mean, line_m2 = merge_lanes(count.to(tl.float32), mean, m2, lengths.to(tl.float32))
+    slots = slots_of(span.place, K)
+    counts = by_slot(lengths.to(tl.float32), slots, 0, K)
+    total = tl.sum(counts, 1)
+    group_mean, group_m2 = merge_lanes(
+        counts, by_slot(line_mean, slots, 0, K), by_slot(line_m2, slots, 0, K), total
+    )
+    moments = total, group_mean, group_m2
+    store_group_partials(moments_ptr, moments, slots, span.tile, span.split, splits, K)
+
+
+@triton.jit(do_not_specialize=["length", "span_length", "splits"])
+def group_apply(
+    values_ptr: Pointer,
+    values_scale_ptr: Pointer,
+    mean_ptr: Pointer,
+    rstd_ptr: Pointer,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    y_ptr: Pointer,
+    kept_ptr: Pointer,
+    scale_ptr: Pointer,
+    moments_ptr: Pointer,  # if given, the statistics are written, not read
+    length: tl.int64,
+    span_length: tl.int32,
+    splits: tl.int32,
+    eps: tl.float32,
+    K: tl.constexpr,
+) -> None:
+    """Retraces the first pass from its end, which is the part still in L2."""
+    span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, K)
+    weight, bias = (
+        load_parameter(weight_ptr, span.place, 1.0, K),
+        load_parameter(bias_ptr, span.place, 0.0, K),
+    )
+    if moments_ptr is None:
+        mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
+    else:
+        # Every program of a group does the same sums in the same order, and the first stores the result.
+        slots = slots_of(span.place, K)
+        counts, means, m2s = load_group_partials(
+            moments_ptr, 3, slots, tl.arange(0, K.value.merged), splits, K
+        )
+        count = tl.sum(counts, 1)
+        group_mean, m2 = merge_lanes(counts, means, m2s, count)
+        mean = per_line(group_mean, slots, 0, K)
+        rstd = per_line(tl.rsqrt(m2 / tl.maximum(count, 1.0) + eps), slots, 0, K)
+        _scatter(mean_ptr, mean, span, K)
+        _scatter(rstd_ptr, rstd, span, K)
+    for trip in range(span.trips):
+        first = _trip(span, span.trips - 1 - trip, K)
+        stored = load_trip(values_ptr, first, K)
+        for chunk in tl.static_range(K.value.chunks):
+            place = along(first, chunk * K.value.positions)
+            normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
+            write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight, bias, place, K)
+
+
+@triton.jit(do_not_specialize=["length", "span_length", "splits"])
+def group_partial_sums(
+    dy_ptr: Pointer,
+    values_ptr: Pointer,
+    scale_ptr: Pointer,
+    mean_ptr: Pointer,
+    rstd_ptr: Pointer,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    parts_ptr: Pointer,  # partial dW and dB
+    group_parts_ptr: Pointer,  # group partials: Σg and Σg·x̂
+    length: tl.int64,
+    span_length: tl.int32,
+    splits: tl.int32,
+    K: tl.constexpr,
+) -> None:
+    span = _span(tl.program_id(0), length, span_length, splits, K)
+    mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
+    weight, bias = (
+        load_parameter(weight_ptr, span.place, 1.0, K),
+        load_parameter(bias_ptr, span.place, 0.0, K),
+    )
+    dw = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+    db, next_dw, next_db = dw, dw, dw
+    for trip in range(span.trips):
+        first = _trip(span, trip, K)
+        dys, stored = load_trip(dy_ptr, first, K), load_trip(values_ptr, first, K)
+        for chunk in tl.static_range(K.value.chunks):
+            place = along(first, chunk * K.value.positions)
+            dz, normalised = read_gradient(
+                dys[chunk], stored[chunk], scale_ptr, mean, rstd, weight, bias, place, K
+            )
+            terms = by_channel(dz, place, K)
+            dw, db = tl.fma(terms.own, normalised, dw), db + terms.own
+            if K.value.snapped:
+                next_dw, next_db = tl.fma(terms.next, normalised, next_dw), next_db + terms.next
+    line_dw, line_db = line_sums(ByChannel(dw, next_dw), ByChannel(db, next_db), K)
+    store_line_sums(parts_ptr, span.place.sample * splits + span.split, line_dw, line_db, span.place, K)
+    if group_parts_ptr is not None:
+        slots = slots_of(span.place, K)
+        shift = tl.sum(by_slot(weighted(line_db, weight, K), slots, 0, K), 1)
+        slope = tl.sum(by_slot(weighted(line_dw, weight, K), slots, 0, K), 1)
+        store_group_partials(group_parts_ptr, (shift, slope), slots, span.tile, span.split, splits, K)
+
+
+@triton.jit(do_not_specialize=["length", "span_length", "splits", "summers", "part_rows"])
+def group_input_gradient(
+    dy_ptr: Pointer,
+    values_ptr: Pointer,
+    scale_ptr: Pointer,
+    mean_ptr: Pointer,
+    rstd_ptr: Pointer,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    dx_ptr: Pointer,
+    sums_ptr: Pointer,  # (N, G, 2), or None to merge `group_parts_ptr`
+    group_parts_ptr: Pointer,
+    parts_ptr: Pointer,
+    dw_ptr: Pointer,
+    db_ptr: Pointer,
+    length: tl.int64,
+    span_length: tl.int32,
+    splits: tl.int32,
+    summers: tl.int32,
+    part_rows: tl.int32,
+    share: tl.float32,  # one over the size of a group
+    K: tl.constexpr,
+) -> None:
+    """Retraces the first pass from its end. The first `summers` programs add up dW and dB, to save a launch."""
+    if tl.program_id(0) < summers:
+        sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, K)
+    else:
+        span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, K)
+        mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
+        weight = load_parameter(weight_ptr, span.place, 1.0, K)
+        bias = load_parameter(bias_ptr, span.place, 0.0, K)
+        slots = slots_of(span.place, K)
+        if sums_ptr is None:
+            shifts, slopes = load_group_partials(
+                group_parts_ptr, 2, slots, tl.arange(0, K.value.merged), splits, K
+            )
+            group_shift, group_slope = tl.sum(shifts, 1), tl.sum(slopes, 1)
+        else:
+            group_shift = load_vector(sums_ptr, 2 * slots.group, slots.real, 0.0)
+            group_slope = load_vector(sums_ptr, 2 * slots.group + 1, slots.real, 0.0)
+        shift, slope = (
+            per_line(group_shift * -share, slots, 0, K),
+            per_line(group_slope * -share, slots, 0, K),
+        )
+        for trip in range(span.trips):
+            first = _trip(span, span.trips - 1 - trip, K)
+            dys, stored = load_trip(dy_ptr, first, K), load_trip(values_ptr, first, K)
+            for chunk in tl.static_range(K.value.chunks):
+                place = along(first, chunk * K.value.positions)
+                dz, normalised = read_gradient(
+                    dys[chunk], stored[chunk], scale_ptr, mean, rstd, weight, bias, place, K
+                )
+                write_input_gradient(dx_ptr, dz, normalised, weight, shift, slope, rstd, place, K)
+
+
+@triton.jit
+def _span(
+    program: tl.tensor, length: tl.tensor, span_length: tl.tensor, splits: tl.tensor, K: tl.constexpr
+) -> Span:
+    TILES: tl.constexpr = (K.value.channels + K.value.lines - 1) // K.value.lines
+    # Unsigned division takes fewer instructions. Neighbouring programs take neighbouring memory.
+    index, count = program.to(tl.uint32), splits.to(tl.uint32)
+    if K.value.interleaved:
+        tile, split, sample = index % TILES, index // TILES % count, index // TILES // count
+    else:
+        tile, split, sample = index // count % TILES, index % count, index // count // TILES
+    TRIP: tl.constexpr = K.value.chunks * K.value.positions
+    first, start = tile.to(tl.int32) * K.value.lines, split.to(tl.int64) * whole_vectors(span_length, TRIP)
+    left = tl.minimum(length - start, span_length).to(tl.int32)
+    trips = ((left + (TRIP - 1)).to(tl.uint32) // TRIP).to(tl.int32)
+    place = Place(sample.to(tl.int64), first, K.value.channels - first, start, left, length)
+    return Span(place, tile.to(tl.int32), split.to(tl.int32), trips)
+
+
+@triton.jit
+def _trip(span: Span, trip: tl.tensor, K: tl.constexpr) -> Place:
+    return along(span.place, trip * (K.value.chunks * K.value.positions))
+
+
+@triton.jit
+def _scatter(ptr: Pointer, values: tl.tensor, span: Span, K: tl.constexpr) -> None:
+    """The reverse of `_gather`, by each group's first line. So what is stored is the very value that was used."""
+    channel, real = lines_of(span.place, K)
+    group = (channel.to(tl.uint32) // K.value.group).to(tl.int32)
+    stores = real & (group * K.value.group == channel) & (span.split == 0)
+    ptr += span.place.sample * (K.value.channels // K.value.group)
+    tl.store(ptr + group[:, None], values, stores[:, None])
+
+
+@triton.jit
+def _gather(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
+    """A value for each group, spread over the tile's channels."""
+    channel, real = lines_of(place, K)
+    group = (channel.to(tl.uint32) // K.value.group).to(tl.int32)
+    if ptr is not None:
+        ptr += place.sample * (K.value.channels // K.value.group)
+    return load_vector(ptr, group, real, 0.0)[:, None]

@@ -1,0 +1,117 @@
+"""Tuning files: what `normsurgery tune` found best on one GPU and Triton version. Nothing here times anything."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normsurgery.backends.contract import Geometry, Norm, cache_folder
+from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.plans import ALTERNATIVES, Chip, Tuning
+from normsurgery.notices import warn_once
+
+FORMAT = 1
+SWITCH = "NORMSURGERY_TUNING"
+SHIPPED = Path(__file__).parent / "tunings"
+
+
+class Case(NamedTuple):
+    """What a plan depends on. The storage format is no part of it, since that must not change the output."""
+
+    kind: str
+    channels: int  # 0 for the row norms, like `groups`
+    groups: int
+    length: int  # of a row, or positions in a channel
+    channels_last: bool
+    itemsize: int
+    batch: int  # samples, or rows
+
+
+def case_of(shape: Geometry, norm: Norm) -> Case:
+    if norm.kind == "groupnorm":
+        return Case(
+            norm.kind, shape.lines, norm.size, shape.length, shape.interleaved, norm.itemsize, shape.samples
+        )
+    return Case(norm.kind, 0, 0, shape.length, False, norm.itemsize, shape.lines)
+
+
+def tuning_for(shape: Geometry, norm: Norm, chip: Chip) -> Tuning:
+    """That of the same case at the nearest batch, if it is within a factor of two, and otherwise the default."""
+    case, known = case_of(shape, norm), _loaded(chip.name)
+
+    def distance(other: Case) -> float:
+        return max(other.batch / case.batch, case.batch / other.batch)
+
+    near = [other for other in known if other._replace(batch=case.batch) == case and distance(other) <= 2]
+    return known[min(near, key=distance)] if near else Tuning()
+
+
+def chosen_file() -> Path | None:
+    choice = os.environ.get(SWITCH, "")
+    return None if not choice or _is_off() else Path(choice).expanduser()
+
+
+def default_file(gpu: str) -> Path:
+    version = ".".join(map(str, TRITON_VERSION))
+    return cache_folder() / f"{re.sub('[^a-z0-9]+', '-', gpu.lower()).strip('-')}-triton-{version}.json"
+
+
+def read(path: Path) -> dict[Case, Tuning]:
+    """Raises `OSError`, or a `ValueError` that says what is wrong."""
+    content = json.loads(path.read_bytes())
+    if (
+        not isinstance(content, dict)
+        or content.get("format") != FORMAT
+        or not isinstance(content.get("plans"), list)
+    ):
+        raise ValueError(f"it is not a tuning file of format {FORMAT}")
+    return dict(map(_entry, content["plans"]))
+
+
+def write(path: Path, gpu: str, tunings: dict[Case, Tuning]) -> None:
+    plans = [{**case._asdict(), "tuning": changes(tuning)} for case, tuning in sorted(tunings.items())]
+    content = {"format": FORMAT, "gpu": gpu, "triton": ".".join(map(str, TRITON_VERSION)), "plans": plans}
+    # Renamed into place, so that a run which starts meanwhile never reads half a file.
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(content, indent=1) + "\n")
+    draft.replace(path)
+
+
+def changes(tuning: Tuning) -> dict[str, int]:
+    return {name: value for name, value in tuning._asdict().items() if value != getattr(Tuning(), name)}
+
+
+def _is_off() -> bool:
+    return os.environ.get(SWITCH, "").lower() in ("0", "off")
+
+
+@functools.cache
+def _loaded(gpu: str) -> dict[Case, Tuning]:
+    """Read once, so that a process never changes its plans."""
+    path = chosen_file()
+    if path is None and gpu and not _is_off():
+        own = default_file(gpu)
+        path = next(filter(os.path.exists, (own, SHIPPED / own.name)), None)
+    try:
+        return {} if path is None else read(path)
+    except (OSError, ValueError) as error:
+        warn_once(f"Using the default launch plans, because the tuning file {path} cannot be read: {error}")
+        return {}
+
+
+def _entry(plan: Any) -> tuple[Case, Tuning]:
+    try:
+        case, tuning = Case(*(plan[name] for name in Case._fields)), Tuning(**plan["tuning"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"a plan has a missing or unknown field: {error}") from None
+    if list(map(type, case)) != [str, int, int, int, bool, int, int] or case.batch < 1:
+        raise ValueError(f"a plan is for no possible norm: {case}")
+    for name, value in tuning._asdict().items():
+        allowed = (getattr(Tuning(), name), *ALTERNATIVES[name])
+        if type(value) is not int or value not in allowed:
+            raise ValueError(f"{name} must be one of {allowed}, not {value!r}")
+    return case, tuning

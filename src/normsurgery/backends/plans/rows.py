@@ -1,0 +1,80 @@
+"""Plans for LayerNorm and RMSNorm."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from normsurgery.backends.contract import scale_block
+from normsurgery.backends.plans import (
+    Chip,
+    Tile,
+    Tuning,
+    ceil_div,
+    ceil_pow2,
+    cut_into_chunks,
+    warps_for,
+)
+
+WIDEST_FORWARD_ROW, WIDEST_BACKWARD_ROW = 20480, 8192
+# Wider rows are cut into column tiles of this many chunks of this size, which pads them by under an eighth.
+WIDE_CHUNKS, WIDE_CHUNK = 4, 256
+# A program's partial weight gradients cost as much as 1.6 rows, so this many rows keep them under 7%.
+ROWS_PER_PROGRAM = 24
+# Backward takes up to 255 registers a thread, at which an SM holds this many warps.
+BACKWARD_WARPS_PER_SM = 8
+# What the programs of one SM may prefetch between them. The smallest GPUs have 99 KiB of shared memory.
+PREFETCH_BYTES = 96 << 10
+
+
+class RowPlan(NamedTuple):
+    tile: Tile
+    column_tiles: int
+    row_tiles: int
+    stripes: int  # programs that share a column tile
+    splits: int = 1  # programs that share a row in backward's first pass
+
+    @property
+    def resident(self) -> bool:
+        return self.column_tiles == 1
+
+    @property
+    def programs(self) -> int:
+        return self.column_tiles * self.stripes
+
+
+def plan_forward(rows: int, width: int, itemsize: int, tuning: Tuning) -> RowPlan:
+    """`itemsize` is that of the narrower of input and output."""
+    tile = _tile(width, itemsize, min(tuning.resident_elements, WIDEST_FORWARD_ROW), tuning.tile_elements)
+    row_tiles = ceil_div(rows, tile.lines)
+    return RowPlan(tile, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
+
+
+def plan_backward(
+    rows: int, width: int, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning
+) -> RowPlan:
+    """Few, long-lived programs, each with its own partial dW. They read `read_bytes` per element."""
+    tile = _tile(width, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048))
+    columns = tile.chunks * tile.positions
+    column_tiles, row_tiles = ceil_div(width, columns), ceil_div(rows, tile.lines)
+    occupancy = max(1, min(4 * tuning.programs_per_sm, BACKWARD_WARPS_PER_SM) // tile.warps)
+    per_sm = max(1, min(occupancy, rows * column_tiles // (ROWS_PER_PROGRAM * chip.sms)))
+    # Rounded down, because a program more than the chip holds would run alone, after all the others.
+    stripes = min(max(1, per_sm * chip.sms // column_tiles), row_tiles)
+    splits = min(ceil_pow2(ceil_div(chip.sms * occupancy, row_tiles)), ceil_pow2(column_tiles), 32)
+    ahead = min(tuning.prefetch_tiles, PREFETCH_BYTES // (occupancy * tile.lines * columns * read_bytes))
+    stages = 1 + ahead if chip.prefetches and tile.vector * itemsize == 16 else 1
+    return RowPlan(
+        tile._replace(stages=stages, occupancy=occupancy), column_tiles, row_tiles, stripes, splits
+    )
+
+
+def _tile(width: int, itemsize: int, widest: int, elements: int) -> Tile:
+    """A thread takes eight elements of each chunk, and a chunk has about `elements`."""
+    if width <= widest:
+        chunks, positions = cut_into_chunks(width, scale_block(width))
+    else:
+        chunks, positions, elements = WIDE_CHUNKS, WIDE_CHUNK, min(elements, 4 * WIDE_CHUNK)
+    # Few rows at once, since a backward program ends by adding up across them.
+    lines = max(min(elements // positions, 8), 256 // positions, 1)
+    return Tile(lines, positions, math.gcd(width, 16 // itemsize), warps_for(lines * positions, 8), chunks)

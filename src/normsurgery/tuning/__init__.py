@@ -1,0 +1,1 @@
+"""`normsurgery tune`: timing other launch plans, and keeping those that are right and faster."""

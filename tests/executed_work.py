@@ -1,0 +1,54 @@
+"""What tests ask of the PTX machine, in the process that compiles kernels."""
+
+import torch
+import triton
+import triton.language as tl
+
+import ptx_machine
+from normsurgery import check, recomputing
+from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.inspection.work import trips
+
+
+def checked(case, target="sm_90"):
+    """The outcome, and for each launch its programs and its trips: as `inspect` counts them, and as run."""
+    with ptx_machine.executing(target) as runs, recording() as launches:
+        outcome = check.check_case(case, "cpu")
+    return outcome, [(n.name, n.programs, trips(n), run.trips) for n, run in zip(launches, runs, strict=True)]
+
+
+def rebuilt_under_other_plans(workload, tunings):
+    """For each tuning in forward: the output, and what the next tuning rebuilds. Then the kernels that ran."""
+    tensors, pairs = workload.random_tensors("cpu", mean=3), []
+    with ptx_machine.executing() as runs:
+        for first, second in zip(tunings, [*tunings[1:], tunings[0]]):
+            with override(tuning=first), recomputing():
+                y = workload.ours(tensors, backend="triton", recompute_output=True)
+                consumer = y.sin()
+            with override(tuning=second):
+                pairs.append((y.detach(), consumer.grad_fn._saved_self.detach()))
+    return pairs, {run.name for run in runs}
+
+
+def outputs_by_storage(workload):
+    tensors = workload.random_tensors("cpu")
+    with ptx_machine.executing() as runs:
+        found = [
+            workload.ours(tensors, backend="triton", save_format=kept).detach() for kept in ("half", "int8")
+        ]
+    return found, len(runs)
+
+
+@triton.jit
+def copy(x_ptr, y_ptr, shift, CLAIMS_ALIGNMENT: tl.constexpr):
+    at = shift + tl.arange(0, 1024)
+    if CLAIMS_ALIGNMENT:
+        at = tl.multiple_of(at, 16)
+    tl.store(y_ptr + tl.arange(0, 1024), tl.load(x_ptr + at))
+
+
+def copied(size, shift, claims_alignment):
+    x, y = torch.arange(float(size)), torch.empty(1024)
+    with ptx_machine.executing():
+        copy[(1,)](x, y, shift, claims_alignment)
+    return y
