@@ -17,6 +17,12 @@ def checked(case, target="sm_90"):
     return outcome, [(n.name, n.programs, trips(n), run.trips) for n, run in zip(launches, runs, strict=True)]
 
 
+def launches_of(function, *arguments):
+    with ptx_machine.executing() as runs:
+        function(*arguments)
+    return len(runs)
+
+
 def rebuilt_under_other_plans(workload, tunings):
     """For each tuning in forward: the output, and what the next tuning rebuilds. Then the kernels that ran."""
     tensors, pairs = workload.random_tensors("cpu", mean=3), []

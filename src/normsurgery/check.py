@@ -41,7 +41,7 @@ CASES = (
         LOOPING,
     ),
     Case(
-        Workload("groupnorm", (1, 40, 24, 24), 2, channels_last=True), {"save_format": "int8"}, MERGING_APART
+        Workload("groupnorm", (1, 40, 32, 36), 20, channels_last=True), {"save_format": "int8"}, MERGING_APART
     ),
     Case(Workload("groupnorm", (3, 40, 10, 14), 4), {"save_format": "fp8"}, {}),
     Case(Workload("groupnorm", (1, 32, 45, 45), 2, "silu"), {}, LOOPING),

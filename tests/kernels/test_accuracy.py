@@ -97,7 +97,9 @@ def test_programs_that_loop_over_several_tiles(workload, kernels):
     assert any(trips(launch) >= 2 * launch.programs for launch in launches)
 
 
-@pytest.mark.parametrize("workload", GROUP_PATHS[2:], ids=str)
+@pytest.mark.parametrize(
+    "workload", [GROUP_PATHS[2], GROUP_PATHS[3].but(shape=(1, 40, 40, 41), groups=40)], ids=str
+)
 def test_merging_in_launches_of_its_own(workload, kernels):
     with override(tuning=Tuning(merge_launch_bytes=0, thread_elements=32, tile_elements=512)):
         assert_accurate(workload.but(dtype=FP32), backend="triton")

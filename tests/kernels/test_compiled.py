@@ -71,7 +71,8 @@ def assert_clean(inspection, activation_bits, code_bits=None):
         code = launch.code
         assert (code.spill_bytes, code.fp64_instructions, code.atomics) == (0, 0, 0), launch
         assert code.registers > 0
-        assert launch.occupancy is None or launch.occupancy >= launch.planned_occupancy, launch
+        if code.issue and code.issue.each_trip:  # a looping kernel's grid is sized by its occupancy
+            assert launch.occupancy >= launch.planned_occupancy, launch
         if not launch.kernel.startswith("merge"):
             assert code.access_bits in ([activation_bits], [code_bits, activation_bits]), launch
 

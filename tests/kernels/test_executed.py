@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import executed_work
+from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import Tuning
 from normsurgery.check import CASES, Case
 from normsurgery.workloads import Workload
 from ptx_machine import Fault
+from support import ROOT, python
 
 LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient", "row_backward"}
 
@@ -16,6 +18,8 @@ LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_in
 def test_checks_cases(case, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, case)
     assert not outcome.problems and len(launches) >= 3
+    if "tuning" in case.planned:
+        assert [name for name, *_ in launches][1::3] == ["merge_moments", "merge_sums"]
     if "chip" in case.planned:
         assert any(trips >= 1.5 * programs for name, programs, trips, _ in launches if name in LOOPS)
 
@@ -42,11 +46,11 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     ("workload", "kernels"),
     [
         (
-            Workload("groupnorm", (1, 40, 30, 36), 4, "silu"),
-            {"group_forward", "merge_moments", "group_apply"},
+            Workload("groupnorm", (1, 10, 40, 50), 1, "silu"),
+            {"group_forward", "group_partial_moments", "group_apply"},
         ),
         (
-            Workload("groupnorm", (1, 80, 36, 30), 8, "gelu", channels_last=True),
+            Workload("groupnorm", (1, 80, 50, 60), 8, "gelu", channels_last=True),
             {"merge_moments", "group_apply"},
         ),
         (Workload("layernorm", (3, 6000)), {"row_forward", "merge_moments", "row_apply"}),
@@ -82,3 +86,16 @@ def test_the_machine_traps_what_a_gpu_would(uninterpreted):
         uninterpreted(executed_work.copied, 1026, 3, False)
     with pytest.raises(Fault, match="misaligned"):
         uninterpreted(executed_work.copied, 1027, 3, True)
+
+
+@pytest.mark.network
+@pytest.mark.skipif(TRITON_VERSION > (3, 3), reason="once is enough")
+def test_checks_cases_on_triton_3_6(tmp_path):
+    """The H100 that results come from has it, and neither stack does."""
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, "triton==3.6.0")
+    script = (
+        "import triton, executed_work; from normsurgery.check import CASES\n"
+        "print(triton.__version__, [p for case in CASES for p in executed_work.checked(case)[0].problems])"
+    )
+    paths = f"{tmp_path}:{ROOT / 'src'}:{ROOT / 'tests'}"
+    assert "3.6.0 []" in python("-c", script, PYTHONPATH=paths, TRITON_INTERPRET="0")

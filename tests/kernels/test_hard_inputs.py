@@ -1,5 +1,6 @@
 """Kinds of input that have broken fused norms elsewhere."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -8,12 +9,14 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import executed_work
+import large_inputs
 from normsurgery import functional
 from normsurgery.accuracy import errors, reference, relative_error
 from normsurgery.backends.on_triton import groups
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.workloads import Workload, with_gradients
-from support import DEVICE, assert_accurate, assert_identical, kernels_run, run
+from support import DEVICE, assert_accurate, assert_identical, kernels_run, run, without_cpu_kernels
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
@@ -60,13 +63,22 @@ def test_padding_lanes_are_not_counted(workload, backend):
     assert_accurate(workload, workload.random_tensors(DEVICE, mean=10), backend=backend)
 
 
-def test_long_sums_of_16_bit_values(backend):
-    workload = LAYER.but(shape=(32768, 128))
-    tensors = workload.random_tensors(DEVICE)
-    tensors.x.requires_grad_(False)
-    _, dw, db = assert_accurate(workload, tensors, backend=backend)
-    _, right_dw, right_db = reference(workload, tensors, torch.float64)
-    assert max(relative_error(dw, right_dw), relative_error(db, right_db)) < 2e-6
+@pytest.mark.parametrize("name", ["triton", "torch", "operators"])
+@pytest.mark.parametrize(
+    "check",
+    [large_inputs.long_sums_of_16_bit_values, large_inputs.more_than_65535_rows, large_inputs.wide_rows],
+)
+def test_large_inputs(check, name, uninterpreted):
+    """They would take the interpreter minutes, so off a GPU the kernels run on the PTX machine."""
+    if name == "triton" and DEVICE == "cpu":
+        assert uninterpreted(executed_work.launches_of, check, name)
+        return
+    with (
+        without_cpu_kernels() if name == "operators" else contextlib.nullcontext(),
+        kernels_run() as launched,
+    ):
+        check("triton" if name == "triton" else "torch")
+    assert bool(launched) == (name == "triton")
 
 
 @pytest.mark.parametrize("autocast", [None, BF16])
@@ -198,20 +210,6 @@ def test_in_place_follower(workload, autocast, backend):
     tensors = workload.random_tensors(DEVICE)
     in_place = with_gradients(workload.ours(tensors, backend=backend).relu_(), tensors)
     assert_identical(in_place, with_gradients(workload.ours(tensors, backend=backend).relu(), tensors))
-
-
-@pytest.mark.parametrize("width", [12_288, 65_537])
-@pytest.mark.parametrize("kind", ["layernorm", "rmsnorm"])
-def test_wide_rows(kind, width, backend):
-    workload = Workload(kind, (2, width))
-    tensors = workload.random_tensors(DEVICE)
-    if width > 20_000 and DEVICE == "cpu":  # adding up 65,537 columns takes the interpreter too long
-        tensors = tensors._make(t if t is None or t.dim() > 1 else t.detach() for t in tensors)
-    assert_accurate(workload, tensors, backend=backend)
-
-
-def test_more_than_65535_rows(backend):
-    assert_accurate(LAYER.but(shape=(66_000, 4), dtype=FP16), backend=backend)
 
 
 def only_last_programs(count):

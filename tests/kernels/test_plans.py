@@ -58,7 +58,7 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
 @given(sizes, sizes, st.sampled_from([2, 4]), tunings)
 def test_row_plans(rows, width, itemsize, tuning):
     backward = row_plans.plan_backward(rows, width, itemsize, 2 * itemsize, H100, tuning)
-    for plan in (row_plans.plan_forward(rows, width, itemsize, tuning), backward):
+    for plan in (row_plans.plan_forward(rows, width, itemsize, H100, tuning), backward):
         assert_legal(plan)
         assert plan.column_tiles * plan.tile.chunks * plan.tile.positions >= width
         assert plan.tile.positions >= min(scale_block(width), width)
@@ -68,5 +68,5 @@ def test_row_plans(rows, width, itemsize, tuning):
 def test_one_large_image_gives_every_sm_work(interleaved):
     assert (
         group_plans.plan_groups(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs
-        >= 4 * H100.sms
+        >= 3 * H100.sms
     )

@@ -16,7 +16,7 @@ def fused_in_kernels(model, *inputs):
     """The activation of each GroupNorm launch in one forward pass."""
     with recording() as launches:
         model(*inputs)
-    return [n.constants.fields["activation"] for n in launches if n.name in ("group_forward", "group_apply")]
+    return [n.constants.fields.activation for n in launches if n.name in ("group_forward", "group_apply")]
 
 
 def images():

@@ -10,6 +10,8 @@ import convergence
 import cpu_speed
 import storage_accuracy
 from normsurgery.backends.on_triton import groups, rows
+from normsurgery.backends.on_triton.launch import Settings
+from normsurgery.backends.plans import Chip
 from normsurgery.bench.clock import Clock
 from support import DEVICE, ROOT, python
 
@@ -25,26 +27,28 @@ def test_digits(tmp_path):
     assert (tmp_path / "out/digits.pt").exists()
 
 
-@pytest.mark.network
-@pytest.mark.parametrize(
-    ("name", "library"), [("finetune_diffusion", "diffusers"), ("finetune_language", "transformers")]
-)
-def test_fine_tuning(name, library, tmp_path):
-    pytest.importorskip(library)
-    output = python(ROOT / "tests/quick_bf16.py", EXAMPLES / f"{name}.py", "--steps", 2, cwd=tmp_path)
+def assert_fine_tuned(output, folder):
     before, after = map(float, re.search(r"held-out loss: ([\d.]+) -> ([\d.]+)", output).groups())
-    assert after < before and "0 skipped" in output and list(tmp_path.glob("out/*/*.safetensors"))
+    assert after < before and "0 skipped" in output and list(folder.glob("out/*/*.safetensors"))
 
 
 @pytest.mark.network
-def test_fine_tuning_on_the_compiled_kernels(tmp_path):
+def test_fine_tuning_a_language_model(tmp_path):
+    pytest.importorskip("transformers")
+    script = ROOT / "tests/quick_bf16.py", EXAMPLES / "finetune_language.py"
+    assert_fine_tuned(python(*script, "--steps", 2, cwd=tmp_path), tmp_path)
+
+
+@pytest.mark.network
+def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
     pytest.importorskip("diffusers")
     machine = () if DEVICE == "cuda" else ("-m", "ptx_machine")
     script = EXAMPLES / "finetune_diffusion.py", "--backend", "triton", "--steps", 2, "--batch", 2
     paths = f"{ROOT / 'src'}:{ROOT / 'tests'}"
     output = python(*machine, *script, cwd=tmp_path, TRITON_INTERPRET="0", PYTHONPATH=paths)
-    before, after = map(float, re.search(r"held-out loss: ([\d.]+) -> ([\d.]+)", output).groups())
-    assert after < before and (DEVICE == "cuda" or "'group_backward': 102" in output)
+    assert_fine_tuned(output, tmp_path)
+    if machine:  # two steps through 51 norms
+        assert sum(map(int, re.findall(r"'group_(?:backward|input_gradient)': (\d+)", output))) == 102
 
 
 def test_sharded_under_torchrun():
@@ -92,6 +96,7 @@ def test_training_on_the_kernels_follows_fp32_and_a_planted_fault_does_not(
 ):
     task = task()
     task.steps, task.batch = 10, 4
+    monkeypatch.setattr(Settings, "chip", Chip(sms=1))  # fewer programs for the interpreter
 
     def gap(method):
         curve = torch.tensor(convergence.train(task, method, 0, "triton")[0])

@@ -7,7 +7,7 @@ from support import ROOT
 
 STAND_IN = """#!/bin/sh
 echo "$(basename "$0") $*"
-case "$*" in *bench*) exit 3 ;; *pytest*) exec sleep 60 ;; esac
+case "$*" in *" bench "*) exit 3 ;; "-m pytest "*) exec sleep 60 ;; esac
 """
 
 

@@ -21,7 +21,6 @@ from support import DEVICE
 
 GPU = "NVIDIA Pretend 80GB"
 ROWS = Workload("layernorm", (16, 1024))
-ONE_ROW_AT_ONCE = Tuning(tile_elements=512)
 
 
 class Planted:
@@ -115,7 +114,7 @@ def test_real_trials_check_results_and_time_each_plan(monkeypatch, kernels):
         == real.verify(Tuning(thread_elements=32))
         != real.verify(Tuning(prefetch_tiles=1))
     )
-    assert real.time(Tuning(), ONE_ROW_AT_ONCE) == ([4], [4])
+    assert real.time(Tuning(), Tuning(tile_elements=512)) == ([4], [4])
     backward = rows.backward
     monkeypatch.setattr(rows, "backward", lambda dy, *rest: backward(dy * 1.05, *rest))
     with pytest.raises(ValueError, match="dx is off"):
@@ -140,10 +139,10 @@ def new_process(monkeypatch, tmp_path):
 
 
 def is_tuned(workload=ROWS, gpu=GPU, **options):
-    """The planted winner takes two rows at once."""
+    """The planted winner takes eight rows at once, and the default four."""
     with override(chip=Chip(name=gpu)), recording() as launches:
         workload.ours(workload.random_tensors(DEVICE), backend="triton", **options)
-    return {1: False, 2: True}[launches[0].constants.tile.lines]
+    return {4: False, 8: True}[launches[0].constants.tile.lines]
 
 
 def test_later_runs_load_the_file_for_their_gpu(new_process, monkeypatch, tmp_path):

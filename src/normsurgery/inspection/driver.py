@@ -31,7 +31,9 @@ TARGETS = {
     "sm_89": Target(GPUTarget("cuda", 89, 32), Chip(142), 101376, 48, 24),  # L40S
     "sm_90": Target(GPUTarget("cuda", 90, 32), Chip(132), 232448),  # H100
     "sm_100": Target(GPUTarget("cuda", 100, 32), Chip(148), 232448),  # B200
-    "gfx942": Target(GPUTarget("hip", "gfx942", 64), Chip(304, False), 65536, oldest_triton=(3, 6)),  # MI300X
+    "gfx942": Target(
+        GPUTarget("hip", "gfx942", 64), Chip(304, False, 64), 65536, oldest_triton=(3, 6)
+    ),  # MI300X
 }
 
 

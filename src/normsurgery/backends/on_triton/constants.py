@@ -43,7 +43,7 @@ class Fields(NamedTuple):
     raw: bool = False  # the values that the kernel reads are the input itself
     keep: str = "none"  # the format of 8-bit codes
     block: int = 0  # codes that share a scale
-    blocks: int = 0  # that a line of one chunk lies in
+    blocks: int = 0  # in a line of one chunk
     rounding: str = "none"
     largest_code: float = 0.0
     smallest_scale: float = 0.0
@@ -79,11 +79,11 @@ def storage_fields(tile: Tile, length: int, norm: Norm) -> dict[str, Any]:
     """The constants that `storage` reads."""
     if norm.keep not in LARGEST_CODE:
         return {}
-    block = scale_block(length)
+    block = min(scale_block(length), tile.positions)
     return {
         "keep": norm.keep,
         "block": block,
-        "blocks": max(tile.positions // block, 1),
+        "blocks": tile.positions // block,
         "rounding": norm.scale_rounding,
         "largest_code": LARGEST_CODE[norm.keep],
         "smallest_scale": smallest_scale(norm.scale_dtype),

@@ -97,8 +97,9 @@ def group_backward(
         products = ByChannel(terms.own * normaliseds[chunk], terms.next * normaliseds[chunk])
         dw, db = line_sums(products, terms, K)
         store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
-        shift += by_slot(weighted(db, weights[chunk], K), slots, chunk * K.value.lines, K)
-        slope += by_slot(weighted(dw, weights[chunk], K), slots, chunk * K.value.lines, K)
+        weight = ByChannel(*weights[chunk])  # Triton 3.6 drops the field names of a tuple in a tuple
+        shift += by_slot(weighted(db, weight, K), slots, chunk * K.value.lines, K)
+        slope += by_slot(weighted(dw, weight, K), slots, chunk * K.value.lines, K)
 
     if dx_ptr is not None:
         share = -1.0 / (length.to(tl.float32) * K.value.group)
@@ -109,7 +110,7 @@ def group_backward(
                 dx_ptr,
                 dzs[chunk],
                 normaliseds[chunk],
-                weights[chunk],
+                ByChannel(*weights[chunk]),
                 per_line(shifts, slots, chunk * K.value.lines, K),
                 per_line(slopes, slots, chunk * K.value.lines, K),
                 per_line(rstd, slots, chunk * K.value.lines, K),

@@ -217,10 +217,10 @@ def _cached_plan(
         fields = {"tile_channels": plan.groups_per_tile * group, "slots": plan.groups_per_tile, "reach": 1}
     else:
         fields = {"slots": overlap(shape.lines, group, plan.tile.lines).slots, "merged": plan.merged}
+        if norm.keep in LARGEST_CODE:
+            tile = holding_blocks(tile, scale_block(shape.length))
         if summed is not None:
             tile = reading_two(tile, tuning)
-        elif raw and norm.keep in LARGEST_CODE:
-            tile = holding_blocks(tile, scale_block(shape.length))
     fixed = constants(
         tile,
         interleaved=shape.interleaved,

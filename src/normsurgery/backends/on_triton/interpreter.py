@@ -138,6 +138,8 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
         (builder, "cast_impl", cast),
         (builder, "binary_op", binary),
         (builder, "create_fma", fma),
+        # Only Triton's debug mode acts on these checks, and they triple the cost of integer arithmetic.
+        (stock.interpreter_builder, "options", stock.InterpreterOptions(sanitize_overflow=False)),
         (stock, "_patch_lang_tensor", patch_tensor),
         (stock, "_patch_lang", patch_once),
     ]

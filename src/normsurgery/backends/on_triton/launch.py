@@ -72,7 +72,7 @@ def _chip(index: int | None) -> Chip:
         return Chip()
     properties = torch.cuda.get_device_properties(index)
     prefetches = torch.version.hip is None and properties.major >= 8
-    return Chip(properties.multi_processor_count, prefetches, properties.name)
+    return Chip(properties.multi_processor_count, prefetches, properties.warp_size, properties.name)
 
 
 def runs_off_gpu(x: Tensor) -> bool:

@@ -144,7 +144,6 @@ def row_backward(
         shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
         slope = shift
         dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
-        gradients: tl.tuple = ()
         normaliseds: tl.tuple = ()
         new_dws: tl.tuple = ()
         new_dbs: tl.tuple = ()
@@ -154,9 +153,7 @@ def row_backward(
             normalised = read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K)
             new_dws += (tl.fma(dy, normalised, dws[chunk]),)
             new_dbs += (dbs[chunk] + dy,)
-            gradient = dy * weights[chunk]
-            shift, slope = shift + gradient, tl.fma(gradient, normalised, slope)
-            gradients += (gradient,)
+            shift, slope = tl.fma(dy, weights[chunk], shift), tl.fma(dy * normalised, weights[chunk], slope)
             normaliseds += (normalised,)
         dws, dbs = new_dws, new_dbs
         if dx_ptr is not None:
@@ -164,9 +161,8 @@ def row_backward(
             if K.value.centred:
                 row_shift = _negated_mean(shift, sums_ptr, rows, tile, K)
             for chunk in tl.static_range(K.value.chunks):
-                dx = tl.fma(normaliseds[chunk], row_slope, gradients[chunk])
-                if K.value.centred:
-                    dx += row_shift
+                centred = tl.fma(widen(dys[chunk]), weights[chunk], row_shift)
+                dx = tl.fma(normaliseds[chunk], row_slope, centred)
                 store_chunk(dx_ptr, dx * rstd, along(tile, chunk * K.value.positions), K)
     for chunk in tl.static_range(K.value.chunks):
         column, real = _columns(along(first, chunk * K.value.positions), K)

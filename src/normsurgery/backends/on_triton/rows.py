@@ -84,7 +84,7 @@ def _plan_forward(
 ) -> tuple[RowPlan, Constants, merges.Spans | None]:
     """Rows that do not fit on chip get their moments as groups of one channel, in spans."""
     tuning = tuning or tuning_for(shape, norm, chip)
-    plan, spans = plan_forward(shape.lines, shape.length, norm.itemsize, tuning), None
+    plan, spans = plan_forward(shape.lines, shape.length, norm.itemsize, chip, tuning), None
     if not plan.resident:
         as_groups = Geometry(shape.lines, 1, shape.length, False)
         spans = merges.spans_of(as_groups, 1, plan_split(as_groups, 1, norm.itemsize, chip, tuning))

@@ -18,7 +18,7 @@ MANTISSA = tl.constexpr(0x007FFFFF)
 def keep(kept_ptr: Pointer, scale_ptr: Pointer, normalised: tl.tensor, place: Place, K: tl.constexpr) -> None:
     if scale_ptr is not None:
         normalised = tl.where(inside(place, K), normalised, 0.0)
-        blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.positions // K.value.blocks))
+        blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.block))
         scales = _scales(blocks, K).to(scale_ptr.dtype.element_ty)
         base, offsets, mask = _locate_scales(place, K)
         tl.store(scale_ptr + base + offsets, scales, mask)
@@ -51,9 +51,7 @@ def read_normalised(
     else:
         base, offsets, mask = _locate_scales(place, K)
         scales = tl.load(scale_ptr + base + offsets, mask, other=0).to(tl.float32)
-        blocks = tl.reshape(
-            _decode(stored, K), (K.value.lines, K.value.blocks, K.value.positions // K.value.blocks)
-        )
+        blocks = tl.reshape(_decode(stored, K), (K.value.lines, K.value.blocks, K.value.block))
         normalised = tl.reshape(blocks * scales[:, :, None], (K.value.lines, K.value.positions))
     return normalised
 

@@ -18,6 +18,7 @@ MOST_CHUNKS = 5
 class Chip(NamedTuple):
     sms: int = 132  # an H100, which is also what launches off a GPU are planned for
     prefetches: bool = True  # can copy from global to shared memory asynchronously
+    lanes: int = 32  # threads in a warp
     name: str = ""  # of a real GPU, which finds its tuning file
 
 
@@ -82,8 +83,8 @@ def cut_into_chunks(size: int, smallest: int) -> tuple[int, int]:
     return ceil_div(size, chunk), chunk
 
 
-def warps_for(elements: int, per_thread: int) -> int:
-    return min(16, floor_pow2(elements // (32 * per_thread)))
+def warps_for(elements: int, per_thread: int, chip: Chip) -> int:
+    return floor_pow2(min(elements // per_thread, 512) // chip.lanes)
 
 
 def summed_columns(columns: int, chip: Chip) -> int:

@@ -88,10 +88,10 @@ def _plan_resident(
     if interleaved:
         # A thread holds the weights and sums of eight channels, so it takes many positions to pay for them.
         chunks, lines = 1, ceil_pow2(count * group)
-        warps, limit = warps_for(lines * positions, 64), floor_pow2(tuning.resident_elements) // 2
+        warps, limit = warps_for(lines * positions, 64, chip), floor_pow2(tuning.resident_elements) // 2
     else:
-        chunks, lines = cut_into_chunks(count * group, ceil_div(256, positions))
-        warps, limit = warps_for(lines * positions, 8), tuning.resident_elements
+        chunks, lines = cut_into_chunks(count * group, ceil_div(8 * chip.lanes, positions))
+        warps, limit = warps_for(lines * positions, 8, chip), tuning.resident_elements
         if snapped or vector * itemsize < 16:
             # Each element has a weight or an address of its own. Half as many warps have twice the registers.
             warps, limit = min(warps, 8), floor_pow2(limit)
@@ -122,7 +122,7 @@ def plan_split(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: 
             chunks = ceil_div(chunks, 2)
         # A trip has whole blocks of 8-bit codes, so that every storage format shares one plan.
         chunks = min(max(chunks, LONGEST_BLOCK // positions), longest // positions)
-        warps = warps_for(lines * positions, 8)
+        warps = warps_for(lines * positions, 8, chip)
         occupancy = min(max(1, (2 if narrow else 4) * tuning.programs_per_sm // warps), 16)
         tile = Tile(lines, positions, vector, warps, chunks, is_snapped(shape, vector), occupancy=occupancy)
         return _plan_spans(shape, group, tile, itemsize, chip, tuning)
@@ -170,11 +170,12 @@ def _plan_spans(
 
 def reading_two(tile: Tile, tuning: Tuning) -> Tile:
     """A split group's tile in backward, which loads two tensors and so needs half the chunks."""
-    return tile._replace(chunks=min(tile.chunks, max(tuning.thread_elements // 16, 1)))
+    most = tuning.thread_elements * tuning.tile_elements // (16 * tile.lines * tile.positions)
+    return tile._replace(chunks=min(tile.chunks, max(most, 1)))
 
 
 def holding_blocks(tile: Tile, block: int) -> Tile:
-    """The same trip in chunks that hold whole blocks of 8-bit codes, as writing them needs."""
+    """The same trip in chunks that hold whole blocks of 8-bit codes, so that each has a scale of its own."""
     joined = min(max(block // tile.positions, 1), tile.chunks)
     return tile._replace(positions=tile.positions * joined, chunks=tile.chunks // joined)
 

@@ -19,12 +19,12 @@ from normsurgery.backends.plans import (
 WIDEST_FORWARD_ROW, WIDEST_BACKWARD_ROW = 20480, 8192
 # Wider rows are cut into column tiles of this many chunks of this size, which pads them by under an eighth.
 WIDE_CHUNKS, WIDE_CHUNK = 4, 256
-# A program's partial weight gradients cost as much as 1.6 rows, so this many rows keep them under 7%.
-ROWS_PER_PROGRAM = 24
+# A program's partial weight gradients cost as much as 1.6 rows, so this many rows keep them under 6%.
+ROWS_PER_PROGRAM = 30
 # Backward takes up to 255 registers a thread, at which an SM holds this many warps.
 BACKWARD_WARPS_PER_SM = 8
 # What the programs of one SM may prefetch between them. The smallest GPUs have 99 KiB of shared memory.
-PREFETCH_BYTES = 96 << 10
+PREFETCH_BYTES = 80 << 10
 
 
 class RowPlan(NamedTuple):
@@ -43,9 +43,11 @@ class RowPlan(NamedTuple):
         return self.column_tiles * self.stripes
 
 
-def plan_forward(rows: int, width: int, itemsize: int, tuning: Tuning) -> RowPlan:
+def plan_forward(rows: int, width: int, itemsize: int, chip: Chip, tuning: Tuning) -> RowPlan:
     """`itemsize` is that of the narrower of input and output."""
-    tile = _tile(width, itemsize, min(tuning.resident_elements, WIDEST_FORWARD_ROW), tuning.tile_elements)
+    tile = _tile(
+        width, itemsize, min(tuning.resident_elements, WIDEST_FORWARD_ROW), tuning.tile_elements, 256, chip
+    )
     row_tiles = ceil_div(rows, tile.lines)
     return RowPlan(tile, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
 
@@ -54,7 +56,8 @@ def plan_backward(
     rows: int, width: int, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning
 ) -> RowPlan:
     """Few, long-lived programs, each with its own partial dW. They read `read_bytes` per element."""
-    tile = _tile(width, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048))
+    # Few rows at once, since a program ends by adding up across them.
+    tile = _tile(width, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048), 8, chip)
     columns = tile.chunks * tile.positions
     column_tiles, row_tiles = ceil_div(width, columns), ceil_div(rows, tile.lines)
     occupancy = max(1, min(4 * tuning.programs_per_sm, BACKWARD_WARPS_PER_SM) // tile.warps)
@@ -69,12 +72,13 @@ def plan_backward(
     )
 
 
-def _tile(width: int, itemsize: int, widest: int, elements: int) -> Tile:
+def _tile(width: int, itemsize: int, widest: int, elements: int, most_lines: int, chip: Chip) -> Tile:
     """A thread takes eight elements of each chunk, and a chunk has about `elements`."""
     if width <= widest:
         chunks, positions = cut_into_chunks(width, scale_block(width))
     else:
         chunks, positions, elements = WIDE_CHUNKS, WIDE_CHUNK, min(elements, 4 * WIDE_CHUNK)
-    # Few rows at once, since a backward program ends by adding up across them.
-    lines = max(min(elements // positions, 8), 256 // positions, 1)
-    return Tile(lines, positions, math.gcd(width, 16 // itemsize), warps_for(lines * positions, 8), chunks)
+    lines = max(min(elements // positions, most_lines), 8 * chip.lanes // positions, 1)
+    return Tile(
+        lines, positions, math.gcd(width, 16 // itemsize), warps_for(lines * positions, 8, chip), chunks
+    )
