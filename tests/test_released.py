@@ -1,0 +1,116 @@
+"""What users wrote or stored with 0.1.0 keeps working. `stored_models.py` made the files."""
+
+import importlib
+import inspect
+import json
+import pkgutil
+
+import pytest
+import torch
+
+import normsurgery
+import stored_models
+from normsurgery import restore_torch_norms, summary
+from normsurgery.bench import report
+from normsurgery.memory import live_bytes
+from stored_models import STORED, images
+from support import assert_same
+
+OPTIONS = "**options"
+# As the manual gave them, with the parameters of each.
+PUBLIC = {
+    "normsurgery.apply_low_precision_norm": f"model {OPTIONS}",
+    "normsurgery.restore_torch_norms": "model",
+    "normsurgery.summary": "model",
+    "normsurgery.audit": f"model loss_fn autocast_dtype progress {OPTIONS}",
+    "normsurgery.load_recipe": "path",
+    "normsurgery.recomputing": "",
+    "normsurgery.register_norm": "cls describe",
+    "normsurgery.NormSpec": "kind eps weight bias num_groups normalized_shape unit_offset channels_first then",
+    "normsurgery.LowPrecisionGroupNorm": "*args **kwargs",
+    "normsurgery.LowPrecisionLayerNorm": "*args **kwargs",
+    "normsurgery.LowPrecisionRMSNorm": "*args **kwargs",
+    "normsurgery.functional.group_norm": f"input num_groups weight bias eps activation {OPTIONS}",
+    "normsurgery.functional.layer_norm": f"input normalized_shape weight bias eps {OPTIONS}",
+    "normsurgery.functional.rms_norm": f"input normalized_shape weight eps {OPTIONS}",
+    "normsurgery.distributed.sharded_group_norm": f"local num_groups weight bias eps group reduce_param_grads activation {OPTIONS}",  # noqa: E501
+    "normsurgery.memory.live_bytes": "forward",
+    "normsurgery.surgery.NormEntry": "name type kind status reason",
+    "normsurgery.backends.plans.Tuning": "resident_elements tile_elements thread_elements programs_per_sm prefetch_tiles",  # noqa: E501
+}
+# What its examples and its packages' `__all__` imported besides.
+IMPORTED = """
+    NormSurgeryWarning OptionError RecipeError options.Options surgery.Summary cli.main tables.Table
+    auditing.AuditReport auditing.Comparison auditing.NormAudit accuracy.reference accuracy.relative_error
+    baselines.running_as baselines.stock_autocast bench.clock.Clock bench.models.UNet bench.peers.OURS
+    bench.run.environment bench.steps.using plots.new_figure progress.Progress workloads.Workload
+    backends.on_cpu.build.why_not
+"""
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_public_names_keep_their_parameters(path):
+    found = inspect.signature(pkgutil.resolve_name(path)).parameters.values()
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    released = PUBLIC[path].split()
+    assert [name for p in found if (name := stars.get(p.kind, "") + p.name) in released] == released
+    positional = [p.name for p in found if p.kind == p.POSITIONAL_OR_KEYWORD]
+    assert positional[: len(released)] == released[: len(positional)]
+
+
+@pytest.mark.parametrize("path", IMPORTED.split())
+def test_import_paths(path):
+    module, _, name = f"normsurgery.{path}".rpartition(".")
+    assert hasattr(importlib.import_module(module), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "statuses"),
+    [
+        ("own-classes", [], "fused taken taken"),
+        ("libraries", ["diffusers", "timm", "transformers"], "fused fused fused taken"),
+    ],
+)
+def test_pickled_models_open_whole(name, needs, statuses):
+    for library in needs:
+        pytest.importorskip(library)
+    model, expected = torch.load(STORED / f"{name}-0.1.0.pt", weights_only=False)
+    assert [entry.status for entry in summary(model)] == statuses.split()
+    y, recomputing = live_bytes(lambda: model(images()))
+    assert_same([y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))], expected)
+    normsurgery.apply_low_precision_norm(model)
+    assert recomputing < live_bytes(lambda: model(images()))[1]
+    restore_torch_norms(model)
+    assert all(
+        pkgutil.resolve_name(f"{type(m).__module__}:{type(m).__name__}") is type(m) for m in model.modules()
+    )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_composer_checkpoint_resumes_with_its_algorithm():
+    pytest.importorskip("composer")
+    algorithm = normsurgery.LowPrecisionNorm(layernorm=False)
+    resumed = stored_models.trainer(load_path=str(STORED / "composer-0.1.0.pt"), max_duration="2ep")
+    assert list(map(repr, resumed.state.algorithms)) == [repr(algorithm)]
+    assert summary(resumed.state.model).counts == {"fused": 1, "skipped": 1}
+    saved = torch.load(STORED / "composer-0.1.0.pt", weights_only=False)["state"]["model"]
+    torch.testing.assert_close(resumed.state.model.state_dict(), saved, rtol=0, atol=0)
+    resumed.fit()
+    assert resumed.state.timestamp.epoch == 2
+
+
+def test_benchmark_results_give_the_same_report():
+    assert (
+        report.markdown(report.read(STORED / "bench-0.1.0.json")) == (STORED / "bench-0.1.0.md").read_text()
+    )
+
+
+def test_an_audit_has_the_same_json_and_its_pickle_opens():
+    stored = json.loads((STORED / "audit-0.1.0.json").read_text())
+    assert json.loads(torch.load(STORED / "audit-0.1.0.pt", weights_only=False).to_json()) == stored
+    today = json.loads(stored_models.audited().to_json())
+    assert today.keys() == stored.keys() and today["format"] == stored["format"] == 1
+    assert [norm.keys() for norm in today["norms"]] == [norm.keys() for norm in stored["norms"]]
+    assert (
+        today["comparisons"].keys() == stored["comparisons"].keys() and today["exclude"] == stored["exclude"]
+    )
