@@ -12,13 +12,13 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional
 
-from normsurgery.bench import peers
-from normsurgery.bench.models import Transformer, UNet
-from normsurgery.bench.run import environment
-from normsurgery.bench.steps import using
-from normsurgery.plots import new_figure
-from normsurgery.progress import Progress
 from normsurgery.tables import Table
+from normsurgery.tools.bench import peers
+from normsurgery.tools.bench.models import Transformer, UNet
+from normsurgery.tools.bench.run import environment
+from normsurgery.tools.bench.steps import using
+from normsurgery.tools.plots import new_figure
+from normsurgery.tools.progress import Progress
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # By name: how the norms run, and the autocast dtype.

@@ -11,11 +11,11 @@ import torch
 
 from normsurgery import functional
 from normsurgery.backends.on_cpu import build
-from normsurgery.bench.clock import Clock
-from normsurgery.bench.run import environment
-from normsurgery.progress import Progress
 from normsurgery.tables import Table
-from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
+from normsurgery.tools.bench.clock import Clock
+from normsurgery.tools.bench.run import environment
+from normsurgery.tools.progress import Progress
+from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 
 SMALL = 1_000_000  # elements
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -36,7 +36,7 @@ def workloads():
 def ratio(workload, clock):
     """Both sides are called the same way, with nothing else inside the timing."""
     tensors = workload.random_tensors("cpu")
-    call, leaves, name = workload.call(tensors), tensors.leaves(), workload.kind.replace("norm", "_norm")
+    call, leaves, name = workload.call(), tensors.leaves(), workload.kind.replace("norm", "_norm")
     arguments = (tensors.x, call.over, *leaves[1:], call.eps)
     ours, stock, grad = getattr(functional, name), getattr(torch.nn.functional, name), torch.autograd.grad
     runs = {

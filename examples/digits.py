@@ -17,8 +17,9 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from normsurgery import LowPrecisionNorm, baselines, load_recipe, summary
-from normsurgery.memory import live_bytes
+from normsurgery import LowPrecisionNorm, load_recipe, summary
+from normsurgery.tools import baselines
+from normsurgery.tools.memory import live_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -11,10 +11,10 @@ from diffusers import DDPMScheduler, UNet2DModel
 from sklearn.datasets import load_sample_images
 from torch.nn import functional
 
-from normsurgery.accuracy import relative_error
-from normsurgery.bench.peers import COMPOSER, OURS, STOCK
-from normsurgery.bench.steps import using
 from normsurgery.tables import Table
+from normsurgery.tools.accuracy import relative_error
+from normsurgery.tools.bench.peers import COMPOSER, OURS, STOCK
+from normsurgery.tools.bench.steps import using
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOPICS = ("objects", "naming", "exceptions", "compound", "function", "class", "import", "types")

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from normsurgery import apply_low_precision_norm
 from normsurgery.distributed import sharded_group_norm
-from normsurgery.memory import live_bytes
+from normsurgery.tools.memory import live_bytes
 
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()

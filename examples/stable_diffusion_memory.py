@@ -4,10 +4,10 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch._subclasses import FakeTensorMode
 
-from normsurgery.bench.peers import COMPOSER
-from normsurgery.bench.steps import BASELINES, OUR_MODES, using
-from normsurgery.memory import live_bytes
 from normsurgery.tables import Table
+from normsurgery.tools.bench.peers import COMPOSER
+from normsurgery.tools.bench.steps import BASELINES, OUR_MODES, using
+from normsurgery.tools.memory import live_bytes
 
 
 def unet():

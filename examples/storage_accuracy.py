@@ -2,9 +2,9 @@
 
 import torch
 
-from normsurgery.accuracy import reference, relative_error
 from normsurgery.tables import Table
-from normsurgery.workloads import Workload, with_gradients
+from normsurgery.tools.accuracy import reference, relative_error
+from normsurgery.tools.workloads import Workload, with_gradients
 
 LAYER = Workload("layernorm", (1024, 1024))
 IMAGE = Workload("groupnorm", (4, 320, 32, 32), activation="silu")

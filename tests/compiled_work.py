@@ -13,12 +13,12 @@ from normsurgery import apply_low_precision_norm, backends
 from normsurgery.backends.on_triton import groups, launch, merges, rows
 from normsurgery.backends.on_triton.constants import constants
 from normsurgery.backends.plans import Tile
-from normsurgery.bench.models import UNet
-from normsurgery.inspection import machine_code
-from normsurgery.inspection.driver import Driver, compile_only
-from normsurgery.inspection.work import traffic
-from normsurgery.workloads import Workload, with_gradients
-from support import without_cpu_kernels
+from normsurgery.tools.bench.models import UNet
+from normsurgery.tools.inspection import machine_code
+from normsurgery.tools.inspection.driver import Driver, compile_only
+from normsurgery.tools.inspection.work import traffic
+from normsurgery.tools.workloads import Workload, with_gradients
+from support import peak_bytes, run, without_cpu_kernels
 
 
 def step(workload, device="meta", **options):
@@ -48,6 +48,12 @@ def distinct_kernels(workloads, target="sm_90"):
         for workload in workloads:
             step(workload)
     return len({id(made.result) for made in launches})
+
+
+def peak_on_the_kernels(workload, **options):
+    tensors = workload.empty_tensors("meta")
+    with compile_only("sm_90"):
+        return peak_bytes(lambda: run(workload, tensors, backend="triton", **options))
 
 
 def unet_variants(batch):
@@ -110,9 +116,7 @@ def launch_from_another_device():
         mock.patch.object(launch, "_build", return_value=compiled),
         mock.patch.object(launch, "_CALLS_LAUNCHER", True),
         mock.patch.multiple(torch.cuda, current_device=lambda: current[-1], device=switch),
-        mock.patch.object(
-            torch._C, "_cuda_getCurrentRawStream", lambda index: f"stream {index}", create=True
-        ),
+        mock.patch.object(launch, "raw_stream", lambda index: f"stream {index}"),
     ):
         launch.launch(
             rows.kernels.row_forward,

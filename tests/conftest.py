@@ -15,7 +15,6 @@ os.environ.setdefault("NORMSURGERY_TUNING", "off")  # tests expect the default p
 from hypothesis import HealthCheck, settings
 
 from normsurgery import notices
-from normsurgery.core import repeats
 from ranks import Ranks
 from support import DEVICE, kernels_run, without_cpu_kernels
 
@@ -32,24 +31,33 @@ def pytest_addoption(parser):
     parser.addoption("--half", type=int, choices=(0, 1), help="run only this half of the interpreted cases")
 
 
+def _share(item):
+    """The interpreter is slow, so its cases are dealt out by this number. None for other tests."""
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    is_interpreted = (
+        backend == "triton" and DEVICE == "cpu" and item.path.parent.name in ("kernels", "memory")
+    )
+    return zlib.crc32(item.name.encode()) if is_interpreted else None
+
+
+def pytest_itemcollected(item):
+    """Whatever needs another process is slow. So are all but a sample of the interpreted cases."""
+    if {"uninterpreted", "ranks"} & set(item.fixturenames) or (_share(item) or 0) % 8:
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
-    """The interpreter is slow, so two stacks that run side by side share out its cases."""
-
-    def is_the_other_stacks(item):
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        is_shared = backend == "triton" and item.path.parent.name in ("kernels", "memory")
-        return is_shared and zlib.crc32(item.name.encode()) % 2 != config.getoption("half")
-
-    if config.getoption("half") is not None and DEVICE == "cpu":
-        config.hook.pytest_deselected(items=[item for item in items if is_the_other_stacks(item)])
-        items[:] = [item for item in items if not is_the_other_stacks(item)]
+    """Two stacks that run side by side take half of the interpreted cases each."""
+    if (half := config.getoption("half")) is not None:
+        others = {item for item in items if _share(item) is not None and _share(item) % 2 != half}
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
     notices._given.clear()
-    repeats.routes.clear()
 
 
 @pytest.hookimpl(wrapper=True)

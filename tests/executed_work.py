@@ -7,7 +7,7 @@ import triton.language as tl
 import ptx_machine
 from normsurgery import check, recomputing
 from normsurgery.backends.on_triton.launch import override, recording
-from normsurgery.inspection.work import trips
+from normsurgery.tools.inspection.work import trips
 
 
 def checked(case, target="sm_90"):

@@ -2,8 +2,8 @@
 
 import torch
 
-from normsurgery.accuracy import reference, relative_error
-from normsurgery.workloads import Workload
+from normsurgery.tools.accuracy import reference, relative_error
+from normsurgery.tools.workloads import Workload
 from support import DEVICE, assert_accurate
 
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 from normsurgery import apply_low_precision_norm, recomputing, restore_torch_norms, summary
-from normsurgery.accuracy import errors
 from normsurgery.distributed import sharded_group_norm
-from normsurgery.workloads import with_gradients
+from normsurgery.tools.accuracy import errors
+from normsurgery.tools.workloads import with_gradients
 from ranks import collectives
 from support import DEVICE, assert_same, autocast, randomised, small_images, small_net
 

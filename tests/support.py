@@ -9,12 +9,13 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from normsurgery.accuracy import errors, relative_error
 from normsurgery.backends.on_cpu import calls
 from normsurgery.backends.on_triton.launch import Settings, override
-from normsurgery.core import repeats
-from normsurgery.workloads import with_gradients
+from normsurgery.tools.accuracy import errors, relative_error
+from normsurgery.tools.workloads import with_gradients
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,7 +36,7 @@ def kernels_run():
 
 @contextlib.contextmanager
 def without_cpu_kernels():
-    with mock.patch.object(calls, "find", lambda *_: None), mock.patch.object(repeats, "routes", {}):
+    with mock.patch.object(calls, "find", lambda *_: None):
         yield
 
 
@@ -50,6 +51,23 @@ def assert_accurate(workload, tensors=None, **options):
     assert [r.dtype for r in results] == [workload.out_dtype, *(leaf.dtype for leaf in tensors.leaves())]
     assert not [e for e in errors(workload, tensors, results, options.get("save_format", "half")) if not e.ok]
     return results
+
+
+def peak_bytes(function):
+    """The most that the tensors which `function` allocates hold at once."""
+    sizes, totals = {}, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not operator.is_view:
+                sizes[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
+            totals.append(sum(size for storage, size in sizes.items() if not storage.expired()))
+            return result
+
+    with Watch():
+        function()
+    return max(totals)
 
 
 def randomised(model):

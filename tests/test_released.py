@@ -11,8 +11,8 @@ import torch
 import normsurgery
 import stored_models
 from normsurgery import restore_torch_norms, summary
-from normsurgery.bench import report
-from normsurgery.memory import live_bytes
+from normsurgery.tools.bench import report
+from normsurgery.tools.memory import live_bytes
 from stored_models import STORED, images
 from support import assert_same
 

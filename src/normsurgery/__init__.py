@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normsurgery import functional
-from normsurgery.auditing import audit
+from normsurgery import _released, functional
 from normsurgery.core.recompute import recomputing
 from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
 from normsurgery.notices import NormSurgeryWarning
@@ -20,6 +19,7 @@ from normsurgery.surgery import (
 if TYPE_CHECKING:
     from normsurgery.integrations.composer import LowPrecisionNorm as LowPrecisionNorm
     from normsurgery.recipe import RecipeError, load_recipe
+    from normsurgery.tools.auditing import audit
 
 __version__ = "0.1.0"
 
@@ -43,10 +43,17 @@ __all__ = [
 ]
 
 # Imported on first use, so that the source tree runs with torch alone.
-_LAZY = {"LowPrecisionNorm": "integrations.composer", "load_recipe": "recipe", "RecipeError": "recipe"}
+_LAZY = {
+    "LowPrecisionNorm": "integrations.composer",
+    "load_recipe": "recipe",
+    "RecipeError": "recipe",
+    "audit": "tools.auditing",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(f"normsurgery.{_LAZY[name]}"), name)
+    if name in _released.MOVED:
+        return importlib.import_module(f"normsurgery.{name}")
     raise AttributeError(f"module 'normsurgery' has no attribute {name!r}")

@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 import normsurgery
-from normsurgery.core.arguments import ACTIVATIONS
 from normsurgery.options import CHOICES
-from normsurgery.plots import new_figure
-from normsurgery.workloads import Workload
+from normsurgery.spec import KINDS
+from normsurgery.spec.activations import ACTIVATIONS
+from normsurgery.tools.plots import new_figure
+from normsurgery.tools.workloads import Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_KINDS = ("groupnorm", "layernorm", "rmsnorm")
 _STORAGE = ("save_format", "scale_rounding", "scale_dtype")
 
 
@@ -63,14 +63,14 @@ def _parser() -> argparse.ArgumentParser:
         add("--autocast", type=dtype, choices=("bf16", "fp16"), help="call it under autocast to this dtype")
 
     add = command("tune", _tune)
-    add("kind", nargs="?", choices=_KINDS, help="default: every kind, at the production shapes")
+    add("kind", nargs="?", choices=KINDS, help="default: every kind, at the production shapes")
     add("shapes", nargs="*", type=_shape, help="such as 8x320x64x64 (default: the production shapes)")
     describe_norm(add)
     add("--seconds", type=float, default=math.inf, help="try nothing new after this long")
     add("--out", type=Path, metavar="JSON", help="default: the file that later runs on this GPU load")
 
     add = command("inspect", _inspect)
-    add("kind", choices=_KINDS)
+    add("kind", choices=KINDS)
     add("shape", type=_shape, help="such as 8x320x64x64; a row norm acts on the last dimension")
     describe_norm(add)
     add("--target", default="sm_90", help="sm_80, sm_89, sm_90 (default), sm_100 or gfx942")
@@ -136,7 +136,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     if _device() == "cpu":
         raise RuntimeError("tuning times the Triton kernels, so it needs a GPU.")
     os.environ["TRITON_INTERPRET"] = "0"
-    from normsurgery.tuning import run
+    from normsurgery.tools.tuning import run
 
     print(run.tune(given or run.production(arguments.kind), arguments.out, arguments.seconds))
     return 0
@@ -146,7 +146,7 @@ def _check(arguments: argparse.Namespace) -> int:
     """Verify the kernels against float64 on this machine."""
     device = _device()
     os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
-    from normsurgery import check
+    from normsurgery.tools import check
 
     print(
         f"Checking on {torch.cuda.get_device_name()}."
@@ -166,7 +166,7 @@ def _check(arguments: argparse.Namespace) -> int:
 def _inspect(arguments: argparse.Namespace) -> int:
     """Count a norm's bytes, instructions and launches and read its machine code, without a GPU."""
     os.environ["TRITON_INTERPRET"] = "0"
-    from normsurgery.inspection.counts import inspect_workload
+    from normsurgery.tools.inspection.counts import inspect_workload
 
     workload = _workload(arguments, arguments.shape)
     options = {name: getattr(arguments, name) for name in (*_STORAGE, "recompute_output")}
@@ -178,7 +178,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     """Time normsurgery beside its peers."""
     os.environ["TRITON_INTERPRET"] = "0"
-    from normsurgery.bench import report, run
+    from normsurgery.tools.bench import report, run
 
     if arguments.report:
         print(report.write(report.read(arguments.report), arguments.out))

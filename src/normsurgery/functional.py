@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from normsurgery.core.arguments import Call
 from normsurgery.dispatch import dispatch
 from normsurgery.options import ComputeKeywords, compute_options
+from normsurgery.spec import Call, Operands
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +33,9 @@ def group_norm(
 ) -> Tensor:
     """GroupNorm, followed in the same kernel by `activation`: "silu", "relu", "gelu" or None."""
     return dispatch(
-        input, Call("groupnorm", num_groups, weight, bias, eps, activation), compute_options(options)
+        Call("groupnorm", num_groups, eps, activation),
+        Operands(input, weight, bias),
+        compute_options(options),
     )
 
 
@@ -46,7 +48,9 @@ def layer_norm(
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
     """LayerNorm over the trailing `normalized_shape`."""
-    return dispatch(input, Call("layernorm", normalized_shape, weight, bias, eps), compute_options(options))
+    return dispatch(
+        Call("layernorm", normalized_shape, eps), Operands(input, weight, bias), compute_options(options)
+    )
 
 
 def rms_norm(
@@ -57,4 +61,4 @@ def rms_norm(
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
     """RMSNorm over the trailing `normalized_shape`. As in torch, `eps` defaults to fp32's epsilon."""
-    return dispatch(input, Call("rmsnorm", normalized_shape, weight, None, eps), compute_options(options))
+    return dispatch(Call("rmsnorm", normalized_shape, eps), Operands(input, weight), compute_options(options))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from normsurgery.core import operators
-from normsurgery.core.arguments import Call
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
+from normsurgery.spec import Call, Operands
 
 __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNorm"]
 
@@ -47,8 +47,8 @@ class LowPrecisionLayerNorm(_TakesOptions, nn.LayerNorm):
         if torch.jit.is_scripting():
             return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         else:
-            call = Call("layernorm", self.normalized_shape, self.weight, self.bias, self.eps)
-            return _run(self, input, call)
+            call = Call("layernorm", self.normalized_shape, self.eps)
+            return _run(self, call, Operands(input, self.weight, self.bias))
 
 
 class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
@@ -56,18 +56,22 @@ class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
         if torch.jit.is_scripting():
             return torch.rms_norm(x, self.normalized_shape, self.weight, self.eps)
         else:
-            return _run(self, x, Call("rmsnorm", self.normalized_shape, self.weight, None, self.eps))
+            return _run(self, Call("rmsnorm", self.normalized_shape, self.eps), Operands(x, self.weight))
 
 
 def group_norm_module(norm: nn.GroupNorm, x: Tensor, activation: str | None) -> Tensor:
     """A swapped GroupNorm, and `activation` after it in the same kernel."""
-    return _run(norm, x, Call("groupnorm", norm.num_groups, norm.weight, norm.bias, norm.eps, activation))
+    return _run(
+        norm, Call("groupnorm", norm.num_groups, norm.eps, activation), Operands(x, norm.weight, norm.bias)
+    )
 
 
-def _run(norm: nn.Module, x: Tensor, call: Call) -> Tensor:
+def _run(norm: nn.Module, call: Call, operands: Operands) -> Tensor:
     # A wrapper such as accelerate's may still hold this `forward` after the class was restored.
     return (
-        dispatch(x, call, norm.low_precision) if isinstance(norm, LowPrecision) else operators.stock(x, call)
+        dispatch(call, operands, norm.low_precision)
+        if isinstance(norm, LowPrecision)
+        else operators.stock(call, operands)
     )
 
 

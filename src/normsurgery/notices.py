@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from normsurgery.compiling import constant_while_compiling
+from normsurgery._compat import constant_while_compiling
 
 _given: set[str] = set()
 

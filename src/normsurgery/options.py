@@ -12,12 +12,13 @@ from typing import Any, TypedDict
 
 import torch
 
-from normsurgery.compiling import constant_while_compiling
+from normsurgery._compat import constant_while_compiling
+from normsurgery.spec.formats import EIGHT_BIT
 
 SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 CHOICES = {
     "backend": ("auto", "triton", "torch"),
-    "save_format": ("half", "int8", "fp8"),
+    "save_format": ("half", *EIGHT_BIT),
     "scale_rounding": ("up", "down", "none"),
     "scale_dtype": tuple(SCALE_DTYPES),
     "apply_at": ("init", "before_load", "after_load"),

@@ -5,13 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normsurgery import accuracy, functional
+from normsurgery import functional
 from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import override, recording
 from normsurgery.backends.plans import Chip, Tuning
-from normsurgery.inspection.work import trips
-from normsurgery.memory import live_bytes
-from normsurgery.workloads import Workload
+from normsurgery.tools import accuracy
+from normsurgery.tools.inspection.work import trips
+from normsurgery.tools.memory import live_bytes
+from normsurgery.tools.workloads import Workload
 from support import DEVICE, KINDS, assert_accurate, assert_identical, run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -11,7 +11,7 @@ from normsurgery import functional
 from normsurgery.backends.contract import KernelBuildError
 from normsurgery.backends.on_triton.launch import chip_of, override
 from normsurgery.backends.plans import Chip
-from normsurgery.workloads import Workload
+from normsurgery.tools.workloads import Workload
 from support import DEVICE, kernels_run, python
 
 

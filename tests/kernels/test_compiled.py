@@ -8,9 +8,9 @@ import torch
 import compiled_work
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
-from normsurgery.inspection import sass
-from normsurgery.inspection.counts import inspect_workload
-from normsurgery.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
+from normsurgery.tools.inspection import sass
+from normsurgery.tools.inspection.counts import inspect_workload
+from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -1,6 +1,5 @@
 """The torch backend's C++ kernels. The `backend` fixture also gives them every test of a backend."""
 
-import functools
 import mmap
 import os
 from ctypes import CDLL, addressof, c_char, c_void_p
@@ -10,10 +9,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from normsurgery import functional
-from normsurgery.accuracy import errors, reference, relative_error
 from normsurgery.backends.on_cpu import build, calls
-from normsurgery.core import repeats
-from normsurgery.workloads import Workload
+from normsurgery.tools.accuracy import errors, reference, relative_error
+from normsurgery.tools.workloads import Workload
 from support import assert_accurate, assert_identical, run
 
 pytestmark = pytest.mark.skipif(bool(build.why_not()), reason=build.why_not())
@@ -31,16 +29,13 @@ each_kernel = pytest.mark.parametrize(
 @pytest.fixture
 def ran(monkeypatch):
     """The pass of each run of a C++ kernel."""
-    passes, real = [], calls.runner
+    passes, real = [], calls.run
 
-    def runner(*arguments):
-        def start(tensors):
-            passes.append("backward" if tensors[4] is None else "forward")
-            real(*arguments)(tensors)
+    def noted(kernel, tensors):
+        passes.append("backward" if tensors[4] is None else "forward")
+        real(kernel, tensors)
 
-        return start
-
-    monkeypatch.setattr(calls, "runner", runner)
+    monkeypatch.setattr(calls, "run", noted)
     return passes
 
 
@@ -115,16 +110,16 @@ def before_a_forbidden_page(tensor):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP32], ids=str)
 @each_kernel
 def test_nothing_is_touched_past_the_end_of_a_tensor(workload, dtype, monkeypatch, ran):
-    real = calls.runner
+    real = calls.run
 
-    def guarded(arguments, tensors):
+    def guarded(kernel, tensors):
         copies = tuple(t if t is None else before_a_forbidden_page(t) for t in tensors)
-        real(*arguments)(copies)
+        real(kernel, copies)
         for tensor, copy in zip(tensors, copies):
             if tensor is not None:
                 tensor.data.copy_(copy)
 
-    monkeypatch.setattr(calls, "runner", lambda *arguments: functools.partial(guarded, arguments))
+    monkeypatch.setattr(calls, "run", guarded)
     workload = workload.but(dtype=dtype, weight_dtype=dtype)
     assert_accurate(workload, workload.random_tensors("cpu"))
     assert ran == BOTH
@@ -165,8 +160,7 @@ def fresh(monkeypatch, tmp_path, ran):
 
     def first_use(dtype=FP32):
         build.library.cache_clear()
-        calls._find.cache_clear()
-        repeats.routes.clear()
+        calls.find.cache_clear()
         x = torch.randn(2, 8, dtype=dtype)
         ran.clear()
         torch.testing.assert_close(functional.layer_norm(x, 8), torch.layer_norm(x, [8]))
@@ -176,7 +170,7 @@ def fresh(monkeypatch, tmp_path, ran):
     monkeypatch.setattr(build, "_failures", [])
     yield first_use
     build.library.cache_clear()
-    calls._find.cache_clear()
+    calls.find.cache_clear()
 
 
 def test_a_kernel_is_built_once_and_again_if_its_file_is_damaged(fresh, tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ import torch
 import executed_work
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import Tuning
-from normsurgery.check import CASES, Case
-from normsurgery.workloads import Workload
+from normsurgery.tools.check import CASES, Case
+from normsurgery.tools.workloads import Workload
 from ptx_machine import Fault
 from support import ROOT, python
 
@@ -94,7 +94,7 @@ def test_checks_cases_on_triton_3_6(tmp_path):
     """The H100 that results come from has it, and neither stack does."""
     python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, "triton==3.6.0")
     script = (
-        "import triton, executed_work; from normsurgery.check import CASES\n"
+        "import triton, executed_work; from normsurgery.tools.check import CASES\n"
         "print(triton.__version__, [p for case in CASES for p in executed_work.checked(case)[0].problems])"
     )
     paths = f"{tmp_path}:{ROOT / 'src'}:{ROOT / 'tests'}"

@@ -12,10 +12,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import executed_work
 import large_inputs
 from normsurgery import functional
-from normsurgery.accuracy import errors, reference, relative_error
 from normsurgery.backends.on_triton import groups
 from normsurgery.backends.on_triton.launch import recording
-from normsurgery.workloads import Workload, with_gradients
+from normsurgery.spec import Operands, Saved
+from normsurgery.tools.accuracy import errors, reference, relative_error
+from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 from support import DEVICE, assert_accurate, assert_identical, kernels_run, run, without_cpu_kernels
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -250,20 +251,15 @@ def test_offsets_beyond_32_bits_and_grids_beyond_65535(workload, kernels):
 
 
 def test_one_channels_last_sample_beyond_32_bits(kernels):
-    from normsurgery.backends.contract import Saved
-    from normsurgery.core.arguments import describe
-    from normsurgery.options import ComputeOptions
-
     workload = Workload("groupnorm", (1, 128, 16128, 1200), channels_last=True)
     x = workload.empty_tensors(DEVICE).x.detach()
     x[:, :, -1] = torch.randn(128, 1200)
-    norm = describe(
-        x, workload.call(workload.but(shape=(1, 128, 1, 1)).random_tensors(DEVICE)), ComputeOptions()
+    spec, source = (
+        workload.spec(Tensors(x, None, None, None)),
+        Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float(), True),
     )
     with only_last_programs(2):
-        y, _ = groups.apply(
-            Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float(), True), None, None, norm
-        )
+        y, _ = groups.apply(spec, Operands(x), source)
     assert torch.equal(y[:, :, -1], 2 * x[:, :, -1])
 
 
@@ -403,7 +399,7 @@ X = torch.zeros(2, 6, 4, device=DEVICE)
         ("layer_norm", (X, 4, X[0, 0].long()), {}, TypeError, "weight must be a floating-point"),
         ("layer_norm", (X, (5, 4)), {}, ValueError, "not the end of the input's shape"),
         ("layer_norm", ([1.0], 1), {}, TypeError, "not list"),
-        ("rms_norm", (X, 4), {"eps": -1.0}, ValueError, "eps must be"),
+        ("rms_norm", (X, 4), {"eps": "1e-5"}, ValueError, "eps must be"),
         ("rms_norm", (X, 4), {"save_fromat": "int8"}, ValueError, "Did you mean 'save_format'"),
     ],
 )

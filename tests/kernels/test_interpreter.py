@@ -8,8 +8,8 @@ import triton.language as tl
 from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.on_triton.interpreter import interpret
 from normsurgery.backends.on_triton.launch import recording
-from normsurgery.inspection.work import traffic
-from normsurgery.workloads import Workload
+from normsurgery.tools.inspection.work import traffic
+from normsurgery.tools.workloads import Workload
 from support import run
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the kernels run on a GPU")

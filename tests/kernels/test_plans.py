@@ -5,9 +5,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from normsurgery.backends import plans
-from normsurgery.backends.contract import Geometry, scale_block
 from normsurgery.backends.plans import groups as group_plans
 from normsurgery.backends.plans import rows as row_plans
+from normsurgery.spec.formats import scale_block
+from normsurgery.spec.geometry import Geometry
 
 H100, TUNING = plans.Chip(), plans.Tuning()
 sizes = st.one_of(st.integers(1, 70), st.integers(1, 70_000))

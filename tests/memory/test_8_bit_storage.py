@@ -5,15 +5,16 @@ import torch
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, backends
-from normsurgery.accuracy import reference, relative_error
-from normsurgery.backends.contract import LARGEST_CODE, Norm, Saved
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
-from normsurgery.memory import live_bytes
-from normsurgery.workloads import Workload
+from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.tools.accuracy import reference, relative_error
+from normsurgery.tools.memory import live_bytes
+from normsurgery.tools.workloads import Workload
 from support import DEVICE, assert_accurate, autocast, run, small_images, small_net
 
 FP32 = torch.float32
+LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 formats = pytest.mark.parametrize("save_format", ["int8", "fp8"])
 scale_dtypes = pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16, FP32], ids=str)
 PATHS = [
@@ -30,11 +31,13 @@ PATHS = [
 def stored(blocks, backend, save_format, rounding="up", scale_dtype=torch.bfloat16):
     """Codes, scales and values read back, for rows of 32 taken as already normalised."""
     x = blocks.to(DEVICE, FP32)[None]
-    norm = Norm("groupnorm", 1, 0.0, None, False, FP32, FP32, save_format, rounding, scale_dtype)
-    stages = backends.choose(backend, x, "groupnorm")
-    _, saved = stages.apply(Saved(x, None, x.new_zeros(1), x.new_ones(1), True), None, None, norm)
-    values = stages.apply(saved, None, None, norm)[0]
-    torch.testing.assert_close(values, Normalised(saved, norm)[ALL, ALL, ALL], rtol=0, atol=0, equal_nan=True)
+    spec = Spec(
+        "groupnorm", 1, 0.0, None, False, FP32, FP32, save_format, rounding, scale_dtype, x.shape, False
+    )
+    stages = backends.choose(backend, spec, x)
+    _, saved = stages.apply(spec, Operands(x), Saved(x, None, x.new_zeros(1), x.new_ones(1), True))
+    values = stages.apply(spec, Operands(None), saved)[0]
+    torch.testing.assert_close(values, Normalised(spec, saved)[ALL, ALL, ALL], rtol=0, atol=0, equal_nan=True)
     assert saved.scales.dtype == scale_dtype
     return saved.values[0].cpu(), saved.scales[0].float().cpu(), values[0].cpu()
 

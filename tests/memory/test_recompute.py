@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, recomputing, restore_torch_norms
 from normsurgery.core import recompute
-from normsurgery.memory import live_bytes
-from normsurgery.workloads import Workload
+from normsurgery.tools.memory import live_bytes
+from normsurgery.tools.workloads import Workload
 from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 
 BF16 = torch.bfloat16

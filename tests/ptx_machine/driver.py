@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from triton.runtime.cache import get_cache_manager
 
-from normsurgery.inspection import driver
+from normsurgery.tools.inspection import driver
 from ptx_machine.arithmetic import Arithmetic
 from ptx_machine.memory import Memory
 from ptx_machine.parsing import parse
@@ -50,9 +50,6 @@ class _Machine(Arithmetic, Transfers):
 
 
 class _Driver(driver.Driver):
-    def get_current_device(self):
-        return f"PTX machine {self.target.gpu.arch}"
-
     def launcher_cls(self, source, metadata):
         ptx = Path(get_cache_manager(metadata.hash).get_file(f"{source.name[:150]}.ptx")).read_text()
 

@@ -8,9 +8,7 @@ from torch import nn
 
 import compiled_bytes
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, functional
-from normsurgery.core.arguments import describe
-from normsurgery.options import ComputeOptions
-from normsurgery.workloads import Workload, with_gradients
+from normsurgery.tools.workloads import Workload, with_gradients
 from support import (
     DEVICE,
     KINDS,
@@ -89,6 +87,25 @@ def test_channels_last_survives(backend):
     assert_same(found, step(model, x, dtype=BF16))
 
 
+@pytest.mark.parametrize("save_format", ["half", "int8", "fp8"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_inductor_may_change_the_layout_of_what_a_convolutional_model_saves(channels_last, save_format):
+    layers = (
+        nn.Conv2d(3, 64, 3, padding=1),
+        nn.GroupNorm(4, 64),
+        nn.SiLU(),
+        nn.Conv2d(64, 64, 1),
+        nn.GroupNorm(2, 64),
+    )
+    model = apply_low_precision_norm(randomised(nn.Sequential(*layers)), save_format=save_format)
+    x = torch.randn(2, 3, 10, 12, device=DEVICE)
+    x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+    # A wrong layout would pair codes with the scales of other blocks, and be far further off.
+    assert_same(
+        step(torch.compile(model, fullgraph=True), x), step(model, x), 2e-5 if save_format == "half" else 5e-3
+    )
+
+
 def test_recompute_steps_aside_without_a_graph_break():
     model = apply_low_precision_norm(small_net(), backend="torch")
     compiled = torch.compile(
@@ -149,13 +166,12 @@ def test_library_models_have_no_graph_break():
 )
 def test_opcheck(workload, save_format, backend):
     x, weight, bias, dy = tensors = workload.random_tensors(DEVICE)
-    with autocast(workload.autocast):
-        norm = describe(x, workload.call(tensors), ComputeOptions(save_format=save_format))
-    arguments = (x, weight, bias, backend, *norm)
+    spec = workload.spec(tensors, save_format=save_format)
+    arguments = (x, weight, bias, backend, *spec)
     outcomes = list(torch.library.opcheck(torch.ops.normsurgery.forward.default, arguments).values())
     y, *_ = torch.ops.normsurgery.forward(*arguments)
     saved = [t if t is None else t.detach() for t in y.grad_fn.saved_tensors]
-    arguments = (dy, *saved, [True, True, bias is not None], backend, *norm)
+    arguments = (dy, *saved, [True, True, bias is not None], backend, *spec)
     outcomes += torch.library.opcheck(torch.ops.normsurgery.backward.default, arguments).values()
     assert outcomes == ["SUCCESS"] * 8
 

@@ -5,7 +5,7 @@ import torch
 
 import rank_work
 from normsurgery.distributed import sharded_group_norm
-from normsurgery.workloads import Workload
+from normsurgery.tools.workloads import Workload
 from ranks import Ranks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

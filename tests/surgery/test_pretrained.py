@@ -8,7 +8,7 @@ pytest.importorskip("transformers")
 
 import pretrained
 from normsurgery import apply_low_precision_norm, audit, summary
-from normsurgery.accuracy import relative_error
+from normsurgery.tools.accuracy import relative_error
 from quick_bf16 import QuickBf16
 from support import kernels_run
 

@@ -9,8 +9,8 @@ import torch
 
 from normsurgery import summary
 from normsurgery.backends import plans
-from normsurgery.bench import clock, models, norms, peers, report, run, steps
-from normsurgery.workloads import Workload
+from normsurgery.tools.bench import clock, models, norms, peers, report, run, steps
+from normsurgery.tools.workloads import Workload
 from support import DEVICE, ROOT, python
 
 SMALL = Workload("groupnorm", (2, 8, 8, 8), 2, "silu")

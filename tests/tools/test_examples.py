@@ -12,7 +12,7 @@ import storage_accuracy
 from normsurgery.backends.on_triton import groups, rows
 from normsurgery.backends.on_triton.launch import Settings
 from normsurgery.backends.plans import Chip
-from normsurgery.bench.clock import Clock
+from normsurgery.tools.bench.clock import Clock
 from support import DEVICE, ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -80,8 +80,9 @@ def test_the_published_table_of_8_bit_errors_is_current():
 
 def drop_the_variances_gradient(backward):
     """A classic fault: dx without the term that comes through the variance, and so no dW."""
-    return lambda dy, saved, *rest: backward(
-        dy,
+    return lambda spec, operands, saved, *rest: backward(
+        spec,
+        operands,
         saved._replace(values=saved.values * 0, mean=None if saved.mean is None else saved.mean * 0),
         *rest,
     )

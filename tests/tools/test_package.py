@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 USE = """
 import sys, torch, normsurgery
 assert "installed" in normsurgery.__file__
-assert not {"composer", "triton", "timm", "diffusers", "transformers"} & set(sys.modules)
+assert not {"normsurgery.tools", "composer", "triton", "timm", "diffusers", "transformers"} & set(sys.modules)
 model = normsurgery.apply_low_precision_norm(torch.nn.LayerNorm(4), backend="triton")
 model.to("cuda" if torch.cuda.is_available() else "cpu")(torch.randn(2, 4).to(model.weight)).sum().backward()
 print(normsurgery.summary(model).headline())

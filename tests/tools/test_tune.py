@@ -13,10 +13,10 @@ from normsurgery import NormSurgeryWarning
 from normsurgery.backends.on_triton import groups, rows, tuned
 from normsurgery.backends.on_triton.launch import override, recording
 from normsurgery.backends.plans import Chip, Tuning
-from normsurgery.bench.clock import Clock
 from normsurgery.cli import main
-from normsurgery.tuning import run, search, trials
-from normsurgery.workloads import Workload
+from normsurgery.tools.bench.clock import Clock
+from normsurgery.tools.tuning import run, search, trials
+from normsurgery.tools.workloads import Workload
 from support import DEVICE
 
 GPU = "NVIDIA Pretend 80GB"
@@ -116,7 +116,7 @@ def test_real_trials_check_results_and_time_each_plan(monkeypatch, kernels):
     )
     assert real.time(Tuning(), Tuning(tile_elements=512)) == ([4], [4])
     backward = rows.backward
-    monkeypatch.setattr(rows, "backward", lambda dy, *rest: backward(dy * 1.05, *rest))
+    monkeypatch.setattr(rows, "backward", lambda *given: backward(*given[:3], given[3] * 1.05, given[4]))
     with pytest.raises(ValueError, match="dx is off"):
         real.verify(Tuning())
 

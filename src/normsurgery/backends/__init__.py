@@ -11,30 +11,30 @@ from typing import Any, cast
 from torch import Tensor
 
 from normsurgery.backends.contract import GroupStages, KernelBuildError
-from normsurgery.backends.on_cpu import norms as cpu_norms
-from normsurgery.backends.on_torch import groups, rows
+from normsurgery.backends.on_cpu import norms as on_cpu
+from normsurgery.backends.on_torch import norms as on_operators
 from normsurgery.notices import warn_once
+from normsurgery.spec import Spec
 
 
-def choose(name: str, x: Tensor, kind: str) -> GroupStages:
-    """The backend for `x`. Only GroupNorm's have the stages beyond `contract.Backend`."""
-    grouped = kind == "groupnorm"
+def choose(name: str, spec: Spec, x: Tensor) -> GroupStages:
+    """The backend for `x`. Only a GroupNorm is sure of the stages beyond `contract.Backend`."""
     if name == "triton":
-        backend = _triton(grouped)
+        backend = _triton(spec.kind == "groupnorm")
         if not x.is_cuda:
             _require_stand_in(x)
+        if not backend.supports(spec):
+            raise KernelBuildError(f"there is no Triton kernel for {spec}.")
         return backend
     if name == "auto" and is_gpu(x):
-        return _triton_or_torch(grouped)
-    return cast(GroupStages, cpu_norms) if x.is_cpu else _torch(grouped)
+        backend = _triton_or_torch(spec.kind == "groupnorm")
+    else:
+        backend = on_cpu if x.is_cpu else on_operators
+    return backend if backend.supports(spec) else on_operators
 
 
 def is_gpu(x: Tensor) -> bool:
     return x.is_cuda
-
-
-def _torch(grouped: bool) -> GroupStages:
-    return cast(GroupStages, groups if grouped else rows)
 
 
 @functools.cache
@@ -60,10 +60,10 @@ def _require_stand_in(x: Tensor) -> None:
 @functools.cache
 def _triton_or_torch(grouped: bool) -> GroupStages:
     try:
-        return cast(GroupStages, _Fallback(_triton(grouped), _torch(grouped)))
+        return cast(GroupStages, _Fallback(_triton(grouped), on_operators))
     except KernelBuildError as error:
         warn_once(f"Using the torch backend: {error}")
-        return _torch(grouped)
+        return on_operators
 
 
 class _Fallback:

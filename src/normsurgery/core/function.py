@@ -2,91 +2,81 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import Backend, Gradients, Norm, Saved, Wanted
+from normsurgery import _compat
+from normsurgery.backends.contract import Backend
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
-from normsurgery.compiling import eager_unless_inlined
 from normsurgery.core import operators
-from normsurgery.core.layouts import dense_saved, in_layout_of
-from normsurgery.core.transforms import is_transforming, is_under_make_fx
+from normsurgery.core.layouts import laid_out, packed, unpacked
+from normsurgery.spec import Operands, Saved, Spec
+
+
+def differentiable(spec: Spec, operands: Operands, backend: Backend) -> Tensor:
+    anchor = _Anchor.apply(operands.x) if spec.keep != "input" and operands.x.requires_grad else None
+    return NormFunction.apply((spec, backend, anchor), *operands)
 
 
 class NormFunction(torch.autograd.Function):
-    """Returns the output and, where the input is not kept, an anchor.
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Spec, Backend, Tensor | None], *tensors: Tensor | None) -> Tensor:
+        spec, backend, _ = ctx.how = how
+        operands = Operands(*tensors)
+        y, saved = backend.forward(spec, operands)
+        ctx.save_for_backward(*packed(saved, operands))
+        return y
 
-    The anchor holds no memory. It has the input's shape and hands its gradient straight to the input, so
-    a backward pass that is itself differentiated can tie the kept value to the graph.
+    @staticmethod
+    @_compat.eager_unless_inlined
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        spec, backend, anchor = ctx.how
+        tensors, wanted = _saved_tensors(ctx, spec), Operands(*ctx.needs_input_grad[1:])
+        operands, saved = unpacked(spec, tensors)
+        is_readable = type(dy) in (Tensor, _compat.FakeTensor) and _compat.has_storage(dy)
+        if is_readable and not (
+            torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
+        ):
+            return None, *backend.backward(spec, operands, saved, laid_out(dy, spec), wanted)
+        # From the saved tensors themselves, since copies of them may lie outside the graph.
+        x = tensors[0] if saved.raw else _centred_input(spec, saved)
+        if anchor is not None:
+            with torch.enable_grad():
+                x = _InPlaceOf.apply(x, anchor)
+        return None, *_differentiable_gradients(spec, Operands(x, *tensors[4:]), dy, wanted)
+
+
+def _saved_tensors(ctx: Any, spec: Spec) -> tuple:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}\nA low-precision {spec.kind} keeps its input itself, not a copy. If that is what "
+            "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
+        ) from None
+
+
+class _Anchor(torch.autograd.Function):
+    """The input's place in the graph without its memory, for a second derivative where the input is not kept.
+
+    It is never saved as a tensor, because a hook that copies would give it the input's full size.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend
-    ) -> Any:
-        y, saved = backend.forward(x, weight, bias, norm)
-        ctx.norm, ctx.backend = norm, backend
-        if saved.raw:
-            ctx.save_for_backward(*saved[:4], weight, bias, None)
-            return y
-        anchor = saved.rstd.as_strided(x.shape, [0] * x.dim())
-        ctx.save_for_backward(*saved[:4], weight, bias, anchor)
-        ctx.set_materialize_grads(False)
-        return y, anchor
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.new_empty_strided(x.shape, [0] * x.dim())
 
     @staticmethod
-    @eager_unless_inlined
-    def backward(ctx: Any, dy: Tensor | None, d_anchor: Tensor | None = None) -> Any:
-        if dy is None:
-            return d_anchor, None, None, None, None
-        try:
-            kept = ctx.saved_tensors
-        except RuntimeError as error:
-            explain_unpacking(error, ctx.norm)
-        dx, dw, db = gradients(dy, kept, ctx.norm, ctx.backend, Wanted(*ctx.needs_input_grad[:3]))
-        if d_anchor is not None and dx is not None:
-            dx = dx + d_anchor
-        return dx, dw, db, None, None
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
-def differentiable(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, backend: Backend
-) -> Tensor:
-    result = NormFunction.apply(x, weight, bias, norm, backend)
-    return result[0] if type(result) is tuple else result
-
-
-def gradients(dy: Tensor, kept: tuple, norm: Norm, backend: Backend, wanted: Wanted) -> Gradients:
-    """From what `NormFunction` saves, in whatever form it comes back."""
-    *tensors, anchor = kept
-    saved, weight, bias = dense_saved(tensors, anchor is None, norm)
-    if _is_plain(dy) and not (torch.is_grad_enabled() or is_transforming() or is_under_make_fx()):
-        return backend.backward(in_layout_of(dy, saved.values, norm), saved, weight, bias, norm, wanted)
-    x, *_, weight, bias = tensors  # not copies, which would be outside the graph
-    with torch.enable_grad():
-        x = x if saved.raw else _Anchored.apply(_centred_input(saved, norm), anchor)
-    return _differentiable_gradients(dy, x, weight, bias, norm, wanted)
-
-
-def explain_unpacking(error: RuntimeError, norm: Norm) -> NoReturn:
-    """Raises what reading the saved tensors did, with advice if one was changed."""
-    if "inplace operation" not in str(error):
-        raise error
-    raise RuntimeError(
-        f"{error}\nA low-precision {norm.kind} keeps its input itself, not a copy. If that is what "
-        "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
-    ) from None
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its memory can be read directly: not so for a batch of gradients under vmap."""
-    return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
-
-
-class _Anchored(torch.autograd.Function):
+class _InPlaceOf(torch.autograd.Function):
     """The first argument's value, in the second's place in the graph."""
 
     @staticmethod
@@ -104,20 +94,18 @@ class _Anchored(torch.autograd.Function):
     generate_vmap_rule = True
 
 
-def _centred_input(saved: Saved, norm: Norm) -> Tensor:
+def _centred_input(spec: Spec, saved: Saved) -> Tensor:
     """The input less its mean, which the norm ignores."""
-    normalised = Normalised(saved, norm)
-    return (normalised[ALL, ALL, ALL] / normalised.rstd).reshape(saved.values.shape)
+    normalised = Normalised(spec, saved)
+    return (normalised[ALL, ALL, ALL] / normalised.rstd).reshape(spec.shape)
 
 
-def _differentiable_gradients(
-    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
-) -> Gradients:
+def _differentiable_gradients(spec: Spec, operands: Operands, dy: Tensor, wanted: Operands) -> Operands:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases stop each gradient here: x may depend on a shared weight, or have hooks of its own.
-        inputs = [t if t is None else t.view_as(t) for t in (x, weight, bias)]
-        y = operators.composite(inputs[0], inputs[1], inputs[2], norm)  # type: ignore[arg-type]
-    chosen = [t for t, want in zip(inputs, wanted) if want and t is not None]
+        aliases = Operands(*(t if t is None else t.view_as(t) for t in operands))
+        y = operators.composite(spec, aliases)
+    chosen = [alias for alias, is_wanted in zip(aliases, wanted) if is_wanted]
     found = iter(torch.autograd.grad(y, chosen, dy, create_graph=create_graph))
-    return Gradients(*(next(found) if want else None for want in wanted))
+    return Operands(*(next(found) if is_wanted else None for is_wanted in wanted))

@@ -7,36 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import Norm
 from normsurgery.core import operators
+from normsurgery.spec import Operands, Spec
 
 
 class FusibleNorm(torch.autograd.Function):
     """Keeps what the backends keep. Plain operators would leave the choice to the compiler, which keeps fp32."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *fields: Any) -> Tensor:
-        ctx.norm = norm = Norm(*fields)
-        normalised, mean, rstd = operators.normalise(x, norm)
-        if norm.keep == "input":
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        """The operands, then the fields of the spec."""
+        count = len(Operands._fields)
+        operands = x, weight, bias = Operands(*arguments[:count])
+        ctx.spec = spec = Spec(*arguments[count:])
+        normalised, mean, rstd = operators.normalise(spec, x)
+        if spec.keep == "input":
             ctx.save_for_backward(x, mean, rstd, weight, bias)
         else:
             # The compiler would keep the fp32 input and redo the cast, but it never redoes a flip.
             # One along a dimension of size 1 costs nothing.
             ctx.save_for_backward(normalised.to(torch.float16)[None].flip(0)[0], None, rstd, weight, bias)
-        return operators.affine(normalised, weight, bias, norm).to(norm.out_dtype)
+        return operators.finish(spec, operands, normalised)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         values, mean, rstd, weight, bias = ctx.saved_tensors
-        norm, dy, normalised = ctx.norm, dy.float(), values.float()
-        if norm.keep == "input":
+        spec, dy, normalised = ctx.spec, dy.float(), values.float()
+        if spec.keep == "input":
             normalised = (normalised if mean is None else normalised - mean) * rstd
-        row = list(range(-norm.size, 0))
-        gradient = operators.affine(dy, weight, None, norm)
+        row = list(range(-spec.size, 0))
+        gradient = operators.weighted(spec, weight, dy)
         dx = gradient - normalised * (gradient * normalised).mean(row, keepdim=True)
-        if norm.kind == "layernorm":
+        if spec.kind == "layernorm":
             dx = dx - gradient.mean(row, keepdim=True)
         dw = None if weight is None else (dy * normalised).sum_to_size(weight.shape).to(weight.dtype)
         db = None if bias is None else dy.sum_to_size(bias.shape).to(bias.dtype)
-        return (dx * rstd).to(norm.in_dtype), dw, db, *[None] * len(norm)
+        return (dx * rstd).to(spec.in_dtype), dw, db, *[None] * len(spec)

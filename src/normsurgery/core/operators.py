@@ -1,4 +1,4 @@
-"""The norms written in torch's differentiable operators, for whatever the backends cannot serve."""
+"""The reference formula: the norms written in torch's differentiable operators."""
 
 from __future__ import annotations
 
@@ -6,55 +6,64 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normsurgery.backends.contract import Norm
-from normsurgery.core.arguments import Call, row_of
+from normsurgery.core.arguments import row_of
+from normsurgery.spec import Call, Operands, Spec
+from normsurgery.spec.activations import activate
 
 
-def stock(x: Tensor, call: Call) -> Tensor:
-    """What the model ran before surgery. Exported graphs get this."""
-    weight = call.weight + 1 if call.unit_offset and call.weight is not None else call.weight
+def stock(call: Call, operands: Operands) -> Tensor:
+    """What the model ran before surgery."""
+    x, weight, bias = operands.x, operands.weight, operands.bias
+    if call.unit_offset and weight is not None:
+        weight = weight + 1
     if call.kind == "groupnorm":
-        y = functional.group_norm(x, call.over, weight, call.bias, call.eps)  # type: ignore[arg-type]
+        y = functional.group_norm(x, call.over, weight, bias, call.eps)
     elif call.kind == "layernorm":
-        y = functional.layer_norm(x, row_of(call), weight, call.bias, call.eps)  # type: ignore[arg-type]
+        y = functional.layer_norm(x, row_of(call), weight, bias, call.eps)
     else:
         y = functional.rms_norm(x, list(row_of(call)), weight, call.eps)
-        y = y if call.bias is None else y + call.bias
-    return y if call.activation is None else getattr(functional, call.activation)(y)
+        y = y if bias is None else y + bias
+    return activate(y, call.activation)
 
 
-def composite(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
+def composite(spec: Spec, operands: Operands) -> Tensor:
     """The precision and dtypes of the backends, differentiable to any order and by any transform."""
-    return affine(normalise(x, norm)[0], weight, bias, norm).to(norm.out_dtype)
+    return finish(spec, operands, normalise(spec, operands.x)[0])
 
 
-def normalise(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor | None, Tensor]:
+def normalise(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
     """x̂, and the mean and rstd in the shape of `by_statistic`, all in fp32 or wider."""
-    values, dims = by_statistic(x.to(torch.promote_types(x.dtype, torch.float32)), norm)
+    values, dims = by_statistic(spec, x.to(torch.promote_types(x.dtype, torch.float32)))
     mean = None
-    if norm.kind != "rmsnorm":
+    if spec.kind != "rmsnorm":
         mean = values.mean(dims, keepdim=True)
         values = values - mean
-    rstd = torch.rsqrt((values * values).mean(dims, keepdim=True) + norm.eps)
+    rstd = torch.rsqrt((values * values).mean(dims, keepdim=True) + spec.eps)
     return (values * rstd).reshape(x.shape), mean, rstd
 
 
-def by_statistic(x: Tensor, norm: Norm) -> tuple[Tensor, list[int]]:
+def by_statistic(spec: Spec, x: Tensor) -> tuple[Tensor, list[int]]:
     """A view of `x`, and the dimensions of it that share one mean."""
-    if norm.kind == "groupnorm":
-        grouped = x.reshape(x.shape[0], norm.size, x.shape[1] // norm.size, *x.shape[2:])
+    if spec.kind == "groupnorm":
+        grouped = x.reshape(x.shape[0], spec.size, x.shape[1] // spec.size, *x.shape[2:])
         return grouped, list(range(2, grouped.dim()))
-    return x, list(range(-norm.size, 0))
+    return x, list(range(-spec.size, 0))
 
 
-def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
-    def spread(parameter: Tensor) -> Tensor:
-        parameter = parameter.to(normalised.dtype)
-        return parameter.reshape(-1, *[1] * (normalised.dim() - 2)) if norm.kind == "groupnorm" else parameter
+def finish(spec: Spec, operands: Operands, normalised: Tensor) -> Tensor:
+    """The output, from x̂."""
+    z = weighted(spec, operands.weight, normalised)
+    if operands.bias is not None:
+        z = z + _spread(spec, operands.bias, z)
+    return activate(z, spec.activation).to(spec.out_dtype)
 
-    z = normalised
-    if weight is not None:
-        z = z * (spread(weight) + 1 if norm.unit_offset else spread(weight))
-    if bias is not None:
-        z = z + spread(bias)
-    return z if norm.activation is None else getattr(functional, norm.activation)(z)
+
+def weighted(spec: Spec, weight: Tensor | None, values: Tensor) -> Tensor:
+    if weight is None:
+        return values
+    return values * (_spread(spec, weight, values) + 1 if spec.unit_offset else _spread(spec, weight, values))
+
+
+def _spread(spec: Spec, parameter: Tensor, like: Tensor) -> Tensor:
+    parameter = parameter.to(like.dtype)
+    return parameter.reshape(-1, *[1] * (like.dim() - 2)) if spec.kind == "groupnorm" else parameter

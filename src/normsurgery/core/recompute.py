@@ -13,14 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from normsurgery.backends.contract import Norm, Saved
-from normsurgery.compiling import eager_unless_inlined
+from normsurgery._compat import (
+    FakeTensor,
+    allows_saved_tensor_hooks,
+    eager_unless_inlined,
+    has_storage,
+    version_of,
+)
 from normsurgery.notices import warn_once
+from normsurgery.spec import Operands, Saved, Spec
 
-Rebuild = Callable[[Saved, Tensor | None, Tensor | None, Norm], Tensor]
+Rebuild = Callable[[Spec, Operands, Saved], Tensor]
 
 
 class _State(threading.local):
@@ -42,7 +47,7 @@ def recomputing() -> Iterator[None]:
     Surgery opens it around every module that holds such a norm. Open it by hand around calls of
     `normsurgery.functional` and the layers that consume their results.
     """
-    if _state.scope is not None or not torch.is_grad_enabled() or _hooks_are_disabled():
+    if _state.scope is not None or not torch.is_grad_enabled() or not allows_saved_tensor_hooks():
         yield
         return
     scope, hooks = None, contextlib.nullcontext()
@@ -60,14 +65,14 @@ def recomputing() -> Iterator[None]:
             scope.outputs.clear()  # autograd holds on to `pack` for as long as the graph lives
 
 
-def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, norm: Norm) -> Tensor:
-    """The result of `run`, an autograd Function that saves a `Saved`'s tensors, then weight and bias."""
+def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, spec: Spec) -> Tensor:
+    """The result of `run`, an autograd Function that saves what `layouts.packed` gives."""
     scope = _state.scope
     packed = 0 if scope is None else scope.packed
     y = run()
     if scope is not None and scope.packed > packed:
         if y.numel():
-            scope.add(y, _Recipe(y, rebuild, norm))
+            scope.add(y, _Rebuilder(y, rebuild, spec))
     elif scope is not None or _state.other_hooks:
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
     else:
@@ -82,10 +87,10 @@ class _Kept(NamedTuple):
     version: int
 
     def get(self) -> Tensor:
-        if self.tensor._version != self.version:
+        if version_of(self.tensor) != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a tensor of shape {tuple(self.tensor.shape)} is at version {self.tensor._version}; "
+                f"a tensor of shape {tuple(self.tensor.shape)} is at version {version_of(self.tensor)}; "
                 f"expected version {self.version} instead."
             )
         return self.tensor
@@ -94,18 +99,18 @@ class _Kept(NamedTuple):
 def _keep(tensor: Tensor) -> _Kept:
     # A result that held its own grad_fn would never be freed. A leaf stays itself, for sharding
     # libraries that swap its data.
-    return _Kept(tensor if tensor.grad_fn is None else tensor.detach(), tensor._version)
+    return _Kept(tensor if tensor.grad_fn is None else tensor.detach(), version_of(tensor))
 
 
-class _Recipe:
+class _Rebuilder:
     """Rebuilds one output, once for all the consumers in a backward pass."""
 
-    def __init__(self, y: Tensor, rebuild: Rebuild, norm: Norm) -> None:
-        values, scales, mean, rstd, weight, bias, *_ = y.grad_fn.saved_tensors  # type: ignore[union-attr]
+    def __init__(self, y: Tensor, rebuild: Rebuild, spec: Spec) -> None:
+        values, scales, mean, rstd, *others = y.grad_fn.saved_tensors  # type: ignore[union-attr]
         self.values, self.statistics = _keep(values), (scales, mean, rstd)
         # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
-        self.parameters = [p if p is None else p.detach().clone() for p in (weight, bias)]
-        self.rebuild, self.norm, self.version = rebuild, norm, y._version
+        self.operands = Operands(None, *(t if t is None else t.detach().clone() for t in others))
+        self.rebuild, self.spec, self.version = rebuild, spec, version_of(y)
         self.consumers = self.served = 0
         self.output: Tensor | None = None
 
@@ -113,59 +118,52 @@ class _Recipe:
         output = self.output
         if output is None:
             scales, mean, rstd = self.statistics
-            saved = Saved(self.values.get(), scales, mean, rstd, self.norm.keep == "input")
+            saved = Saved(self.values.get(), scales, mean, rstd, self.spec.keep == "input")
             with torch.no_grad():
-                output = self.rebuild(saved, self.parameters[0], self.parameters[1], self.norm)
+                output = self.rebuild(self.spec, self.operands, saved)
         self.served += 1
         self.output = output if self.served % self.consumers else None
         return output
 
 
 class _View(NamedTuple):
-    recipe: _Recipe
+    rebuilder: _Rebuilder
     shape: torch.Size
     strides: tuple[int, ...]
     offset: Any
 
     def get(self) -> Tensor:
-        return self.recipe.get().as_strided(self.shape, self.strides, self.offset)
+        return self.rebuilder.get().as_strided(self.shape, self.strides, self.offset)
 
 
 class _Scope:
     def __init__(self) -> None:
-        self.outputs: dict[StorageWeakRef, _Recipe] = {}
+        self.outputs: dict[StorageWeakRef, _Rebuilder] = {}
         self.packed = 0
 
-    def add(self, y: Tensor, recipe: _Recipe) -> None:
+    def add(self, y: Tensor, rebuilder: _Rebuilder) -> None:
         self.outputs = {storage: known for storage, known in self.outputs.items() if not storage.expired()}
-        self.outputs[StorageWeakRef(y.untyped_storage())] = recipe
+        self.outputs[StorageWeakRef(y.untyped_storage())] = rebuilder
 
     def pack(self, tensor: Tensor) -> _Kept | _View:
         self.packed += 1
         if type(tensor) not in (Tensor, FakeTensor) or tensor.layout != torch.strided or tensor.is_nested:
             return _keep(tensor)
-        recipe = (
-            self.outputs.get(StorageWeakRef(tensor.untyped_storage()))
-            if torch._C._has_storage(tensor)
-            else None
+        rebuilder = (
+            self.outputs.get(StorageWeakRef(tensor.untyped_storage())) if has_storage(tensor) else None
         )
-        if recipe is None or tensor.dtype != recipe.norm.out_dtype or tensor.is_neg():
+        if rebuilder is None or tensor.dtype != rebuilder.spec.out_dtype or tensor.is_neg():
             return _keep(tensor)
-        if tensor._version != recipe.version:
+        if version_of(tensor) != rebuilder.version:
             step_aside("to an output that is changed in place")
             return _keep(tensor)
-        recipe.consumers += 1
-        return _View(recipe, tensor.shape, tensor.stride(), tensor.storage_offset())
+        rebuilder.consumers += 1
+        return _View(rebuilder, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 @eager_unless_inlined
 def _unpack(packed: Any) -> Tensor:
     return packed.get()
-
-
-def _hooks_are_disabled() -> bool:
-    """As they are under torch.func."""
-    return not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def _hooks_are_set() -> bool:

@@ -1,100 +1,101 @@
-"""The route that a call on one device takes: a backend, a custom operator, or torch's own operators."""
+"""The route that a call takes. docs/architecture.md draws `choose`."""
 
 from __future__ import annotations
 
-import functools
-import operator
+import sys
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch import Tensor, nn
 
-from normsurgery import backends
-from normsurgery.backends.contract import PLAIN_TYPES, Norm
-from normsurgery.compiling import constant_while_compiling
-from normsurgery.core import custom_ops, operators, recompute, repeats
-from normsurgery.core.arguments import Call, describe, needs_gradients
-from normsurgery.core.cpu_function import short_route
+from normsurgery import _compat, backends
+from normsurgery.backends import on_fake
+from normsurgery.backends.contract import PLAIN_TYPES
+from normsurgery.core import custom_ops, operators, recompute
+from normsurgery.core.arguments import describe, needs_gradients, refusal
 from normsurgery.core.function import differentiable
 from normsurgery.core.fusible import FusibleNorm
 from normsurgery.core.layouts import dense
-from normsurgery.core.transforms import is_faking, is_transforming, is_under_make_fx
 from normsurgery.options import ComputeOptions
+from normsurgery.spec import Call, Operands, Spec
 
-_READABLE = (*PLAIN_TYPES, FakeTensor, type(None))
-
-
-def is_exporting(x: object, weight: object = None) -> bool:
-    """Whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
-    # torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
-    return (
-        torch.compiler._is_exporting_flag
-        or ((torch.compiler.is_dynamo_compiling() or type(x) is FakeTensor) and _dynamo_is_exporting())
-        or torch.jit.is_tracing()
-        or isinstance(x, torch.fx.Proxy)
-        or isinstance(weight, torch.fx.Proxy)
-    )
+Route = Literal["stock", "dtensor", "operators", "fusible", "custom op", "fake", "backend"]
+_REAL = (*PLAIN_TYPES, type(None))
 
 
-@constant_while_compiling
-def _dynamo_is_exporting() -> bool:
-    """A strict export on torch 2.7 sets no flag while Dynamo traces, or runs a module on fake tensors."""
-    from torch._dynamo.symbolic_convert import tls
-
-    return getattr(getattr(tls, "current_tx", None), "export", False)
-
-
-def run(x: Tensor, call: Call, options: ComputeOptions, signature: tuple | None = None) -> Tensor:
-    """An eager route that needs no copies is remembered under `signature`, if there is one."""
-    if isinstance(x, Tensor) and (x.is_nested or x.layout != torch.strided):
-        return operators.stock(x, call)
-    norm = describe(x, call, options)
-    weight, bias = call.weight, call.bias
-    if x.numel() == 0 or x.dtype == torch.float64 or _needs_operators(x, weight, bias):
-        return operators.composite(x, weight, bias, norm)
-    trains = needs_gradients(x, weight, bias)
-    if not trains and norm.keep != "input":
-        norm = norm._replace(keep="input")
-    tensors = dense(x, weight, bias, norm)
+def choose(call: Call, operands: Operands, options: ComputeOptions) -> tuple[Route, Any]:
+    """The route, and the call's `Spec` for those that have one."""
+    x = operands.x
+    subclasses = [type(operand) for operand in operands if type(operand) not in _REAL]
+    if is_exporting(x) or any(map(_intercepts, subclasses)):
+        return "stock", None
+    if subclasses and _is_dtensor(x):
+        return "dtensor", None
+    if refusal(call, operands) is not None or x.is_nested or x.layout != torch.strided:
+        return "stock", None
+    spec = describe(call, operands, options)
+    # These have to see each operator, or have no kernel.
+    is_opaque = subclasses and any(cls is not _compat.FakeTensor for cls in subclasses)
+    if is_opaque or _compat.is_transforming() or spec.in_dtype is torch.float64 or x.numel() == 0:
+        return "operators", spec
     if torch.compiler.is_compiling():
-        return _compiled(*tensors, norm, options, trains)
-
-    route: repeats.Route = functools.partial(_eager, norm, options, trains)
-    if signature is not None and all(map(operator.is_, tensors, (x, weight, bias))):
-        rebuilds = trains and options.recompute_output
-        if not rebuilds and backends.choose(options.backend, x, norm.kind) is backends.cpu_norms:
-            route = short_route(*tensors, norm, trains) or route
-        repeats.remember(signature, route, options)
-    return route(*tensors)
+        # Fused with the residual sum beside it, a row norm moves fewer bytes than any opaque kernel can.
+        is_fusible = spec.kind != "groupnorm" and options.backend == "auto" and spec.keep in ("input", "half")
+        return "fusible" if is_fusible else "custom op", spec
+    if _compat.is_under_make_fx():
+        return "operators", spec
+    return "fake" if subclasses or _compat.is_faking() else "backend", spec
 
 
-def _eager(
-    norm: Norm, options: ComputeOptions, trains: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    is_fake = FakeTensor in (type(x), type(weight), type(bias)) or is_faking()
-    backend = backends.choose("torch" if is_fake else options.backend, x, norm.kind)
+def run(route: Route, spec: Spec, call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
+    """Any route on one device."""
+    if route == "stock":
+        return _stock(call, operands)
+    if route == "operators":
+        return operators.composite(spec, operands)
+    trains = needs_gradients(operands)
+    if route in ("fusible", "custom op"):
+        if options.recompute_output and trains:
+            recompute.step_aside("under torch.compile, which makes its own choice of what to keep")
+        if route == "fusible":
+            x, *others = operands
+            # Without the shape, whose symbols Dynamo 2.7 cannot hand to backward.
+            fields = [() if name == "shape" else value for name, value in zip(Spec._fields, spec)]
+            return FusibleNorm.apply(x.contiguous(), *others, *fields)
+        return custom_ops.run(spec, operands, options.backend)
+    backend: Any = on_fake if route == "fake" else backends.choose(options.backend, spec, operands.x)
+    operands = dense(spec, operands)
     if not trains:
-        return backend.forward(x, weight, bias, norm)[0]
+        return backend.forward(spec, operands)[0]
     if options.recompute_output:
-        return recompute.rebuildable(
-            lambda: differentiable(x, weight, bias, norm, backend), backend.rebuild, norm
-        )
-    return differentiable(x, weight, bias, norm, backend)
+        return recompute.rebuildable(lambda: differentiable(spec, operands, backend), backend.rebuild, spec)
+    return differentiable(spec, operands, backend)
 
 
-def _needs_operators(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Transforms, tracers and tensor subclasses all have to see each operator."""
-    if type(x) not in _READABLE or type(weight) not in _READABLE or type(bias) not in _READABLE:
-        return True
-    return is_transforming() or (not torch.compiler.is_compiling() and is_under_make_fx())
+def is_exporting(x: object) -> bool:
+    """Whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
+    may_be_strict = torch.compiler.is_dynamo_compiling() or type(x) is _compat.FakeTensor
+    return _compat.is_exporting(may_be_strict) or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
 
 
-def _compiled(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, options: ComputeOptions, trains: bool
-) -> Tensor:
-    if options.recompute_output and trains:
-        recompute.step_aside("under torch.compile, which makes its own choice of what to keep")
-    # Fused with the residual sum beside it, a row norm moves fewer bytes than any opaque kernel can.
-    if norm.kind != "groupnorm" and options.backend == "auto" and norm.keep in ("input", "half"):
-        return FusibleNorm.apply(x, weight, bias, *norm)
-    return custom_ops.run(x, weight, bias, norm, options.backend)
+def _stock(call: Call, operands: Operands) -> Tensor:
+    try:
+        return operators.stock(call, operands)
+    except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
+        refused = refusal(call, operands)
+        is_traced = any(_intercepts(type(operand)) for operand in operands)
+        if refused is None or is_traced or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise refused[0](refused[1]) from error
+
+
+@_compat.constant_while_compiling
+def _intercepts(cls: type) -> bool:
+    """Whether it has a `__torch_function__` of its own, which may be waiting for torch's norm itself."""
+    owner = next((base for base in cls.__mro__ if "__torch_function__" in vars(base)), Tensor)
+    return owner is not Tensor and owner.__torch_function__ is not nn.Parameter.__torch_function__  # type: ignore[attr-defined]
+
+
+def _is_dtensor(x: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
+    return module is not None and isinstance(x, module.DTensor)

@@ -12,44 +12,43 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from normsurgery.backends.contract import memory_format
-from normsurgery.compiling import eager_unless_inlined
+from normsurgery._compat import eager_unless_inlined
 from normsurgery.core import recompute, routes
-from normsurgery.core.arguments import Call, describe
+from normsurgery.core.arguments import checked
 from normsurgery.distributed.exchange import sum_over_ranks
 from normsurgery.distributed.sharded import run_sharded
 from normsurgery.options import ComputeOptions
+from normsurgery.spec import Call, Operands
 
 # For each default process group, the groups that span several dimensions of a mesh, by their ranks.
 _joined: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable
-def run_on_dtensor(x: DTensor, call: Call, options: ComputeOptions) -> DTensor:
+def run_on_dtensor(call: Call, operands: Operands, options: ComputeOptions) -> DTensor:
     # From the global shape, so that every rank raises or none does.
-    norm = describe(x, call, options)
+    spec = checked(call, operands, options)
     if options.recompute_output:
         recompute.step_aside("to DTensors")
         options = dataclasses.replace(options, recompute_output=False)
     grouped = call.kind == "groupnorm"
-    x = _settled(x, x.dim() if grouped else x.dim() - norm.size)
+    x = _settled(operands.x, len(spec.shape) - (0 if grouped else spec.size))
     mesh = x.device_mesh
     # The tensor dimension that each mesh dimension shards.
     shards = {d: p.dim for d, p in enumerate(x.placements) if not p.is_replicate() and mesh.size(d) > 1}  # type: ignore[attr-defined]
     by_channel = [d for d, dim in shards.items() if grouped and dim == 1]
     by_position = [d for d, dim in shards.items() if grouped and dim > 1]
 
-    channels = _local_channels(x, by_channel, norm.size) if by_channel else slice(None)
-    weight, bias = _local_parameters(x, call, list(shards), by_channel, channels)
+    channels = _local_channels(x, by_channel, spec.size) if by_channel else slice(None)
     local = x.to_local()
-    call = call._replace(weight=weight, bias=bias)
+    operands = Operands(local, *_local_parameters(x, operands[1:], list(shards), by_channel, channels))
     if by_channel:
-        call = call._replace(over=max(1, local.shape[1] * norm.size // x.shape[1]))
+        call = call._replace(over=max(1, local.shape[1] * spec.size // x.shape[1]))
     if by_position and local.shape[0] * local.shape[1]:
-        y = run_sharded(local, call, options, _process_group(mesh, by_position), reduce_param_grads=False)
+        y = run_sharded(call, operands, options, _process_group(mesh, by_position), reduce_param_grads=False)
     else:
-        y = routes.run(local, call, options)
-    strides = torch.empty(x.shape, device="meta", memory_format=memory_format(x, call.kind)).stride()
+        y = routes.run(*routes.choose(call, operands, options), call, operands, options)
+    strides = torch.empty(x.shape, device="meta", memory_format=spec.layout).stride()
     return DTensor.from_local(y, mesh, x.placements, run_check=False, shape=x.shape, stride=strides)
 
 
@@ -85,11 +84,11 @@ def _chunk_sizes(whole: int, parts: int) -> list[int]:
 
 
 def _local_parameters(
-    x: DTensor, call: Call, sharded: list[int], by_channel: list[int], channels: slice
+    x: DTensor, parameters: tuple, sharded: list[int], by_channel: list[int], channels: slice
 ) -> list[Tensor | None]:
     """This rank's weight and bias, whose gradients come back summed over the mesh dimensions that shard x."""
     mesh = x.device_mesh
-    present: list[Any] = [p for p in (call.weight, call.bias) if p is not None]
+    present: list[Any] = [p for p in parameters if p is not None]
     like_x = tuple(Shard(0) if d in by_channel else Replicate() for d in range(mesh.ndim))
     if all(isinstance(p, DTensor) and p.device_mesh == mesh and p.placements == like_x for p in present):
         present, channels = [p.to_local() for p in present], slice(None)
@@ -98,7 +97,7 @@ def _local_parameters(
         present = [_whole(p) for p in present]
     if sharded and present:
         present = list(_SumGradients.apply(_process_group(mesh, sharded), *present))
-    return [None if p is None else present.pop(0)[channels] for p in (call.weight, call.bias)]
+    return [None if p is None else present.pop(0)[channels] for p in parameters]
 
 
 def _whole(parameter: Tensor) -> Tensor:

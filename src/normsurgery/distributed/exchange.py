@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from normsurgery._compat import assert_on_device
 from normsurgery.backends.moments import merge_moments
 
 
@@ -79,9 +80,7 @@ def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
 def _check_agreement(headers: Tensor) -> None:
     agreed = (headers == headers[0]).all()
     if not headers.is_cpu:
-        torch._assert_async(
-            agreed, "sharded_group_norm: ranks disagree on the arguments, or one has bad ones"
-        )
+        assert_on_device(agreed, "sharded_group_norm: ranks disagree on the arguments, or one has bad ones")
     elif not agreed:
         for field, values in zip(Header._fields, headers.T.tolist()):
             if field == "arguments_are_valid" and 0 in values:

@@ -9,26 +9,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normsurgery import backends
-from normsurgery.backends.contract import GroupStages, Norm, Saved, Wanted, new_floats, new_gradient
-from normsurgery.compiling import eager_unless_inlined
+from normsurgery._compat import eager_unless_inlined, never_compiled
+from normsurgery.backends.contract import GroupStages, new_floats, new_gradients
 from normsurgery.core import recompute
-from normsurgery.core.arguments import ACTIVATIONS, Call, describe, needs_gradients
-from normsurgery.core.layouts import dense, dense_saved, in_layout_of
+from normsurgery.core.arguments import checked, needs_gradients
+from normsurgery.core.layouts import dense, laid_out, packed, unpacked
 from normsurgery.distributed import exchange
 from normsurgery.options import ComputeKeywords, ComputeOptions, compute_options
+from normsurgery.spec import Call, Operands, Saved, Spec
+from normsurgery.spec.activations import ACTIVATIONS
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class _Sharding(NamedTuple):
-    norm: Norm
+    spec: Spec
     backend: GroupStages
     group: dist.ProcessGroup | None
     header: exchange.Header
 
 
-@torch._disable_dynamo
+@never_compiled
 def sharded_group_norm(
     local: Tensor,
     num_groups: int,
@@ -52,72 +54,68 @@ def sharded_group_norm(
     if dist.get_rank(group) < 0:
         raise ValueError("sharded_group_norm was called on a rank that is not in `group`.")
     try:
-        checked = compute_options(options)
+        parsed = compute_options(options)
     except ValueError:
         exchange.report_failure(local, group)
         raise
-    return run_sharded(
-        local,
-        Call("groupnorm", num_groups, weight, bias, eps, activation),
-        checked,
-        group,
-        reduce_param_grads,
-    )
+    call = Call("groupnorm", num_groups, eps, activation)
+    return run_sharded(call, Operands(local, weight, bias), parsed, group, reduce_param_grads)
 
 
 def run_sharded(
-    local: Tensor,
     call: Call,
+    operands: Operands,
     options: ComputeOptions,
     group: dist.ProcessGroup | None,
     reduce_param_grads: bool,
 ) -> Tensor:
+    local = operands.x
     try:
-        norm = describe(local, call, options)
+        spec = checked(call, operands, options)
         if local.dtype == torch.float64 or type(local) not in (Tensor, torch.nn.Parameter):
             raise TypeError(
                 "a sharded GroupNorm takes a plain bfloat16, float16 or float32 tensor, "
                 f"not a {type(local).__name__} of {local.dtype}."
             )
-        backend = backends.choose(options.backend, local, norm.kind)
+        backend = backends.choose(options.backend, spec, local)
     except (TypeError, ValueError, RuntimeError):
         exchange.report_failure(local, group)
         raise
+    if not local.numel():
+        spec = spec._replace(keep="input")
     # In fp32, so that their gradients are rounded once, after the sum over ranks.
-    weight, bias = (p if p is None else p.float() for p in (call.weight, call.bias))
-    x, weight, bias = dense(local, weight, bias, norm)
-    trains = needs_gradients(x, weight, bias)
-    if not trains:
-        norm = norm._replace(keep="input")
-    reduced = [reduce_param_grads and trains and p is not None and p.requires_grad for p in (weight, bias)]
-    activation = (None, *ACTIVATIONS).index(norm.activation)
+    operands = dense(spec, Operands(local, *(p if p is None else p.float() for p in operands[1:])))
+    trains = needs_gradients(operands)
+    reduced = [reduce_param_grads and trains and p is not None and p.requires_grad for p in operands[1:]]
+    activation = (None, *ACTIVATIONS).index(spec.activation)
     header = exchange.Header(
-        1, x.shape[0], norm.size, norm.eps, activation, trains, reduced[0] + 2 * reduced[1]
+        1, len(local), spec.size, spec.eps, activation, trains, reduced[0] + 2 * reduced[1]
     )
 
     def run() -> Tensor:
-        return _ShardedFunction.apply(x, weight, bias, _Sharding(norm, backend, group, header))
+        return _ShardedFunction.apply(_Sharding(spec, backend, group, header), *operands)
 
     if options.recompute_output and trains:
-        return recompute.rebuildable(run, lambda *arguments: backend.apply(*arguments)[0], norm)
+        return recompute.rebuildable(run, lambda *arguments: backend.apply(*arguments)[0], spec)
     return run()
 
 
 class _ShardedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, sharding: _Sharding
-    ) -> Tensor:
-        norm, backend, group, header = ctx.sharding = sharding
-        moments = backend.moments(x, norm) if x.numel() else None
-        count, mean, m2 = exchange.share_moments(x, header, x.shape[1:].numel() // norm.size, moments, group)
-        saved = Saved(x, None, mean, (m2 / count + norm.eps).rsqrt(), True)
+    def forward(ctx: Any, sharding: _Sharding, *tensors: Tensor | None) -> Tensor:
+        spec, backend, group, header = ctx.sharding = sharding
+        operands = Operands(*tensors)
+        x = operands.x
+        moments = backend.moments(spec, x) if x.numel() else None
+        ctx.count, mean, m2 = exchange.share_moments(
+            x, header, x.shape[1:].numel() // spec.size, moments, group
+        )
+        saved = Saved(x, None, mean, (m2 / ctx.count + spec.eps).rsqrt(), True)
         if x.numel():
-            y, saved = backend.apply(saved, weight, bias, norm)
+            y, saved = backend.apply(spec, operands, saved)
         else:
-            y = torch.empty_like(x, dtype=norm.out_dtype)
-        ctx.raw = saved.raw
-        ctx.save_for_backward(*saved[:4], weight, bias, count)
+            y = torch.empty_like(x, dtype=spec.out_dtype)
+        ctx.save_for_backward(*packed(saved, operands))
         return y
 
     @staticmethod
@@ -125,26 +123,25 @@ class _ShardedFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError("a sharded GroupNorm has no second derivative: drop create_graph=True.")
-        norm, backend, group, header = ctx.sharding
-        *tensors, count = ctx.saved_tensors
-        saved, weight, bias = dense_saved(tensors, ctx.raw, norm)
-        dy, wanted = in_layout_of(dy, saved.values, norm), Wanted(*ctx.needs_input_grad[:3])
+        spec, backend, group, header = ctx.sharding
+        operands, saved = unpacked(spec, ctx.saved_tensors)
+        dy, wanted = laid_out(dy, spec), Operands(*ctx.needs_input_grad[1:])
         if dy.numel():
-            sums, dw, db = backend.sums(dy, saved, weight, bias, norm, wanted)
+            sums, found = backend.sums(spec, operands, saved, dy, wanted)
         else:
             sums = new_floats(dy, len(saved.rstd), 2).zero_()
-            gradients = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-            dw, db = (None if g is None else g.zero_() for g in gradients)
+            found = Operands(
+                *(g if g is None else g.zero_() for g in new_gradients(spec, operands, saved, wanted))
+            )
 
+        dx, *others = found
         if header.reduced_gradients:
-            sums, *totals = exchange.sum_over_ranks([sums, *(g for g in (dw, db) if g is not None)], group)
-            dw, db = (None if g is None else totals.pop(0).clone() for g in (dw, db))
+            sums, *totals = exchange.sum_over_ranks([sums, *(g for g in others if g is not None)], group)
+            others = [None if g is None else totals.pop(0).clone() for g in others]
         else:
             (sums,) = exchange.sum_over_ranks([sums], group)
 
-        if not wanted.input:
-            return None, dw, db, None
-        if not dy.numel():
-            return torch.empty_like(saved.values, dtype=norm.in_dtype), dw, db, None
-        # Divided here, because the count is on the device and reading it would stall the host.
-        return backend.input_gradient(dy, saved, weight, bias, norm, sums / count, 1), dw, db, None
+        if wanted.x and dy.numel():
+            # Divided here, because the count is on the device and reading it would stall the host.
+            dx = backend.input_gradient(spec, operands, saved, dy, sums / ctx.count, 1)
+        return None, dx, *others

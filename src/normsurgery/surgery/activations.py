@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from torch import nn
-from torch.nn.modules import module as hooks
 
+from normsurgery._compat import has_hooks
 from normsurgery.options import ComputeOptions
+from normsurgery.spec.activations import ACTIVATIONS
 
 
 def activation_name(module: object) -> str | None:
     """By exact class: a subclass may compute anything."""
-    cls = type(module)
-    if cls is nn.GELU:
-        return "gelu" if module.approximate == "none" else None  # type: ignore[attr-defined]
-    return "silu" if cls is nn.SiLU else "relu" if cls is nn.ReLU else None
+    for name, row in ACTIVATIONS.items():
+        if type(module) is row.module and all(getattr(module, key) == value for key, value in row.settings):
+            return name
+    return None
 
 
 def why_unfusible(module: object, options: ComputeOptions) -> str:
@@ -23,21 +24,11 @@ def why_unfusible(module: object, options: ComputeOptions) -> str:
         return "fuse_activation is off"
     if name is None:
         return "what follows is not a plain SiLU, ReLU or exact GELU"
-    if name == "relu" and options.save_format != "half":
+    if not ACTIVATIONS[name].is_smooth and options.save_format != "half":
         return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
     return "its activation has hooks" if is_observed(module) else ""  # type: ignore[arg-type]
 
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return has_hooks(module) or "forward" in module.__dict__

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normsurgery.core.arguments import Call, autocast_dtype
+from normsurgery.core.arguments import autocast_dtype
 from normsurgery.core.routes import is_exporting
 from normsurgery.dispatch import dispatch
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
+from normsurgery.spec import Call, Operands
 from normsurgery.surgery.activations import activation_name, is_observed, why_unfusible
-from normsurgery.surgery.classes import layers_of, original_class, scripting_as, subclass
+from normsurgery.surgery.classes import derivations_of, original_class, scripting_as, subclass
 
-KINDS = ("groupnorm", "layernorm", "rmsnorm")
 LIBRARIES = ("diffusers", "timm", "transformers")
 
 
@@ -78,7 +78,11 @@ def run_spec(
     if spec.channels_first:
         x = x.permute(0, 2, 3, 1)
     over = spec.num_groups if spec.kind == "groupnorm" else row_shape(spec) or x.shape[-1:]
-    y = run(x, Call(spec.kind, over, spec.weight, spec.bias, spec.eps, activation, spec.unit_offset), options)
+    y = run(
+        Call(spec.kind, over, spec.eps, activation, spec.unit_offset),
+        Operands(x, spec.weight, spec.bias),
+        options,
+    )
     if spec.kind == "rmsnorm" and not x.is_contiguous():
         y = _laid_out_like(x, y)
     if spec.channels_first:
@@ -112,13 +116,13 @@ def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[str | Non
 
 def spec_of(module: Any) -> NormSpec | None:
     """Of a module that surgery has adapted."""
-    if adapted not in layers_of(module):
+    if adapted not in derivations_of(module):
         return None
     return descriptions(original_class(module))[module.low_precision_description](module)
 
 
 def adapted(base: type) -> type:
-    """The layer for a norm that has a description."""
+    """The derivation for a norm that has a description."""
     known = descriptions(base)
     if not known:
         warn_once(f"{base.__qualname__} runs its own forward: call register_norm before loading the model.")

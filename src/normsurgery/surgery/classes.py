@@ -1,7 +1,7 @@
 """Changing a module's class and changing it back, which leaves every other thing about it alone.
 
-A *layer* is a function from a class to a subclass of it. Pickles name the original class and the layer,
-so a layer's name and module are a stored format.
+A *derivation* is a function from a class to a subclass of it. Pickles name the original class and the derivation,
+so a derivation's name and module are a stored format.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import nn
 
 from normsurgery.modules import SWAPS
 
-Layer = Callable[[type], type]
+Derivation = Callable[[type], type]
 _STOCK = {ours: stock for stock, ours in SWAPS.items()}
 
 
@@ -27,42 +27,42 @@ class _Unannounced:
         pass
 
 
-def subclass(base: type, layer: Layer, *mixins: type, **members: Any) -> type:
+def subclass(base: type, derivation: Derivation, *mixins: type, **members: Any) -> type:
     """A subclass that passes for `base` by name, since libraries save and look up classes that way."""
 
     def reduce(self: Any, protocol: int) -> Any:
         reduced: Any = object.__reduce_ex__(self, protocol)
-        return (revive, _recipe(derived), *reduced[2:]) if type(self) is derived else reduced
+        return (revive, _lineage(derived), *reduced[2:]) if type(self) is derived else reduced
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members = {**names, "_derived_by": (layer, base), "__reduce_ex__": reduce, **members}
+    members = {**names, "_derived_by": (derivation, base), "__reduce_ex__": reduce, **members}
     if not issubclass(base, _Unannounced):
         mixins = (_Unannounced, *mixins)
     derived = type(base)(base.__name__, (*mixins, base), members)  # type: ignore[misc]
     return derived
 
 
-def revive(base: type, *layers: Layer) -> Any:
+def revive(base: type, *derivations: Derivation) -> Any:
     """An empty instance for pickle to fill."""
-    for layer in layers:
-        base = layer(base)
+    for derivation in derivations:
+        base = derivation(base)
     return object.__new__(base)
 
 
-def _recipe(cls: type) -> tuple:
+def _lineage(cls: type) -> tuple:
     if "_derived_by" not in vars(cls):
         return (cls,)
-    layer, base = vars(cls)["_derived_by"]
-    return (*_recipe(base), layer)
+    derivation, base = vars(cls)["_derived_by"]
+    return (*_lineage(base), derivation)
 
 
-def layers_of(module: nn.Module) -> tuple[Layer, ...]:
-    return _recipe(_unwrapped(type(module)))[1:]
+def derivations_of(module: nn.Module) -> tuple[Derivation, ...]:
+    return _lineage(_unwrapped(type(module)))[1:]
 
 
 def original_class(module: nn.Module) -> type:
     """Its class before surgery, and before FSDP2 or a parametrization subclassed it."""
-    cls = _recipe(_unwrapped(type(module)))[0]
+    cls = _lineage(_unwrapped(type(module)))[0]
     return _STOCK.get(cls, cls)
 
 

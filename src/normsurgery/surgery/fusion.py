@@ -54,7 +54,7 @@ def why_no_pair(parent: nn.Module) -> str:
 
 
 def fusing(base: type) -> type:
-    """The layer for a parent of norms."""
+    """The derivation for a parent of norms."""
     return _fusing(base, base.forward)  # type: ignore[attr-defined]
 
 

@@ -7,10 +7,12 @@ import math
 import torch
 from torch import Tensor, nn
 
+from normsurgery._compat import members
 from normsurgery.core import operators
-from normsurgery.core.arguments import Call, describe
+from normsurgery.core.arguments import checked
 from normsurgery.options import ComputeOptions, suggest
-from normsurgery.surgery.adapters import KINDS, Describe, NormSpec, row_shape, run_spec
+from normsurgery.spec import KINDS, Call, Operands
+from normsurgery.surgery.adapters import Describe, NormSpec, row_shape, run_spec
 from normsurgery.surgery.classes import original_class
 
 TOLERANCE = 2e-5  # of the largest value: some hundred fp32 roundings
@@ -58,8 +60,8 @@ def _compare(module: nn.Module, description: Describe, generator: torch.Generato
     return None
 
 
-def _with_operators(x: Tensor, call: Call, options: ComputeOptions) -> Tensor:
-    return operators.composite(x, call.weight, call.bias, describe(x, call, options))
+def _with_operators(call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
+    return operators.composite(checked(call, operands, options), operands)
 
 
 def _agree(own: object, ours: Tensor) -> bool:
@@ -94,11 +96,13 @@ def _stand_in(module: nn.Module, generator: torch.Generator) -> nn.Module:
 
     copy: nn.Module = object.__new__(original_class(module))
     vars(copy).update({**vars(module), **vars(nn.Module())})
-    for name, parameter in module._parameters.items():
+    for name, parameter in members(module, "parameters").items():
         value = fresh(parameter)
-        copy._parameters[name] = None if value is None else nn.Parameter(value, value.is_floating_point())
-    copy._buffers.update({name: fresh(buffer) for name, buffer in module._buffers.items()})
-    copy._modules.update(
-        {name: m if m is None else _stand_in(m, generator) for name, m in module._modules.items()}
-    )
+        copy.register_parameter(
+            name, None if value is None else nn.Parameter(value, value.is_floating_point())
+        )
+    for name, buffer in members(module, "buffers").items():
+        copy.register_buffer(name, fresh(buffer))
+    for name, child in members(module, "modules").items():
+        copy.register_module(name, child if child is None else _stand_in(child, generator))
     return copy

@@ -78,6 +78,6 @@ def is_composers(cls: type) -> bool:
 
 @functools.cache
 def stock_subclass(base: type) -> type:
-    """The layer for a subclass that computes what torch's class does."""
+    """The derivation for a subclass that computes what torch's class does."""
     ours = next(ours for stock, ours in SWAPS.items() if issubclass(base, stock))
     return subclass(base, stock_subclass, ours)

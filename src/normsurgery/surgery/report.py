@@ -12,7 +12,7 @@ from torch import nn
 from normsurgery.modules import LowPrecision
 from normsurgery.surgery import adapters, fusion
 from normsurgery.surgery.activations import activation_name
-from normsurgery.surgery.classes import layers_of, original_class
+from normsurgery.surgery.classes import derivations_of, original_class
 from normsurgery.surgery.recognise import recognise
 from normsurgery.surgery.selection import Found, find_norms, require_module
 from normsurgery.surgery.swap import skip_reasons
@@ -98,7 +98,7 @@ def _fusion_state(norm: Any, parents: Iterable[nn.Module]) -> tuple[str, str]:
         reason = fusion.why_no_pair(parent)
         for follower in (second for first, second in fusion.pairs(parent) if first is norm):
             reason = fusion.obstacle(norm, follower)
-            if not reason and fusion.fusing in layers_of(parent):
+            if not reason and fusion.fusing in derivations_of(parent):
                 return "fused", f"with {activation_name(follower)}"
             reason = reason or "its parent could not be fused when surgery was applied"
     return "taken", f"not fused: {reason}"

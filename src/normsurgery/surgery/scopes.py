@@ -16,7 +16,7 @@ from normsurgery.surgery.classes import subclass
 
 @functools.cache
 def scoped(base: type) -> type:
-    """The layer for an ancestor of a norm with `recompute_output`."""
+    """The derivation for an ancestor of a norm with `recompute_output`."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():

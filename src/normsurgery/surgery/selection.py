@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from normsurgery._compat import WRAPPED_NAMES, members
 from normsurgery.options import OptionError, Options, suggest
 from normsurgery.surgery.recognise import kind_of
 
-# Parts that torch.compile, FSDP and checkpoint wrappers add to qualified names.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -28,7 +27,7 @@ def require_module(model: object) -> None:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return isinstance(module, _PARALLEL) or any(name in module._modules for name in _WRAPPED)
+    return isinstance(module, _PARALLEL) or any(name in members(module, "modules") for name in WRAPPED_NAMES)
 
 
 def find_norms(model: nn.Module) -> list[Found]:
@@ -43,11 +42,11 @@ def find_norms(model: nn.Module) -> list[Found]:
 
 def resolve(model: nn.Module, attribute: str | None) -> nn.Module:
     for part in attribute.split(".") if attribute else ():
-        while is_wrapper(model) and part not in model._modules:
+        while is_wrapper(model) and part not in members(model, "modules"):
             model = next(model.children())
         child = getattr(model, part, None)
         if not isinstance(child, nn.Module):
-            hint = suggest(part, model._modules) if model._modules else "It has none."
+            hint = suggest(part, members(model, "modules")) if members(model, "modules") else "It has none."
             raise OptionError(
                 f"attribute {attribute!r}: {type(model).__name__} has no submodule {part!r}. {hint}"
             )
@@ -84,7 +83,7 @@ class Selector:
         """By the norm's name or an ancestor's, with or without `attribute` and wrappers in it."""
         for name in norm.names:
             parts = name.split(".")
-            bare = [part for part in parts[self.in_parallel :] if part not in _WRAPPED]
+            bare = [part for part in parts[self.in_parallel :] if part not in WRAPPED_NAMES]
             for path in (parts, bare):
                 for prefix in ("", f"{self.options.attribute}.") if self.options.attribute else ("",):
                     names = ((prefix + ".".join(path[:end])).rstrip(".") for end in range(1, len(path) + 1))

@@ -12,7 +12,7 @@ from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import ComputeOptions, Options
 from normsurgery.surgery import fusion
-from normsurgery.surgery.classes import layers_of, original_class, set_class
+from normsurgery.surgery.classes import derivations_of, original_class, set_class
 from normsurgery.surgery.recognise import Verdict, recognise
 from normsurgery.surgery.scopes import scoped
 from normsurgery.surgery.selection import Selector, find_norms, is_wrapper, require_module, resolve
@@ -72,7 +72,9 @@ def restore_torch_norms(model: Model) -> Model:
 def _least_class(module: nn.Module) -> type:
     """The original class, unless a wrapper on the instance may hold a fusing `forward`, which needs its class."""
     cls = original_class(module)
-    return fusion.fusing(cls) if "forward" in vars(module) and fusion.fusing in layers_of(module) else cls
+    return (
+        fusion.fusing(cls) if "forward" in vars(module) and fusion.fusing in derivations_of(module) else cls
+    )
 
 
 def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:

@@ -9,56 +9,55 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import (
-    Backend,
-    Gradients,
-    Norm,
-    Saved,
-    Wanted,
-    new_gradient,
-    new_saved,
-    new_statistics,
-)
+from normsurgery.backends.contract import new_gradients, new_saved, new_source
 from normsurgery.backends.on_cpu import calls
-from normsurgery.backends.on_torch import groups, rows
-from normsurgery.backends.on_torch.groups import apply, input_gradient, moments, sums
+from normsurgery.backends.on_torch import norms as operators
+from normsurgery.backends.on_torch.norms import apply, input_gradient, moments, sums
 from normsurgery.backends.on_torch.storage import keep
+from normsurgery.spec import Operands, Saved, Spec
 
-__all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild", "sums"]
-
-
-def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
-    kernel = calls.find(x, norm)
-    if kernel is not None:
-        y = torch.empty_like(x, dtype=norm.out_dtype)
-        source = Saved(x, None, *new_statistics(x, norm), True)
-        half = new_saved(source, norm) if norm.keep == "half" else None  # the kernels write no 8-bit codes
-        kept = None if half is None else half.values
-        tensors = (weight, bias, None, None, x, y, kept, None, None, source.mean, source.rstd)
-        if calls.try_to_run(kernel, tensors):
-            return y, half or keep(source, norm)
-    return _operators(norm).forward(x, weight, bias, norm)
+__all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild", "sums", "supports"]
 
 
-def backward(
-    dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
-) -> Gradients:
-    values, scales, mean, rstd, _ = saved
-    kernel = calls.find(dy, norm) if scales is None else None
-    if kernel is not None:
-        dx = torch.empty_like(values, dtype=norm.in_dtype) if wanted.input else None
-        dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-        tensors = (weight, bias, dw, db, None, None, values, dy, dx, mean, rstd)
-        if calls.try_to_run(kernel, tensors):
-            return Gradients(dx, dw, db)
-    return _operators(norm).backward(dy, saved, weight, bias, norm, wanted)
+def supports(spec: Spec) -> bool:
+    """The kernels are frozen. Whatever is added to `Spec` runs on torch's operators."""
+    return spec.activation in (None, "silu", "relu", "gelu")
 
 
-def rebuild(saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
+def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:
+    y, source = torch.empty_like(operands.x, dtype=spec.out_dtype), new_source(spec, operands.x)
+    half = new_saved(spec, source) if spec.keep == "half" else None  # the kernels write no 8-bit codes
+    kept = None if half is None else half.values
+    tensors = (
+        operands.weight,
+        operands.bias,
+        None,
+        None,
+        operands.x,
+        y,
+        kept,
+        None,
+        None,
+        source.mean,
+        source.rstd,
+    )
+    if calls.try_to_run(spec, tensors):
+        return y, half or keep(spec, source)
+    return operators.forward(spec, operands)
+
+
+def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands) -> Operands:
+    if saved.scales is None:
+        found = new_gradients(spec, operands, saved, wanted)
+        parameters = operands.weight, operands.bias, found.weight, found.bias
+        if calls.try_to_run(
+            spec, (*parameters, None, None, saved.values, dy, found.x, saved.mean, saved.rstd)
+        ):
+            return found
+    return operators.backward(spec, operands, saved, dy, wanted)
+
+
+def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
     if saved.raw:
-        return forward(saved.values, weight, bias, norm)[0]
-    return _operators(norm).rebuild(saved, weight, bias, norm)
-
-
-def _operators(norm: Norm) -> Backend:
-    return groups if norm.kind == "groupnorm" else rows
+        return forward(spec, operands._replace(x=saved.values))[0]
+    return operators.rebuild(spec, operands, saved)

@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normsurgery.backends.contract import LARGEST_CODE, Geometry, Norm, is_snapped, scale_block, vector_size
 from normsurgery.backends.on_torch.pieces import Piece
+from normsurgery.spec import Spec
+from normsurgery.spec.formats import EIGHT_BIT, scale_block
+from normsurgery.spec.geometry import is_snapped, vector_size
 
 
 class Blocks:
-    def __init__(self, shape: Geometry, norm: Norm) -> None:
+    def __init__(self, spec: Spec) -> None:
+        shape = spec.geometry
+        self.interleaved = shape.interleaved
         self.size, self.length = scale_block(shape.length), shape.length
-        has_codes = norm.kind == "groupnorm" and norm.keep in LARGEST_CODE
-        self.vector = vector_size(shape, shape.lines // norm.size, norm.itemsize) if has_codes else 1
+        has_codes = spec.kind == "groupnorm" and spec.keep in EIGHT_BIT
+        self.vector = vector_size(shape, shape.lines // spec.size, spec.itemsize) if has_codes else 1
         # Snapped lines return to their channels after this many.
         self.lines_together = 1
         if is_snapped(shape, self.vector):
@@ -40,10 +44,10 @@ class Blocks:
         return self._as_runs(padded).index_select(1, self._slots(padded)).view(like.shape)
 
     def scales_of(self, scales: Tensor, piece: Piece) -> Tensor:
-        samples, lines, steps = piece
-        if steps.start is not None:
-            steps = slice(steps.start // self.size, steps.stop // self.size)
-        return scales.flatten(2)[samples, lines, steps]
+        samples, lines, positions = piece
+        if positions.start is not None:
+            positions = slice(positions.start // self.size, positions.stop // self.size)
+        return (scales.mT if self.interleaved else scales)[samples, lines, positions]
 
     def _as_runs(self, lines: Tensor) -> Tensor:
         return lines.reshape(-1, self.lines_together * lines.shape[-1])

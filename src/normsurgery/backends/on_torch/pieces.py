@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from normsurgery.backends.contract import Geometry
+from normsurgery.spec.geometry import Geometry
 
-Piece = tuple[slice, slice, slice]  # of samples, lines and steps
+Piece = tuple[slice, slice, slice]  # of samples, lines and positions
 
 CPU_PIECE = 1 << 19  # elements: a few fp32 copies stay in cache, and Python's share of the time is small
 DEVICE_PIECE = 1 << 26
@@ -18,7 +17,7 @@ ALL = slice(None)
 
 
 def piece_size(x: Tensor) -> int:
-    return CPU_PIECE if x.is_cpu and not isinstance(x, FakeTensor) else DEVICE_PIECE
+    return CPU_PIECE if x.is_cpu else DEVICE_PIECE
 
 
 def as_lines(tensor: Tensor, shape: Geometry) -> Tensor:
@@ -51,13 +50,3 @@ def _runs(total: int, most: int, multiple: int) -> Iterator[slice]:
 def widened(tensor: Tensor) -> Tensor:
     """An fp32 copy that may be overwritten."""
     return tensor.to(torch.float32, copy=True)
-
-
-def as_float(parameter: Tensor | None, size: int, absent: float, like: Tensor) -> Tensor:
-    if parameter is None:
-        return torch.full((size,), absent, dtype=torch.float32, device=like.device)
-    return parameter.float().view(size)
-
-
-def as_gradient(total: Tensor, parameter: Tensor | None, wanted: bool) -> Tensor | None:
-    return total.to(parameter.dtype).view(parameter.shape) if wanted and parameter is not None else None

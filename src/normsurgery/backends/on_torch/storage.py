@@ -7,17 +7,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import (
-    LARGEST_CODE,
-    Geometry,
-    Norm,
-    Saved,
-    geometry,
-    new_saved,
-    smallest_scale,
-)
+from normsurgery.backends.contract import new_saved
 from normsurgery.backends.on_torch.blocks import Blocks
 from normsurgery.backends.on_torch.pieces import Piece, as_lines, piece_size, pieces, widened
+from normsurgery.spec import Saved, Spec
+from normsurgery.spec.formats import FORMATS, smallest_scale
+from normsurgery.spec.geometry import Geometry
 
 EXPONENT, MANTISSA = 0x7F800000, 0x007FFFFF
 
@@ -25,12 +20,13 @@ EXPONENT, MANTISSA = 0x7F800000, 0x007FFFFF
 class Normalised:
     """Reads pieces of x̂ in fp32, from whichever form was kept."""
 
-    def __init__(self, saved: Saved, norm: Norm) -> None:
-        self.saved, self.shape = saved, geometry(saved.values, norm)
+    def __init__(self, spec: Spec, saved: Saved) -> None:
+        self.saved, self.shape = saved, spec.geometry
         self.values = as_lines(saved.values, self.shape)
         self.mean = None if saved.mean is None else per_line(saved.mean, self.shape)
         self.rstd = per_line(saved.rstd, self.shape)
-        self.blocks = Blocks(self.shape, norm)
+        self.blocks = Blocks(spec)
+        self.codes = FORMATS[spec.keep].codes
 
     def pieces(self) -> Iterator[Piece]:
         """Those that hold whole blocks of 8-bit codes."""
@@ -39,7 +35,7 @@ class Normalised:
     def __getitem__(self, piece: Piece) -> Tensor:
         if self.saved.scales is not None:
             codes = self.values[piece]
-            values = (codes if codes.dtype == torch.int8 else codes.view(torch.float8_e4m3fn)).float()
+            values = codes.view(self.codes).float()  # type: ignore[arg-type]
             scales = self.blocks.scales_of(self.saved.scales, piece)
             return values.mul_(self.blocks.take(scales.repeat_interleave(self.blocks.size, -1), codes))
         values = widened(self.values[piece])
@@ -50,35 +46,34 @@ class Normalised:
 
 def per_line(statistic: Tensor, shape: Geometry) -> Tensor:
     """A value for each row or group, as (samples, lines, 1)."""
-    grouped = statistic.view(shape.samples, -1, 1)
+    grouped = statistic.reshape(shape.samples, -1, 1)
     return grouped.expand(-1, -1, shape.lines // grouped.shape[1]).reshape(shape.samples, shape.lines, 1)
 
 
-def keep(source: Saved, norm: Norm) -> Saved:
-    saved = new_saved(source, norm)
+def keep(spec: Spec, source: Saved) -> Saved:
+    saved = new_saved(spec, source)
     if saved is source:
         return saved
-    normalised = Normalised(source, norm)
+    normalised = Normalised(spec, source)
     kept, blocks = as_lines(saved.values, normalised.shape), normalised.blocks
     for piece in normalised.pieces():
         values = normalised[piece]
         if saved.scales is not None:
-            codes, scales = quantise(blocks.lay_out(values), norm)
+            codes, scales = quantise(blocks.lay_out(values), spec)
             blocks.scales_of(saved.scales, piece).copy_(scales)
             values = blocks.take(codes.flatten(-2), values)
         kept[piece] = values
     return saved
 
 
-def quantise(blocks: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+def quantise(blocks: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
     """8-bit codes for fp32 `blocks`, and a scale for each run along their last dimension."""
-    absmax, largest = blocks.abs().amax(-1), LARGEST_CODE[norm.keep]
-    scales = (absmax * (1 / largest)).clamp_(min=smallest_scale(norm.scale_dtype))
-    if norm.scale_rounding != "none":
-        carry = MANTISSA if norm.scale_rounding == "up" else 0
+    absmax, (stored_as, codes, largest, _) = blocks.abs().amax(-1), FORMATS[spec.keep]
+    assert stored_as is not None and codes is not None
+    scales = (absmax * (1 / largest)).clamp_(min=smallest_scale(spec.scale_dtype))
+    if spec.scale_rounding != "none":
+        carry = MANTISSA if spec.scale_rounding == "up" else 0
         scales = ((scales.view(torch.int32) + carry) & EXPONENT).view(torch.float32)
-    scales = torch.where(absmax.isfinite(), scales, torch.nan).to(norm.scale_dtype)
+    scales = torch.where(absmax.isfinite(), scales, torch.nan).to(spec.scale_dtype)
     scaled = (blocks * scales.float().reciprocal().unsqueeze(-1)).clamp_(-largest, largest)
-    if norm.keep == "int8":
-        return scaled.round().to(torch.int8), scales
-    return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales
+    return (scaled if codes.is_floating_point else scaled.round()).to(codes).view(stored_as), scales

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.runtime import JITFunction
 
-from normsurgery.backends.contract import LARGEST_CODE, Norm, scale_block, smallest_scale
 from normsurgery.backends.on_triton.tiles import locate
 from normsurgery.backends.plans import Tile
+from normsurgery.spec import Spec
+from normsurgery.spec.formats import EIGHT_BIT, FORMATS, scale_block, smallest_scale
 
 # Triton reads TRITON_INTERPRET as each kernel is defined, so ask a kernel.
 INTERPRETED = not isinstance(locate, JITFunction)
@@ -75,16 +76,21 @@ def constants(tile: Tile, **fields: Any) -> Constants:
     return _shared(tile, Fields(**fields))
 
 
-def storage_fields(tile: Tile, length: int, norm: Norm) -> dict[str, Any]:
+def supports(spec: Spec) -> bool:
+    """The kernels would take a name that they do not know for no activation, or for fp8."""
+    return spec.activation in (None, "silu", "relu", "gelu") and spec.keep in ("input", "half", "int8", "fp8")
+
+
+def storage_fields(spec: Spec, tile: Tile) -> dict[str, Any]:
     """The constants that `storage` reads."""
-    if norm.keep not in LARGEST_CODE:
+    if spec.keep not in EIGHT_BIT:
         return {}
-    block = min(scale_block(length), tile.positions)
+    block = min(scale_block(spec.geometry.length), tile.positions)
     return {
-        "keep": norm.keep,
+        "keep": spec.keep,
         "block": block,
         "blocks": tile.positions // block,
-        "rounding": norm.scale_rounding,
-        "largest_code": LARGEST_CODE[norm.keep],
-        "smallest_scale": smallest_scale(norm.scale_dtype),
+        "rounding": spec.scale_rounding,
+        "largest_code": FORMATS[spec.keep].largest_code,
+        "smallest_scale": smallest_scale(spec.scale_dtype),
     }

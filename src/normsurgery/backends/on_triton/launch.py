@@ -11,9 +11,11 @@ import torch
 import triton
 from torch import Tensor
 
-from normsurgery.backends.contract import KernelBuildError, Saved, has_memory
+from normsurgery._compat import raw_stream
+from normsurgery.backends.contract import KernelBuildError, has_memory
 from normsurgery.backends.on_triton.constants import INTERPRETED, Constants
 from normsurgery.backends.plans import Chip, Tile, Tuning
+from normsurgery.spec import Saved
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Going straight to the launcher, as Inductor does, halves a launch's host time and skips Triton's
@@ -100,7 +102,7 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
             types.append(None)
             continue
         address, present = t.data_ptr(), t
-        if address < _LARGEST_OFFSET and not (Settings.compiles_only or has_memory(t)):
+        if address < _LARGEST_OFFSET and not Settings.compiles_only and not has_memory(t):
             _refuse(kernel.arg_names[len(types) - 1], t)
         types.append((t.dtype,) if address & 15 else t.dtype)
     device = present.get_device()  # type: ignore[union-attr]
@@ -123,7 +125,7 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
             raise KernelBuildError(result)
         try:
             if _CALLS_LAUNCHER:
-                stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+                stream = raw_stream(device) if device >= 0 else 0
                 function, metadata = result.function, result.packed_metadata
                 result.run(
                     programs, 1, 1, stream, function, metadata, None, None, None, *tensors, *scalars, fixed

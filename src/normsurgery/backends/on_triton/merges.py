@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from normsurgery.backends import plans
-from normsurgery.backends.contract import Geometry, new_floats
+from normsurgery.backends.contract import new_floats
 from normsurgery.backends.on_triton import merge_kernels, split_kernels
 from normsurgery.backends.on_triton.constants import Constants, constants
 from normsurgery.backends.on_triton.launch import launch
 from normsurgery.backends.plans.groups import GroupPlan, overlap
+from normsurgery.spec import Operands
+from normsurgery.spec.geometry import Geometry
 
 MERGE_TILE = plans.Tile(1, 1, 1, 4)  # the merge kernels read only its warps
 
@@ -32,7 +33,7 @@ class Spans(NamedTuple):
 class Columns(NamedTuple):
     """How partial dW and dB are added up."""
 
-    terms: int  # how many of the two are wanted
+    width: int  # in a row, which holds those of the two that are wanted
     programs: int
     fields: dict[str, Any]  # the constants that `parameter_sums` reads
     merge: Constants
@@ -53,12 +54,12 @@ def spans_of(shape: Geometry, groups: int, plan: GroupPlan) -> Spans:
     )
 
 
-@functools.cache
-def columns_of(parameters: int, dw: bool, db: bool, chip: plans.Chip) -> Columns:
+def columns_of(parameters: int, wanted: Operands, chip: plans.Chip) -> Columns:
+    dw, db = bool(wanted.weight), bool(wanted.bias)
     summed = plans.summed_columns((dw + db) * parameters, chip)
     fields = {"parameters": parameters, "sums_dw": int(dw), "sums_db": int(db), "summed_columns": summed}
     programs = plans.ceil_div((dw + db) * parameters, summed)
-    return Columns(dw + db, programs, fields, constants(MERGE_TILE, **fields))
+    return Columns((dw + db) * parameters, programs, fields, constants(MERGE_TILE, **fields))
 
 
 def partial_moments(x: Tensor, spans: Spans) -> Tensor:
@@ -75,7 +76,12 @@ def merged_moments(
     launch(merge_kernels.merge_moments, spans.groups, tensors, (spans.extent[2], eps), spans.merge)
 
 
-def sum_columns(parts: Tensor, rows: int, dw: Tensor | None, db: Tensor | None, columns: Columns) -> None:
-    launch(
-        merge_kernels.merge_sums, columns.programs, (parts, dw, db, None, None), (rows, 0, 0), columns.merge
-    )
+def new_parts(like: Tensor, rows: int, columns: Columns) -> Tensor | None:
+    return new_floats(like, rows * columns.width) if columns.width else None
+
+
+def sum_columns(parts: Tensor | None, rows: int, found: Operands, columns: Columns) -> None:
+    """Fill in dW and dB."""
+    if parts is not None:
+        tensors = (parts, found.weight, found.bias, None, None)
+        launch(merge_kernels.merge_sums, columns.programs, tensors, (rows, 0, 0), columns.merge)

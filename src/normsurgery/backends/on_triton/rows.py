@@ -9,113 +9,91 @@ import torch
 from torch import Tensor
 
 from normsurgery.backends import plans
-from normsurgery.backends.contract import (
-    Geometry,
-    Gradients,
-    Norm,
-    Saved,
-    Wanted,
-    geometry,
-    new_floats,
-    new_gradient,
-    new_saved,
-    new_statistics,
-)
+from normsurgery.backends.contract import new_floats, new_gradients, new_saved, new_source
 from normsurgery.backends.on_triton import merges
 from normsurgery.backends.on_triton import row_kernels as kernels
-from normsurgery.backends.on_triton.constants import Constants, constants, storage_fields
+from normsurgery.backends.on_triton.constants import Constants, constants, storage_fields, supports
 from normsurgery.backends.on_triton.launch import Settings, chip_of, kept_operands, launch
 from normsurgery.backends.on_triton.tuned import tuning_for
 from normsurgery.backends.plans.groups import plan_split
 from normsurgery.backends.plans.rows import RowPlan, plan_backward, plan_forward
+from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.spec.geometry import Geometry
+
+__all__ = ["backward", "forward", "rebuild", "supports"]
 
 
-def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
-    shape = geometry(x, norm)
-    plan, fixed, spans = _plan_forward(shape, norm, True, chip_of(x), Settings.tuning)
-    source = Saved(x, None, *new_statistics(x, norm), True)
+def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:
+    x = operands.x
+    plan, fixed, spans = _plan_forward(spec, True, chip_of(x), Settings.tuning)
+    source = new_source(spec, x)
     if spans is not None:
-        merges.merged_moments(x, spans, norm.eps, source.mean, None, source.rstd)
-        return _apply(source, weight, bias, norm)
-    y, saved = torch.empty_like(x, dtype=norm.out_dtype), new_saved(source, norm)
-    tensors = (x, weight, bias, y, *kept_operands(saved, source), source.mean, source.rstd)
-    launch(kernels.row_forward, plan.programs, tensors, (shape.lines, norm.eps), fixed)
+        merges.merged_moments(x, spans, spec.eps, source.mean, None, source.rstd)
+        return _apply(spec, operands, source)
+    y, saved = torch.empty_like(x, dtype=spec.out_dtype), new_saved(spec, source)
+    tensors = (*operands, y, *kept_operands(saved, source), source.mean, source.rstd)
+    launch(kernels.row_forward, plan.programs, tensors, (plan.rows, spec.eps), fixed)
     return y, saved
 
 
-def backward(
-    dy: Tensor, saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm, wanted: Wanted
-) -> Gradients:
-    shape = geometry(dy, norm)
-    read_bytes = dy.element_size() + saved.values.element_size()
-    plan, fixed, columns = _plan_backward(
-        shape, norm, saved.raw, read_bytes, wanted, chip_of(dy), Settings.tuning
-    )
-    inputs, sums = (dy, *saved[:4], weight), None
-    if wanted.input and not plan.resident:
-        sums = new_floats(dy, 1 + (norm.kind == "layernorm"), shape.lines, plan.splits)
-        launch(kernels.row_partial_sums, plan.row_tiles * plan.splits, (*inputs, sums), (shape.lines,), fixed)
-    dx = torch.empty_like(saved.values, dtype=norm.in_dtype) if wanted.input else None
-    dw, db = new_gradient(weight, wanted.weight), new_gradient(bias, wanted.bias)
-    parts = new_floats(dy, plan.stripes * columns.terms * shape.length) if columns.terms else None
-    launch(kernels.row_backward, plan.programs, (*inputs, sums, dx, parts), (shape.lines,), fixed)
-    if parts is not None:
-        merges.sum_columns(parts, plan.stripes, dw, db, columns)
-    return Gradients(dx, dw, db)
+def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands) -> Operands:
+    read_bytes = dy.itemsize + saved.values.itemsize
+    plan, fixed, columns = _plan_backward(spec, read_bytes, wanted, chip_of(dy), Settings.tuning)
+    inputs, sums = (dy, *saved[:4], operands.weight), None
+    if wanted.x and not plan.resident:
+        sums = new_floats(dy, 1 + (spec.kind == "layernorm"), plan.rows, plan.splits)
+        launch(kernels.row_partial_sums, plan.row_tiles * plan.splits, (*inputs, sums), (plan.rows,), fixed)
+    found, parts = new_gradients(spec, operands, saved, wanted), merges.new_parts(dy, plan.stripes, columns)
+    launch(kernels.row_backward, plan.programs, (*inputs, sums, found.x, parts), (plan.rows,), fixed)
+    merges.sum_columns(parts, plan.stripes, found, columns)
+    return found
 
 
-def rebuild(saved: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> Tensor:
+def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
     """From the saved statistics, so that it does not depend on how forward was planned."""
-    return _apply(saved, weight, bias, norm)[0]
+    return _apply(spec, operands, saved)[0]
 
 
-def _apply(source: Saved, weight: Tensor | None, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Saved]:
-    shape = geometry(source.values, norm)
-    plan, fixed, _ = _plan_forward(shape, norm, source.raw, chip_of(source.values), Settings.tuning)
-    y, saved = torch.empty_like(source.values, dtype=norm.out_dtype), new_saved(source, norm)
-    tensors = (*source[:4], weight, bias, y, *kept_operands(saved, source))
-    launch(kernels.row_apply, plan.programs, tensors, (shape.lines,), fixed)
+def _apply(spec: Spec, operands: Operands, source: Saved) -> tuple[Tensor, Saved]:
+    plan, fixed, _ = _plan_forward(spec, source.raw, chip_of(source.values), Settings.tuning)
+    y, saved = torch.empty_like(source.values, dtype=spec.out_dtype), new_saved(spec, source)
+    tensors = (*source[:4], *operands[1:], y, *kept_operands(saved, source))
+    launch(kernels.row_apply, plan.programs, tensors, (plan.rows,), fixed)
     return y, saved
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(
-    shape: Geometry, norm: Norm, raw: bool, chip: plans.Chip, tuning: plans.Tuning | None
+    spec: Spec, raw: bool, chip: plans.Chip, tuning: plans.Tuning | None
 ) -> tuple[RowPlan, Constants, merges.Spans | None]:
     """Rows that do not fit on chip get their moments as groups of one channel, in spans."""
-    tuning = tuning or tuning_for(shape, norm, chip)
-    plan, spans = plan_forward(shape.lines, shape.length, norm.itemsize, chip, tuning), None
+    (_, rows, width, _), tuning = spec.geometry, tuning or tuning_for(spec, chip)
+    plan, spans = plan_forward(rows, width, spec.itemsize, chip, tuning), None
     if not plan.resident:
-        as_groups = Geometry(shape.lines, 1, shape.length, False)
-        spans = merges.spans_of(as_groups, 1, plan_split(as_groups, 1, norm.itemsize, chip, tuning))
-    return plan, _constants(plan, shape.length, norm, raw), spans
+        as_groups = Geometry(rows, 1, width, False)
+        spans = merges.spans_of(as_groups, 1, plan_split(as_groups, 1, spec.itemsize, chip, tuning))
+    return plan, _constants(spec, plan, raw), spans
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_backward(
-    shape: Geometry,
-    norm: Norm,
-    raw: bool,
-    read_bytes: int,
-    wanted: Wanted,
-    chip: plans.Chip,
-    tuning: plans.Tuning | None,
+    spec: Spec, read_bytes: int, wanted: Operands, chip: plans.Chip, tuning: plans.Tuning | None
 ) -> tuple[RowPlan, Constants, merges.Columns]:
-    tuning = tuning or tuning_for(shape, norm, chip)
-    plan = plan_backward(shape.lines, shape.length, norm.itemsize, read_bytes, chip, tuning)
-    columns = merges.columns_of(shape.length, wanted.weight, wanted.bias, chip)
-    return plan, _constants(plan, shape.length, norm, raw, **columns.fields), columns
+    _, rows, width, _ = spec.geometry
+    plan = plan_backward(rows, width, spec.itemsize, read_bytes, chip, tuning or tuning_for(spec, chip))
+    columns = merges.columns_of(width, wanted, chip)
+    return plan, _constants(spec, plan, spec.keep == "input", **columns.fields), columns
 
 
-def _constants(plan: RowPlan, width: int, norm: Norm, raw: bool, **more: Any) -> Constants:
+def _constants(spec: Spec, plan: RowPlan, raw: bool, **more: Any) -> Constants:
     return constants(
         plan.tile,
-        width=width,
+        width=spec.geometry.length,
         column_tiles=plan.column_tiles,
         splits=plan.splits,
-        centred=norm.kind == "layernorm",
-        unit_offset=norm.unit_offset,
+        centred=spec.kind == "layernorm",
+        unit_offset=spec.unit_offset,
         raw=raw,
-        **storage_fields(plan.tile, width, norm),
+        **storage_fields(spec, plan.tile),
         **more,
     )

@@ -1,7 +1,7 @@
 """Where one chunk of an activation lies, and the vectors that go with it.
 
 A chunk is [lines, positions] of the activation seen as (samples, lines, length). `K` holds the launch's
-constants, which `constants.py` declares. See `contract.vector_size` for snapped lines.
+constants, which `constants.py` declares. See `geometry.vector_size` for snapped lines.
 """
 
 from typing import NamedTuple, TypeAlias

@@ -9,10 +9,11 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normsurgery.backends.contract import Geometry, Norm, cache_folder
+from normsurgery.backends.contract import cache_folder
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import ALTERNATIVES, Chip, Tuning
 from normsurgery.notices import warn_once
+from normsurgery.spec import Spec
 
 FORMAT = 1
 SWITCH = "NORMSURGERY_TUNING"
@@ -31,17 +32,18 @@ class Case(NamedTuple):
     batch: int  # samples, or rows
 
 
-def case_of(shape: Geometry, norm: Norm) -> Case:
-    if norm.kind == "groupnorm":
+def case_of(spec: Spec) -> Case:
+    shape = spec.geometry
+    if spec.kind == "groupnorm":
         return Case(
-            norm.kind, shape.lines, norm.size, shape.length, shape.interleaved, norm.itemsize, shape.samples
+            spec.kind, shape.lines, spec.size, shape.length, shape.interleaved, spec.itemsize, shape.samples
         )
-    return Case(norm.kind, 0, 0, shape.length, False, norm.itemsize, shape.lines)
+    return Case(spec.kind, 0, 0, shape.length, False, spec.itemsize, shape.lines)
 
 
-def tuning_for(shape: Geometry, norm: Norm, chip: Chip) -> Tuning:
+def tuning_for(spec: Spec, chip: Chip) -> Tuning:
     """That of the same case at the nearest batch, if it is within a factor of two, and otherwise the default."""
-    case, known = case_of(shape, norm), _loaded(chip.name)
+    case, known = case_of(spec), _loaded(chip.name)
 
     def distance(other: Case) -> float:
         return max(other.batch / case.batch, case.batch / other.batch)

@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     vector: int  # elements per access, to which every contiguous run is aligned
     warps: int
     chunks: int = 1  # side by side along the lines, or one below the other in a group on chip
-    snapped: bool = False  # see `contract.vector_size`
+    snapped: bool = False  # see `geometry.vector_size`
     stages: int = 1  # one more than the trips that a loop loads ahead
     occupancy: int = 1  # programs that the plan counts on each SM holding
 

@@ -6,7 +6,6 @@ import functools
 import math
 from typing import NamedTuple
 
-from normsurgery.backends.contract import LONGEST_BLOCK, Geometry, is_snapped, vector_size
 from normsurgery.backends.plans import (
     STREAMING_BYTES,
     Chip,
@@ -18,6 +17,8 @@ from normsurgery.backends.plans import (
     floor_pow2,
     warps_for,
 )
+from normsurgery.spec.formats import LONGEST_BLOCK
+from normsurgery.spec.geometry import Geometry, is_snapped, vector_size
 
 # Groups this small stay on chip even if a few SMs idle: a second pass would add 60% to their bytes.
 SMALL_GROUP = 8192

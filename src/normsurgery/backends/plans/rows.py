@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from normsurgery.backends.contract import scale_block
 from normsurgery.backends.plans import (
     Chip,
     Tile,
@@ -15,6 +14,7 @@ from normsurgery.backends.plans import (
     cut_into_chunks,
     warps_for,
 )
+from normsurgery.spec.formats import scale_block
 
 WIDEST_FORWARD_ROW, WIDEST_BACKWARD_ROW = 20480, 8192
 # Wider rows are cut into column tiles of this many chunks of this size, which pads them by under an eighth.
@@ -29,6 +29,7 @@ PREFETCH_BYTES = 80 << 10
 
 class RowPlan(NamedTuple):
     tile: Tile
+    rows: int
     column_tiles: int
     row_tiles: int
     stripes: int  # programs that share a column tile
@@ -49,7 +50,7 @@ def plan_forward(rows: int, width: int, itemsize: int, chip: Chip, tuning: Tunin
         width, itemsize, min(tuning.resident_elements, WIDEST_FORWARD_ROW), tuning.tile_elements, 256, chip
     )
     row_tiles = ceil_div(rows, tile.lines)
-    return RowPlan(tile, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
+    return RowPlan(tile, rows, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
 
 
 def plan_backward(
@@ -68,7 +69,7 @@ def plan_backward(
     ahead = min(tuning.prefetch_tiles, PREFETCH_BYTES // (occupancy * tile.lines * columns * read_bytes))
     stages = 1 + ahead if chip.prefetches and tile.vector * itemsize == 16 else 1
     return RowPlan(
-        tile._replace(stages=stages, occupancy=occupancy), column_tiles, row_tiles, stripes, splits
+        tile._replace(stages=stages, occupancy=occupancy), rows, column_tiles, row_tiles, stripes, splits
     )
 
 

@@ -1,0 +1,220 @@
+"""Every private name of torch that the library uses. Each is in torch 2.7 to 2.14, unless it says otherwise.
+
+A torch that lacks one still imports, and gives right results. It pays the cost that is named beside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Function = TypeVar("Function", bound=Callable)
+
+NAMES: list[str] = []
+_OPERATORS = "norms run on torch's operators, which is slower"
+_NO_TOOLS = "the measuring tools do not work"
+
+
+def _find(path: str, cost: str, fallback: Any = None) -> Any:
+    NAMES.append(path)
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        # Logged, because a warning could be raised as an error.
+        logging.getLogger("normsurgery").warning("torch %s has no %s, so %s.", torch.__version__, path, cost)
+        return fallback
+
+
+def _owner(path: str, cost: str, fallback: Any) -> Any:
+    """For a value that changes: its module, or a stand-in that always has `fallback`."""
+    module, _, name = path.partition(":")
+    is_missing = _find(path, cost, _owner) is _owner
+    return types.SimpleNamespace(**{name: fallback}) if is_missing else pkgutil.resolve_name(module)
+
+
+def _unavailable(*args: Any, **kwargs: Any) -> Any:
+    raise RuntimeError(f"this needs a part of torch that version {torch.__version__} does not have.")
+
+
+class _Absent:
+    """Stands in for a class: nothing is an instance of it."""
+
+    __init__ = _unavailable
+
+
+# Tracers and transforms
+
+FakeTensor = _find(
+    "torch._subclasses:FakeTensor", "fake tensors are counted as on torch's operators", _Absent
+)
+_functorch_is_active = _find("torch._C:_are_functorch_transforms_active", _OPERATORS, lambda: True)
+_forward_ad = _owner("torch.autograd.forward_ad:_current_level", _OPERATORS, 0)
+_count_modes = _find("torch._C:_len_torch_dispatch_stack", "calls take a little longer", lambda: 1)
+_mode = _find("torch._C:_get_dispatch_mode", _OPERATORS)
+_mode_before_dispatch = _find("torch._ops:_get_dispatch_mode_pre_dispatch", _OPERATORS)
+_MODE_KEYS = _find("torch._C:_TorchDispatchModeKey", _OPERATORS)
+_MAKE_FX, _FAKE = getattr(_MODE_KEYS, "PROXY", None), getattr(_MODE_KEYS, "FAKE", None)
+_SEES_MODES = None not in (_mode, _mode_before_dispatch, _MAKE_FX, _FAKE)
+_has_storage = _find("torch._C:_has_storage", "backward runs on torch's operators", lambda tensor: False)
+_is_zero_tensor = _find(
+    "torch:Tensor._is_zerotensor", "backward runs on torch's operators", lambda tensor: True
+)
+
+
+def is_transforming() -> bool:
+    """Under torch.func or forward-mode derivatives."""
+    return _functorch_is_active() or _forward_ad._current_level >= 0
+
+
+def is_under_make_fx() -> bool:
+    if not _SEES_MODES or (_count_modes() and _mode(_MAKE_FX) is not None):
+        return True
+    return _mode_before_dispatch(_MAKE_FX) is not None
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake, even if the arguments are real."""
+    return _SEES_MODES and _count_modes() > 0 and _mode(_FAKE) is not None
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Not so for a batch of gradients under vmap, or for the zeros that autograd makes up."""
+    return _has_storage(tensor) and not _is_zero_tensor(tensor)
+
+
+# torch.compile, without importing Dynamo, which takes seconds and imports Triton
+
+_SKIP = _find("torch._C._dynamo.eval_frame:_FrameAction", "Dynamo may compile the backends' own Python")
+_Strategy = _find(
+    "torch._C._dynamo.eval_frame:_FrameExecStrategy", "Dynamo may compile the backends' own Python"
+)
+_set_strategy = _find(
+    "torch._C._dynamo.eval_frame:set_code_exec_strategy", "Dynamo may compile the backends' own Python"
+)
+# torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
+_compiler = _owner("torch.compiler:_is_exporting_flag", "compiled models run torch's own norms", None)
+never_compiled = _find("torch:_disable_dynamo", "importing takes longer") or torch.compiler.disable
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`. If Dynamo ignores the mark, the call is a graph break."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def eager_unless_inlined(function: Function) -> Function:
+    """Dynamo may trace it as part of a caller, but never compiles it or its callees on their own.
+
+    It would try when a compiled function calls `backward()`, or after a graph break. Unlike
+    `torch.compiler.disable`, this adds nothing to a call.
+    """
+    with contextlib.suppress(AttributeError, TypeError):
+        _set_strategy(function.__code__, _Strategy(_SKIP.SKIP, _SKIP.SKIP))
+    return function
+
+
+def is_exporting(may_be_strict: bool) -> bool:
+    """Under torch.export. A strict one on torch 2.7 sets no flag, and asking Dynamo would import it."""
+    if _compiler._is_exporting_flag is None:
+        return torch.compiler.is_compiling()
+    return _compiler._is_exporting_flag or (may_be_strict and _dynamo_is_exporting())
+
+
+@constant_while_compiling
+def _dynamo_is_exporting() -> bool:
+    try:
+        return pkgutil.resolve_name("torch._dynamo.symbolic_convert:tls").current_tx.export
+    except (ImportError, AttributeError):
+        return False
+
+
+# Autograd
+
+_hooks_are_enabled = _find(
+    "torch._C._autograd:_saved_tensors_hooks_is_enabled", "recompute_output does nothing", bool
+)
+_VERSION = _find("torch:Tensor._version", "recompute_output does nothing")
+
+
+def allows_saved_tensor_hooks() -> bool:
+    """torch.func disables them."""
+    return _VERSION is not None and _hooks_are_enabled()
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place. Call this only where `allows_saved_tensor_hooks`."""
+    return tensor._version
+
+
+# Devices
+
+raw_stream = _find(
+    "torch._C:_cuda_getCurrentRawStream" if torch.backends.cuda.is_built() else "torch.cuda:current_stream",
+    "launches take longer",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_on_device = _find("torch:_assert_async", "a sharded norm waits for the device", _assert_now)
+_has_kernel = _find(
+    "torch._C:_dispatch_has_kernel_for_dispatch_key", "the stock baseline is that of torch 2.14"
+)
+
+
+def cuda_autocast_widens(operator: str) -> bool:
+    return _has_kernel is None or _has_kernel(operator, "AutocastCUDA")
+
+
+# Modules
+
+_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [
+    _find(f"torch.nn.modules.module:_global{name}", "nothing is fused", True) for name in _CALL_HOOKS
+]
+_SEES_HOOKS = set(_CALL_HOOKS) <= vars(nn.Module()).keys()
+# What torch.compile, FSDP and checkpoint wrappers add to qualified names. Others only need spelling out.
+WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether any hook, its own or a global one, sees a call of it."""
+    return bool(
+        not _SEES_HOOKS
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _GLOBAL_HOOKS[0]
+        or _GLOBAL_HOOKS[1]
+        or _GLOBAL_HOOKS[2]
+        or _GLOBAL_HOOKS[3]
+    )
+
+
+def members(module: nn.Module, kind: str) -> dict[str, Any]:
+    """Its own "parameters", "buffers" or "modules" by name, with the repeats and Nones that `named_*` skip."""
+    found = vars(module).get(f"_{kind}")
+    if found is None:
+        return dict(
+            module.named_children() if kind == "modules" else getattr(module, f"named_{kind}")(recurse=False)
+        )
+    return found
+
+
+# Watching operators
+
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", _NO_TOOLS, _Absent)
+without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _NO_TOOLS, _unavailable)
+tree_leaves = _find("torch.utils._pytree:tree_leaves", _NO_TOOLS, _unavailable)

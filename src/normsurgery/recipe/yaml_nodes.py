@@ -1,0 +1,83 @@
+"""Reading a YAML file as far as its nodes. No object is ever constructed, so no code can run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import yaml
+
+LARGEST_FILE = 256 << 10  # bytes
+MOST_VALUES = 100_000  # with aliases expanded
+DEEPEST_NESTING = 64
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+class UnreadableYaml(ValueError):
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+def read_nodes(path: Path) -> yaml.Node | None:
+    with path.open("rb") as file:
+        data = file.read(LARGEST_FILE + 1)
+    if len(data) > LARGEST_FILE:
+        raise UnreadableYaml(f"the file is larger than the limit of {LARGEST_FILE >> 10} KiB.")
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0).best()
+    if decoded is None:
+        raise UnreadableYaml("not a YAML text file: it is not in UTF-8, UTF-16, UTF-32 or Windows-1252.")
+    try:
+        text = str(decoded).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+        _check_size(text)
+        return yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        if "alias" in f"{error.context} {error.problem}":
+            hint = " Put a glob that starts with * in quotes."
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise UnreadableYaml(f"not valid YAML: {problem}.{hint}", _line(error.problem_mark)) from None
+    except yaml.YAMLError as error:
+        raise UnreadableYaml(f"not a YAML text file: {error}") from None
+
+
+def _line(mark: Any) -> int | None:
+    return None if mark is None else mark.line + 1
+
+
+def _check_size(text: str) -> None:
+    """Count values from the parser's events, so that a runaway file is refused before it is built."""
+    total, sizes, unfinished = 0, {}, []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        line = _line(event.start_mark)
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, total))
+            sizes[event.anchor] = MOST_VALUES  # an alias inside its own anchor never ends
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unfinished.pop()
+            sizes[anchor] = total - before
+        elif isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            total += 1
+        if total > MOST_VALUES:
+            raise UnreadableYaml(
+                f"with aliases expanded, it holds more than the limit of {MOST_VALUES:,} values.", line
+            )
+        if len(unfinished) > DEEPEST_NESTING:
+            raise UnreadableYaml(f"it nests deeper than the limit of {DEEPEST_NESTING} levels.", line)
+
+
+def items(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
+    """The pairs of a mapping, with `<<` merged in. Keys that the mapping itself repeats stay repeated."""
+    pairs = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]
+    for key, value in node.value:
+        if key.tag.endswith(":merge"):
+            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if not isinstance(source, yaml.MappingNode):
+                    raise UnreadableYaml("`<<` needs a mapping to merge.", key.start_mark.line + 1)
+                taken = {str(known.value) for known, _ in pairs}
+                pairs += [pair for pair in items(source) if str(pair[0].value) not in taken]
+    return pairs

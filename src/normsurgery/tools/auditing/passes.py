@@ -1,0 +1,144 @@
+"""One forward and backward pass of an audit, and how far it lies from the fp32 reference."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normsurgery.notices import NormSurgeryWarning
+from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
+from normsurgery.tools import baselines
+from normsurgery.tools.auditing.sandbox import Sandbox, true_fp32
+from normsurgery.tools.memory import live_bytes
+from normsurgery.tools.progress import Progress
+
+# How far each weight moves for the finite difference: far above fp32's rounding, far below bf16's.
+NUDGE = 1e-5
+
+
+class Pass(NamedTuple):
+    loss: float
+    gradients: list[Tensor | None]
+    live_bytes: int
+
+
+class Deviation(NamedTuple):
+    """Of a pass from the reference."""
+
+    loss: float
+    errors: Tensor  # the L2 norm of each parameter's gradient error
+    cosine: float
+    live_bytes: int
+
+
+class Runner:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any], Tensor],
+        dtype: torch.dtype,
+        options: dict[str, Any],
+        progress: Progress,
+    ) -> None:
+        self.model, self.loss_fn, self.dtype, self.options, self.progress = (
+            model,
+            loss_fn,
+            dtype,
+            options,
+            progress,
+        )
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        if not self.parameters:
+            raise ValueError("audit compares gradients, but no parameter of the model requires one.")
+        self.device = self.parameters[0].device.type
+        if self.device == "meta":
+            raise ValueError("audit needs real weights, but the model is on the meta device.")
+        self.sandbox, self.loss_scale = Sandbox(model), 1.0
+
+    def in_fp32(self, label: str, watching: contextlib.AbstractContextManager, nudged: bool = False) -> Pass:
+        self._begin(label, in_fp32=True)
+        if nudged:
+            generator = torch.Generator().manual_seed(0)
+            for parameter in self.parameters:
+                direction = torch.randn(parameter.shape, generator=generator, device="cpu")
+                parameter.data += NUDGE * direction.to(parameter.device)
+        with true_fp32():
+            try:
+                return self._run(watching, autocast=False)
+            except RuntimeError as error:
+                if not self.sandbox.has_16_bit_tensors or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise RuntimeError(
+                    f"{error}\nThe audit widens a 16-bit model to fp32 for its reference, so loss_fn must cast its "
+                    "inputs to the model's present dtype."
+                ) from error
+
+    def in_autocast(
+        self,
+        label: str,
+        exclude: Collection[str] | None,
+        watching: contextlib.AbstractContextManager | None = None,
+    ) -> Pass:
+        """With surgery on all but the norms in `exclude`; or, for None, with no surgery."""
+        self._begin(label, in_fp32=False)
+        if exclude is not None:
+            with warnings.catch_warnings():
+                warnings.simplefilter(
+                    "ignore", NormSurgeryWarning
+                )  # the audit's first surgery has given them
+                patterns = [*self.options.get("exclude", ()), *map(glob.escape, exclude)]
+                apply_low_precision_norm(self.model, **{**self.options, "exclude": patterns})
+        with baselines.running_as(self.model, baselines.stock_autocast):
+            return self._run(watching or contextlib.nullcontext(), autocast=True)
+
+    def _begin(self, label: str, in_fp32: bool) -> None:
+        self.progress.step(label)
+        self.sandbox.begin_pass(in_fp32)
+        restore_torch_norms(self.model)
+
+    def _run(self, watching: contextlib.AbstractContextManager, autocast: bool) -> Pass:
+        def forward() -> Tensor:
+            # The cache of cast weights outlives a pass if the caller is inside autocast.
+            torch.clear_autocast_cache()
+            with watching, torch.autocast(self.device, self.dtype, enabled=autocast):
+                return self.loss_fn(self.model)
+
+        scale = self.loss_scale if autocast else 1.0
+        with torch.enable_grad(), torch.autocast(self.device, enabled=False):
+            loss, alive = live_bytes(forward)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                got = (
+                    f"a tensor of shape {tuple(loss.shape)}"
+                    if isinstance(loss, Tensor)
+                    else type(loss).__name__
+                )
+                raise TypeError(f"loss_fn must return a scalar tensor, not {got}.")
+            if not loss.requires_grad:
+                raise ValueError(
+                    "the loss has no gradient: loss_fn must compute it from the model, without detaching."
+                )
+            gradients = torch.autograd.grad(loss.float() * scale, self.parameters, allow_unused=True)
+        return Pass(loss.item(), [g if g is None else g.to_dense().float() / scale for g in gradients], alive)
+
+
+def sizes(result: Pass) -> Tensor:
+    """The L2 norm of each parameter's gradient."""
+    return torch.tensor(
+        [0.0 if g is None else g.norm().item() for g in result.gradients], dtype=torch.float64
+    )
+
+
+def deviation(result: Pass, reference: Pass) -> Deviation:
+    differences = [
+        a if b is None else b if a is None else a - b for a, b in zip(result.gradients, reference.gradients)
+    ]
+    errors = sizes(result._replace(gradients=differences))
+    ours, right = sizes(result).norm(), sizes(reference).norm()
+    cosine = (ours**2 + right**2 - errors.norm() ** 2) / (2 * ours * right)
+    return Deviation(result.loss, errors, float(cosine), result.live_bytes)

@@ -1,0 +1,82 @@
+"""What a model does without normsurgery: stock CUDA autocast, and Composer's method."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normsurgery._compat import cuda_autocast_widens
+from normsurgery.core import operators
+from normsurgery.core.arguments import autocast_dtype
+from normsurgery.modules import SWAPS, LowPrecision
+from normsurgery.spec import Call, Operands
+
+_WIDENS_RMS_NORM = cuda_autocast_widens("aten::rms_norm")
+Method = Callable[[Call, Operands], Tensor]
+
+
+def stock_autocast(call: Call, operands: Operands) -> Tensor:
+    """The norm under CUDA autocast. CPU autocast does not widen norms, so there this does it by hand."""
+    x = operands.x
+    widens = autocast_dtype(x) is not None and not x.is_cuda and (call.kind != "rmsnorm" or _WIDENS_RMS_NORM)
+    return _cast_then_stock(call, operands, torch.float32) if widens else operators.stock(call, operands)
+
+
+def composers_method(call: Call, operands: Operands) -> Tensor:
+    """Cast input and parameters down, then call torch with autocast off."""
+    dtype = autocast_dtype(operands.x)
+    if dtype is None:
+        return operators.stock(call, operands)
+    with torch.autocast(operands.x.device.type, enabled=False):
+        return _cast_then_stock(call, operands, dtype)
+
+
+def _cast_then_stock(call: Call, operands: Operands, dtype: torch.dtype) -> Tensor:
+    return operators.stock(call, Operands(*(t if t is None else t.to(dtype) for t in operands)))
+
+
+@contextlib.contextmanager
+def running_as(model: nn.Module, method: Method) -> Iterator[None]:
+    """Inside, those of torch's norms that surgery has not taken run by `method`."""
+    changed = []
+    for module in model.modules():
+        stock = next((cls for cls in SWAPS if isinstance(module, cls)), None)
+        if stock is None or isinstance(module, LowPrecision) or "forward" in vars(module):
+            continue
+        if type(module).forward is stock.forward:  # type: ignore[attr-defined]
+            module.forward = functools.partial(_by_method, module, stock.__name__.lower(), method)
+        elif method is stock_autocast and stock is not nn.RMSNorm:
+            module.forward = functools.partial(_widened, module)
+        else:
+            continue
+        changed.append(module)
+    try:
+        yield
+    finally:
+        for module in changed:
+            del module.forward
+
+
+def _by_method(module: Any, kind: str, method: Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    (x,) = (*args, *kwargs.values())
+    over = module.num_groups if kind == "groupnorm" else module.normalized_shape
+    return method(Call(kind, over, module.eps), Operands(x, module.weight, getattr(module, "bias", None)))
+
+
+def _widened(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A subclass is taken to end in torch's norm, unless it manages fp32 itself."""
+    weight = module.weight
+    if (
+        args
+        and not args[0].is_cuda
+        and autocast_dtype(args[0])
+        and "fp32" not in type(module).__name__.lower()
+    ):
+        if weight is None or weight.dtype == torch.float32:
+            args = (args[0].float(), *args[1:])
+    return type(module).forward(module, *args, **kwargs)

@@ -1,0 +1,103 @@
+"""The ways to run one norm that the benchmark compares."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normsurgery.core.recompute import recomputing
+from normsurgery.spec import Call, Operands
+from normsurgery.spec.activations import activate
+from normsurgery.tools import baselines
+from normsurgery.tools.memory import TorchLaunches
+from normsurgery.tools.workloads import Consumer, Tensors, Workload
+
+OURS, STOCK, COMPOSER, LIGER = "normsurgery", "stock autocast", "Composer's method", "Liger"
+SAME_DTYPES, COPY = "torch, same dtypes", "device copy"
+COMPILED = {f"compiled {STOCK}": baselines.stock_autocast, f"compiled {COMPOSER}": baselines.composers_method}
+MODES: dict[str, dict[str, Any]] = {
+    f"{OURS} int8": {"save_format": "int8"},
+    f"{OURS} fp8": {"save_format": "fp8"},
+    f"{OURS} recompute": {"recompute_output": True},
+}
+EAGER_TORCH = {STOCK, COMPOSER, SAME_DTYPES}
+Method = Callable[[Tensors], Tensor]
+
+
+def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method]:
+    """Each returns the autocast dtype, as the next layer would make it."""
+    dtype = workload.out_dtype
+
+    def under_autocast(norm: baselines.Method, compile_it: bool = False) -> Method:
+        def run(call: Call, operands: Operands) -> Tensor:
+            with torch.autocast(operands.x.device.type, dtype):
+                return norm(call, operands).to(dtype)
+
+        chosen = torch.compile(run, dynamic=False) if compile_it else run
+        return lambda tensors: chosen(workload.call(), tensors.operands)
+
+    found = {
+        OURS: ours(workload, device),
+        STOCK: under_autocast(baselines.stock_autocast),
+        COMPOSER: under_autocast(baselines.composers_method),
+    }
+    if compiled:
+        torch.compiler.reset()  # or the limit on recompiles would silently leave later shapes eager
+        found |= {name: under_autocast(norm, True) for name, norm in COMPILED.items()}
+    if device == "cpu":
+        found[SAME_DTYPES] = lambda tensors: workload.stock(tensors).to(dtype)
+    if not why_no_liger(device):
+        found[LIGER] = under_autocast(liger)
+    return found | {name: ours(workload, device, **options) for name, options in MODES.items()}
+
+
+def ours(workload: Workload, device: str, **options: Any) -> Method:
+    options["backend"] = "torch" if device == "cpu" else "triton"  # never a silent fallback
+    mixed = workload.but(autocast=workload.out_dtype)
+
+    def with_consumer(tensors: Tensors) -> Tensor:
+        with recomputing():
+            return Consumer.apply(mixed.ours(tensors, **options))
+
+    return (
+        with_consumer if options.get("recompute_output") else lambda tensors: mixed.ours(tensors, **options)
+    )
+
+
+def is_unfused(method: Method, tensors: Tensors) -> bool:
+    """Whether torch builds the norm from elementwise operators, as it does for an RMSNorm on mixed dtypes."""
+    with TorchLaunches() as operators:
+        method(tensors)
+    return not any("norm" in name for name in operators.names)
+
+
+def why_no_liger(device: str) -> str:
+    if device == "cpu":
+        return "it needs a GPU"
+    try:
+        _liger_function("layer_norm", "LayerNorm")
+    except ImportError:
+        return "it is not installed"
+    return ""
+
+
+def liger(call: Call, operands: Operands) -> Tensor:
+    x, weight, bias = operands
+    if call.kind == "groupnorm":
+        y = _liger_function("group_norm", "GroupNorm").apply(x, weight, bias, x.shape[1], call.over, call.eps)
+    elif call.kind == "layernorm":
+        y = _liger_function("layer_norm", "LayerNorm").apply(x, weight, bias, call.eps)
+    else:
+        # Not in place: by default it overwrites dy, which every method here shares.
+        y = _liger_function("rms_norm", "RMSNorm").apply(x, weight, call.eps, 0.0, "gemma", False)
+    return activate(y, call.activation)
+
+
+@functools.cache
+def _liger_function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), f"Liger{name}Function")

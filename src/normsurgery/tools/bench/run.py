@@ -1,0 +1,122 @@
+"""One run of the benchmark, from the list of cases to the files."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import normsurgery
+from normsurgery.backends.on_cpu import build
+from normsurgery.tools.bench import norms, peers, report, steps
+from normsurgery.tools.bench.clock import Clock
+from normsurgery.tools.progress import Progress
+
+# A quick run starts no case after this, which leaves a minute of its six for the last one.
+QUICK_SECONDS = 290
+
+Case = tuple[str, str, Callable[[], dict[str, Any]]]  # section, label, measurement
+
+
+def run(
+    out: Path, *, device: str, quick: bool, sweep: bool, host: bool, compiled: bool, only: str | None
+) -> str:
+    """Write results.json, results.md and results.png under `out`, and return the report."""
+    if sweep and (device == "cpu" or host):
+        raise ValueError("--sweep times the Triton kernels, so it needs a GPU and cannot go with --host.")
+    cases = _host_cases() if host else _cases(device, quick, sweep, compiled)
+    cases = [case for case in cases if only is None or only.lower() in case[1].lower()]
+    if not cases:
+        raise ValueError(f"no case has {only!r} in its name.")
+    results: dict[str, Any] = {
+        "format": report.FORMAT,
+        **environment("cpu" if host else device),
+        "skipped": {},
+    }
+    results["timed"] = (
+        "host time on the compile-only driver"
+        if host
+        else f"the {'torch' if device == 'cpu' else 'Triton'} backend"
+    )
+    if reason := peers.why_no_liger("cuda" if host else device):
+        results["skipped"][peers.LIGER] = reason
+    if device == "cpu" and not host and (reason := build.why_not()):
+        results["skipped"]["the torch backend's C++ kernels"] = reason
+    if not compiled and not host:
+        results["skipped"]["torch.compile"] = "--no-compile"
+
+    out.mkdir(parents=True, exist_ok=True)
+    progress = Progress(len(cases))
+    for section, label, measure in cases:
+        if quick and progress.seconds > QUICK_SECONDS:
+            results["skipped"][label] = "--quick ran out of time"
+            continue
+        progress.step(label)
+        try:
+            result = measure()
+            results.setdefault(section, []).append(result)
+        except torch.OutOfMemoryError:
+            results["skipped"][label] = "out of memory"
+        # After every case, so that a run that is cut short leaves what it has.
+        (out / "results.json").write_text(json.dumps(results, indent=1))
+    progress.close()
+    return report.write(results, out)
+
+
+def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
+    torch.manual_seed(0)
+    clock, workloads = Clock(device, 0.05 if quick else 0.3), norms.workloads(device, quick)
+    if sweep:
+        return [("sweep", str(w), functools.partial(norms.sweep_norm, w, clock)) for w in workloads]
+
+    def time_job(build: Callable[[str], steps.Job]) -> dict[str, Any]:
+        return steps.time_step(build(device), clock, compiled and not quick)
+
+    jobs = {"UNet step": steps.unet_job, "transformer step": steps.transformer_job}
+    whole: list[Case] = [
+        ("steps", label, functools.partial(time_job, build)) for label, build in jobs.items()
+    ]
+    single: list[Case] = [
+        ("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads
+    ]
+    return single + whole
+
+
+def _host_cases() -> list[Case]:
+    from normsurgery.tools.bench import host
+
+    return [("host", str(w), functools.partial(host.time_host, w)) for w in host.WORKLOADS]
+
+
+def environment(device: str) -> dict[str, Any]:
+    versions = {"normsurgery": normsurgery.__version__, "torch": str(torch.__version__)}
+    for package in ("triton", "liger-kernel"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    hardware = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{_cpu_name()} CPU, threads: {torch.get_num_threads()}"
+    )
+    return {
+        "date": datetime.date.today().isoformat(),
+        "device": device,
+        "hardware": hardware,
+        "versions": versions,
+    }
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*:\s*(.+)", info.read_text()) if info.exists() else None
+    return named.group(1) if named else platform.processor() or platform.machine()

@@ -1,0 +1,108 @@
+"""`normsurgery check`: every kernel against float64, on this machine's device."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.plans import Chip, Tuning
+from normsurgery.core.recompute import recomputing
+from normsurgery.tables import Table
+from normsurgery.tools.accuracy import errors
+from normsurgery.tools.progress import Progress
+from normsurgery.tools.workloads import Consumer, Workload, kept_by, with_gradients
+
+# Planned for two SMs, so that programs loop even at a size that the interpreter can run.
+LOOPING = {"chip": Chip(sms=2)}
+MERGING_APART = {"tuning": Tuning(merge_launch_bytes=0)}
+
+
+class Case(NamedTuple):
+    workload: Workload
+    options: dict[str, Any]
+    planned: dict[str, Any]  # in place of `launch.Settings`
+
+    def __str__(self) -> str:
+        notes = ["looping"] * ("chip" in self.planned) + ["merging apart"] * ("tuning" in self.planned)
+        return " ".join(
+            [str(self.workload), *(f"{name}={value}" for name, value in self.options.items()), *notes]
+        )
+
+
+CASES = (
+    Case(Workload("groupnorm", (3, 40, 10, 12), 4, "silu"), {"recompute_output": True}, {}),
+    Case(Workload("groupnorm", (1, 40, 52, 48), 4, "silu"), {"recompute_output": True}, LOOPING),
+    Case(
+        Workload("groupnorm", (1, 72, 26, 38), 2, "gelu", channels_last=True),
+        {"recompute_output": True},
+        LOOPING,
+    ),
+    Case(
+        Workload("groupnorm", (1, 40, 32, 36), 20, channels_last=True), {"save_format": "int8"}, MERGING_APART
+    ),
+    Case(Workload("groupnorm", (3, 40, 10, 14), 4), {"save_format": "fp8"}, {}),
+    Case(Workload("groupnorm", (1, 32, 45, 45), 2, "silu"), {}, LOOPING),
+    Case(Workload("layernorm", (110, 768)), {"recompute_output": True}, LOOPING),
+    Case(
+        Workload("layernorm", (37, 800), dtype=torch.float32, autocast=torch.float16),
+        {"save_format": "int8"},
+        {},
+    ),
+    Case(Workload("rmsnorm", (5, 21000), dtype=torch.float16), {}, LOOPING),
+)
+
+
+class Outcome(NamedTuple):
+    case: str
+    kernels: list[str]
+    worst: float  # the largest error, as a share of its bound
+    problems: list[str]
+
+
+def check(device: str) -> list[Outcome]:
+    progress, outcomes = Progress(len(CASES)), []
+    for case in CASES:
+        if (
+            device == "cuda"
+            and not torch.cuda.is_bf16_supported(False)
+            and case.workload.dtype == torch.bfloat16
+        ):
+            case = case._replace(workload=case.workload.but(dtype=torch.float16))
+        progress.step(case)
+        outcomes.append(check_case(case, device))
+    progress.close()
+    return outcomes
+
+
+def check_case(case: Case, device: str) -> Outcome:
+    with override(**case.planned):
+        return _check(str(case), case.workload, case.options, device)
+
+
+def _check(case: str, workload: Workload, options: dict[str, Any], device: str) -> Outcome:
+    tensors, problems = workload.random_tensors(device), []
+
+    def run() -> list[Tensor]:
+        with recomputing():
+            y = workload.ours(tensors, backend="triton", **options)
+            consumer = Consumer.apply(y)
+        if not torch.equal(kept_by(consumer)[0], y):
+            problems.append("the rebuilt output differs")
+        return with_gradients(y, tensors)
+
+    with recording() as launches:
+        results = run()
+    found = errors(workload, tensors, results, options.get("save_format", "half"))
+    problems += [f"{e.name} is off by {e.error:.2g} (bound {e.bound:.2g})" for e in found if not e.ok]
+    # The interpreter runs programs in order, so only a GPU could differ.
+    if device != "cpu" and not all(map(torch.equal, results, run())):
+        problems.append("two runs differ")
+    return Outcome(case, sorted({n.name for n in launches}), max(e.error / e.bound for e in found), problems)
+
+
+def table(outcomes: list[Outcome]) -> Table:
+    rows = [(o.case, len(o.kernels), f"{o.worst:.2f}", "; ".join(o.problems) or "ok") for o in outcomes]
+    return Table(("case", "kernels", "error / bound", "result"), rows)
