@@ -258,3 +258,61 @@ def fsdp1_as_composer_wraps(**options):
     model(images.chunk(2)[dist.get_rank()]).square().mean().backward()
     with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
         assert_same([p.grad for p in model.parameters()], [p.grad for p in single.parameters()])
+
+
+def equal_blocks_under_fsdp2(surgery_first, **options):
+    """How many graphs twelve of them compile to."""
+    torch.compiler.reset()
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    blocks = nn.ModuleList(
+        randomised(nn.Sequential(nn.GroupNorm(1, 3), nn.SiLU(), nn.Conv2d(3, 3, 1))) for _ in range(12)
+    )
+    norms = nn.ModuleList(randomised(nn.LayerNorm(6)) for _ in range(12))
+    model = nn.ModuleList([blocks, norms])
+    expected = [block(small_images()) for block in blocks]
+    apply_low_precision_norm(model, enabled=surgery_first, **options)
+    for unit in (*blocks, *norms):
+        fully_shard(unit, mesh=mesh_of(2))
+    if not surgery_first:
+        apply_low_precision_norm(model, **options)
+    assert len({type(unit) for unit in (*blocks, *norms)}) == 2
+    for block in blocks:
+        block.compile(backend=keep)
+    assert_same([block(small_images()) for block in blocks], expected)
+    return ["'silu'" in graph.code for graph in graphs]
+
+
+def composer_after_wrapping(event, wrapper, **options):
+    """Composer wraps the model before its load events."""
+    from composer import Event, Logger, State
+    from composer.devices import DeviceCPU
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    from normsurgery import LowPrecisionNorm
+    from stored_models import Gain
+
+    single, images = randomised(nn.Sequential(small_net(), Gain(5), nn.Linear(5, 5), Gain(5))), small_images()
+    model = copy.deepcopy(single)
+    if wrapper == "fsdp2":
+        wrap(model, wrapper)
+    else:
+        policy = ModuleWrapPolicy([nn.Sequential, nn.LayerNorm])
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=images.device, use_orig_params=wrapper == "original"
+        )
+    state = State(model, 0, "run", DeviceCPU())
+    algorithm = LowPrecisionNorm(apply_at=event, **options)
+    assert algorithm.match(Event(event), state)
+    algorithm.apply(Event(event), state, Logger(state))
+    assert summary(model).counts == {"fused": 1, "taken": 4}
+    for each, batch in ((single, images), (model, images.chunk(2)[dist.get_rank()])):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        averaged(each(batch).square().mean(), each).backward()
+        optimizer.step()
+    assert_same([model(images)], [single(images)])

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normsurgery.backends.on_cpu import calls
-from normsurgery.backends.on_triton.launch import Settings, override
+from normsurgery.backends.on_triton.launch import Settings, override, recording
 from normsurgery.tools.accuracy import errors, relative_error
 from normsurgery.tools.workloads import with_gradients
 
@@ -110,6 +110,18 @@ def assert_same(found, expected, tolerance=2e-5):
     assert relative_error(found[0], expected[0]) <= tolerance
     if len(found) > 1:
         assert relative_error(flat(found[1:]), flat(expected[1:])) <= tolerance
+
+
+def fused_in_kernels(model, *inputs, **keywords):
+    """The activation of each GroupNorm launch in one forward pass."""
+    with recording() as launches:
+        model(*inputs, **keywords)
+    return [n.constants.fields.activation for n in launches if n.name in ("group_forward", "group_apply")]
+
+
+def install(folder, *packages):
+    """For a package that must not be importable in other tests, or whose requirements clash with the stack's."""
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", folder, *packages)
 
 
 def assert_identical(found, expected):

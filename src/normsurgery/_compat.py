@@ -6,10 +6,14 @@ A torch that lacks one still imports, and gives right results. It pays the cost 
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import logging
+import operator
 import pkgutil
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -109,14 +113,14 @@ def constant_while_compiling(function: Function) -> Function:
     return function
 
 
-def eager_unless_inlined(function: Function) -> Function:
+def eager_unless_inlined(function: Function, with_callees: bool = True) -> Function:
     """Dynamo may trace it as part of a caller, but never compiles it or its callees on their own.
 
     It would try when a compiled function calls `backward()`, or after a graph break. Unlike
     `torch.compiler.disable`, this adds nothing to a call.
     """
     with contextlib.suppress(AttributeError, TypeError):
-        _set_strategy(function.__code__, _Strategy(_SKIP.SKIP, _SKIP.SKIP))
+        _set_strategy(function.__code__, _Strategy(_SKIP.SKIP, _SKIP.SKIP if with_callees else _SKIP.DEFAULT))
     return function
 
 
@@ -137,20 +141,62 @@ def _dynamo_is_exporting() -> bool:
 
 # Autograd
 
-_hooks_are_enabled = _find(
-    "torch._C._autograd:_saved_tensors_hooks_is_enabled", "recompute_output does nothing", bool
-)
 _VERSION = _find("torch:Tensor._version", "recompute_output does nothing")
-
-
-def allows_saved_tensor_hooks() -> bool:
-    """torch.func disables them."""
-    return _VERSION is not None and _hooks_are_enabled()
+_SavedTensor = _find("torch._C._autograd:SavedTensor", "recompute_output does nothing")
+REPLACES_SAVED_TENSORS = None not in (_VERSION, _SavedTensor)
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place. Call this only where `allows_saved_tensor_hooks`."""
+    """It rises with each change in place. Call this only where `REPLACES_SAVED_TENSORS`."""
     return tensor._version
+
+
+def saved_by(node: Any) -> Iterator[tuple[Any, Tensor]]:
+    """Each tensor that an autograd node holds without hooks, and its slot. Looking runs nobody's hook."""
+    cls: Any = type(node)
+    for name in _slot_names(cls):
+        try:
+            slots = _listed(getattr(node, f"_raw{name}"))
+            if hasattr(_SavedTensor, "unpack_hook"):
+                tensors = [s.data if s is not None and s.unpack_hook is None else None for s in slots]
+            else:
+                is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
+                tensors = _listed(_unpack_without_hooks(node, "saved_tensors" if is_custom else name))
+        except RuntimeError:  # freed by a backward pass, changed in place, or under a hook
+            continue
+        yield from ((slot, tensor) for slot, tensor in zip(slots, tensors) if tensor is not None)
+
+
+@functools.cache
+def _slot_names(cls: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]
+
+
+def _listed(value: Any) -> list:
+    return list(value) if isinstance(value, tuple) else [value]
+
+
+def _unpack_without_hooks(node: Any, name: str) -> Any:
+    """For torch 2.7, which cannot be asked whether a slot has hooks. A checkpoint's would run its forward again.
+
+    So a trace function stops any hook before its first line. No other Python code may start meanwhile: the
+    three steps run from C, between signal handlers, and the collector waits. The guard is
+    `test_a_consumer_under_hooks_is_not_unpacked`.
+    """
+    restore, collects = functools.partial(sys.settrace, sys.gettrace()), gc.isenabled()
+    steps = functools.partial(sys.settrace, _refuse_to_run), functools.partial(getattr, node, name), restore
+    with without_dispatch_modes() if _count_modes() else contextlib.nullcontext():
+        try:
+            gc.disable()
+            return list(map(operator.methodcaller("__call__"), steps))[1]
+        finally:
+            restore()
+            if collects:
+                gc.enable()
+
+
+def _refuse_to_run(*event: Any) -> None:
+    raise RuntimeError("this saved tensor has hooks.")
 
 
 # Devices
@@ -186,6 +232,11 @@ _GLOBAL_HOOKS = [
 _SEES_HOOKS = set(_CALL_HOOKS) <= vars(nn.Module()).keys()
 # What torch.compile, FSDP and checkpoint wrappers add to qualified names. Others only need spelling out.
 WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# What DataParallel calls on each module. Under another name, replicas would run the original's `forward`.
+REPLICATE = "_replicate_for_data_parallel"
+REPLICATES = (
+    _find(f"torch.nn:Module.{REPLICATE}", "nothing is fused, and recompute_output does nothing") is not None
+)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -23,6 +23,23 @@ MOVED = (
 )
 
 
+def fusing(base: type) -> type:
+    """Pickles name this, as `surgery.fusion.fusing`, for a parent that 0.1.0 had subclassed."""
+    return base
+
+
+def scoped(base: type) -> type:
+    """Likewise `surgery.scopes.scoped`."""
+    return base
+
+
+def revived(module: Any, derivations: tuple) -> Any:
+    """Such a parent now keeps its class, and gets our `forward` on the instance."""
+    if fusing in derivations or scoped in derivations:
+        importlib.import_module("normsurgery.surgery.parents").equip(module)
+    return module
+
+
 class _MovedModules:
     """An importer that gives the old name the very module that has the new one."""
 
@@ -39,3 +56,4 @@ class _MovedModules:
 
 
 sys.meta_path.insert(0, _MovedModules())
+sys.modules["normsurgery.surgery.scopes"] = sys.modules[__name__]

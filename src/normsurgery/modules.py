@@ -11,6 +11,7 @@ from torch.nn import functional
 from normsurgery.core import operators
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
+from normsurgery.patches import computes_as
 from normsurgery.spec import Call, Operands
 
 __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNorm"]
@@ -24,39 +25,77 @@ class LowPrecision:
 
 
 class _TakesOptions(LowPrecision):
+    """`low_precision_stock` is torch's class, and `low_precision_base` is that or the user's subclass of it."""
+
+    low_precision_base: Any
+    low_precision_stock: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """The arguments of torch's class, and the keyword options of `normsurgery.functional`."""
         options = compute_options({name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
         super().__init__(*args, **kwargs)
         self.low_precision = options
 
+    def __prepare_scriptable__(self) -> Any:
+        return ready_to_script(self, is_patched(self))
+
+
+def ready_to_script(norm: Any, patched: bool) -> Any:
+    if patched:
+        raise RuntimeError(
+            f"the class that {type(norm).__name__} stands in for was patched after surgery, and TorchScript would "
+            "not see the patch. Apply surgery again, or call restore_torch_norms, before scripting."
+        )
+    return norm
+
 
 # TorchScript compiles only the `is_scripting` branch of each `forward`, so the live module is left alone.
 
 
 class LowPrecisionGroupNorm(_TakesOptions, nn.GroupNorm):
+    low_precision_base = low_precision_stock = nn.GroupNorm
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         else:
-            return group_norm_module(self, input, None)
+            return _stock_forward(self, input) if is_patched(self) else group_norm_module(self, input, None)
 
 
 class LowPrecisionLayerNorm(_TakesOptions, nn.LayerNorm):
+    low_precision_base = low_precision_stock = nn.LayerNorm
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         else:
+            if is_patched(self):
+                return _stock_forward(self, input)
             call = Call("layernorm", self.normalized_shape, self.eps)
             return _run(self, call, Operands(input, self.weight, self.bias))
 
 
 class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
+    low_precision_base = low_precision_stock = nn.RMSNorm
+
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return torch.rms_norm(x, self.normalized_shape, self.weight, self.eps)
         else:
+            if is_patched(self):
+                return _stock_forward(self, x)
             return _run(self, Call("rmsnorm", self.normalized_shape, self.eps), Operands(x, self.weight))
+
+
+def is_patched(norm: Any) -> bool:
+    """Whether the class that it stands in for now has another `forward`."""
+    return isinstance(norm, _TakesOptions) and not computes_as(
+        norm.low_precision_base.forward, norm.low_precision_stock
+    )
+
+
+def _stock_forward(norm: Any, x: Tensor) -> Tensor:
+    return norm.low_precision_base.forward(norm, x)
 
 
 def group_norm_module(norm: nn.GroupNorm, x: Tensor, activation: str | None) -> Tensor:

@@ -9,7 +9,7 @@ from normsurgery.backends.plans import Tuning
 from normsurgery.tools.check import CASES, Case
 from normsurgery.tools.workloads import Workload
 from ptx_machine import Fault
-from support import ROOT, python
+from support import ROOT, install, python
 
 LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient", "row_backward"}
 
@@ -92,7 +92,7 @@ def test_the_machine_traps_what_a_gpu_would(uninterpreted):
 @pytest.mark.skipif(TRITON_VERSION > (3, 3), reason="once is enough")
 def test_checks_cases_on_triton_3_6(tmp_path):
     """The H100 that results come from has it, and neither stack does."""
-    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, "triton==3.6.0")
+    install(tmp_path, "triton==3.6.0")
     script = (
         "import triton, executed_work; from normsurgery.tools.check import CASES\n"
         "print(triton.__version__, [p for case in CASES for p in executed_work.checked(case)[0].problems])"

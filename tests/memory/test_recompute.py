@@ -1,8 +1,13 @@
 """`recompute_output` frees the norm's output and changes no gradient."""
 
+import contextlib
 import copy
 import gc
+import inspect
+import itertools
 import pickle
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +15,13 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from normsurgery import NormSurgeryWarning, apply_low_precision_norm, recomputing, restore_torch_norms
+from normsurgery import (
+    NormSurgeryWarning,
+    apply_low_precision_norm,
+    functional,
+    recomputing,
+    restore_torch_norms,
+)
 from normsurgery.core import recompute
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Workload
@@ -247,3 +258,144 @@ def test_memory_stays_flat_over_200_steps():
         assert live_bytes(lambda: train(200))[1] == 0
     finally:
         gc.enable()
+
+
+class Accumulating(torch.autograd.Function):
+    """Adds the weight's gradient to an attribute of the weight, as Megatron does."""
+
+    @staticmethod
+    def forward(ctx, x, weight, others):
+        ctx.save_for_backward(x, weight, others[0], None)
+        ctx.expected = weight, others[0]
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight, other, _ = ctx.saved_tensors
+        assert weight is ctx.expected[0] and other is ctx.expected[1]
+        weight.main_grad += (gradient * x).sum((0, 1))
+        return gradient * weight, None, None
+
+
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, recomputing])
+def test_other_saved_tensors_keep_their_identity_and_attributes(scope, backend):
+    recomputed, plain, x = pair(
+        lambda block, y: Accumulating.apply(y, block.a.bias, [y.exp()]), backend=backend
+    )
+    for model in (recomputed, plain):
+        model.a.bias.main_grad = torch.zeros_like(model.a.bias)
+        with scope():
+            result = model(x)
+        assert model.output.expired() == (model is recomputed)
+        result.sum().backward()
+    assert plain.a.bias.main_grad.any() and torch.equal(recomputed.a.bias.main_grad, plain.a.bias.main_grad)
+
+
+def test_recomputing_reaches_a_custom_function_at_its_end():
+    x = torch.randn(4, 32, device=DEVICE, requires_grad=True)
+    with recomputing():
+        y = functional.layer_norm(x, [32], recompute_output=True)
+        result = Square.apply(y)
+    output = StorageWeakRef(y.untyped_storage())
+    del y
+    assert output.expired()
+    expected = torch.autograd.grad(Square.apply(functional.layer_norm(x, [32])).exp().sum(), x)
+    assert_identical(torch.autograd.grad(result.exp().sum(), x), expected)
+
+
+@pytest.mark.parametrize("consumer", [torch.sin, Square.apply])
+def test_a_consumer_under_hooks_is_not_unpacked(consumer):
+    calls = []
+
+    def counted(y):
+        calls.append(1)
+        return consumer(y)
+
+    recomputed, plain, x = pair(lambda block, y: checkpoint(counted, y, use_reentrant=False) + block.a(y))
+    tracer = sys.gettrace()
+    recomputed(x)
+    assert calls == [1] and sys.gettrace() is tracer and gc.isenabled()
+    assert_identical(step(recomputed, x), step(plain, x))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda y: {"a": [y]}, lambda y: SimpleNamespace(inner=torch.distributions.Normal(y, 1.0, False))]
+)
+def test_a_result_inside_other_objects(wrap):
+    recomputed, _, x = pair(lambda block, y: wrap(block.a(y)))
+    result = recomputed(x)
+    assert result is not None and recomputed.output.expired()
+
+
+def test_a_long_forward_frees_outputs_as_it_goes():
+    layers = [layer for _ in range(8) for layer in (nn.LayerNorm(32), nn.Linear(32, 32))]
+    model, outputs = apply_low_precision_norm(randomised(nn.Sequential(*layers)), recompute_output=True), []
+
+    def note(module, args, y):
+        outputs.append(StorageWeakRef(y.untyped_storage()))
+        assert all(output.expired() for output in outputs[:-1])
+
+    for norm in model[::2]:
+        norm.register_forward_hook(note)
+    model(torch.randn(4, 32, device=DEVICE))
+    assert len(outputs) == 8
+
+
+def test_an_output_or_a_loss_that_is_kept_does_not_keep_the_input():
+    def use(block, y):
+        block.features = y.detach()
+        return block.a(y)
+
+    recomputed, _, x = pair(use)
+    inputs = []
+    recomputed.first.register_forward_hook(
+        lambda module, args, y: inputs.append(StorageWeakRef(y.untyped_storage()))
+    )
+    loss = recomputed(x).sum()
+    loss.backward()
+    assert inputs[0].expired()
+
+
+def test_changing_the_input_in_place_is_refused_when_the_output_is_rebuilt():
+    model = apply_low_precision_norm(
+        randomised(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))), recompute_output=True
+    )
+    x = torch.randn(2, 8, device=DEVICE)
+    loss = model(x).sum()
+    x += 1
+    with pytest.raises(RuntimeError, match="needed to rebuild its output"):
+        torch.autograd.grad(loss, model[1].weight)
+
+
+def test_torch_func_inside_the_forward():
+    recomputed, plain, x = pair(lambda block, y: block.a(y) + torch.func.grad(lambda t: t.sin().sum())(y))
+    assert_identical(step(recomputed, x), step(plain, x))
+
+
+def test_an_interrupt_at_any_point_arrives():
+    """Raised on entering each Python function in turn. One that ran as a finaliser would swallow it."""
+    model, x = apply_low_precision_norm(small_net(), backend="torch", recompute_output=True), small_images()
+    expected = step(model, x)
+    for target in itertools.count():
+        entered = itertools.count()
+
+        def interrupt(frame, event, argument, target=target, entered=entered):
+            # Not at a generator, which Python also enters to close it.
+            is_ours = (
+                "normsurgery" in frame.f_code.co_filename and not frame.f_code.co_flags & inspect.CO_GENERATOR
+            )
+            if event == "call" and (is_ours or frame.f_code.co_name == "__del__") and next(entered) == target:
+                raise KeyboardInterrupt
+
+        gc.disable()
+        try:
+            sys.setprofile(interrupt)
+            model(x)
+        except KeyboardInterrupt:
+            continue
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+        assert next(entered) == target > 100
+        break
+    assert_identical(step(model, x), expected)

@@ -1,7 +1,11 @@
 """Other libraries' norm classes, and users' own."""
 
 import copy
+import os
 import pickle
+import runpy
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +20,18 @@ from normsurgery import (
     summary,
 )
 from normsurgery.surgery import adapters
-from support import DEVICE, assert_identical, assert_same, autocast, kernels_run, randomised, step
+from support import (
+    DEVICE,
+    ROOT,
+    assert_identical,
+    assert_same,
+    autocast,
+    install,
+    kernels_run,
+    python,
+    randomised,
+    step,
+)
 
 ROWS, IMAGES = (
     (2, 5, 16),
@@ -218,3 +233,113 @@ def test_bad_registrations(registered):
     register_norm(MyNorm, lambda module: NormSpec("rms_norm", 1e-6, module.scale))
     with pytest.warns(NormSurgeryWarning, match="Did you mean 'rmsnorm'"):
         apply_low_precision_norm(MyNorm())
+
+
+def placeholder(norm):
+    """As ZeRO-3 keeps it: empty, and gathered for each call."""
+    whole = norm.scale.data
+    norm.scale.data = whole[:0]
+    norm.register_forward_pre_hook(lambda module, args: setattr(module.scale, "data", whole))
+    return norm
+
+
+@pytest.mark.parametrize(
+    "change", [placeholder, lambda norm: norm.to(torch.float8_e4m3fn), lambda norm: norm.to("meta")]
+)
+def test_the_probe_does_not_need_the_weights(registered, change):
+    model = apply_low_precision_norm(nn.Sequential(change(MyNorm()), change(MyNorm("abs"))))
+    assert [entry.status for entry in summary(model)] == ["taken", "skipped"]
+
+
+def test_a_placeholder_runs_on_the_kernels(registered, backend):
+    stock, x = randomised(MyNorm()), torch.randn(ROWS, device=DEVICE)
+    assert_same(
+        step(apply_low_precision_norm(placeholder(copy.deepcopy(stock)), backend=backend), x), step(stock, x)
+    )
+
+
+def test_the_summary_says_when_dtypes_make_an_adapter_fall_back():
+    norm = pytest.importorskip("transformers.models.gemma.modeling_gemma").GemmaRMSNorm(16)
+    model = apply_low_precision_norm(randomised(nn.Sequential(nn.Linear(16, 16), norm)), backend="triton")
+    for linear, weight, note in (
+        (torch.float32, torch.float32, ""),
+        (torch.bfloat16, torch.float32, "falls back to its own forward for bfloat16 input outside autocast"),
+        (
+            torch.bfloat16,
+            torch.float8_e4m3fn,
+            "falls back to its own forward while its weight is float8_e4m3fn",
+        ),
+    ):
+        model[0].to(linear), norm.to(weight)
+        with kernels_run() as launched, autocast(torch.bfloat16 if "float8" in note else None):
+            model(torch.randn(ROWS, device=DEVICE, dtype=linear))
+        assert summary(model)[0].reason.partition(",")[0] == note and bool(launched) == (not note)
+
+
+def test_a_layer_that_is_only_named_like_a_norm_is_not_listed():
+    layers = pytest.importorskip("diffusers.models.normalization")
+    report = summary(nn.ModuleList([layers.AdaLayerNormSingle(16), layers.AdaGroupNorm(4, 8, 2)]))
+    assert [entry.type for entry in report] == ["AdaGroupNorm"]
+
+
+@pytest.mark.network
+def test_llm_foundrys_norms(tmp_path, monkeypatch, kernels):
+    install(tmp_path, "llm-foundry==0.22.0")
+    # Only its norms are loaded: the rest of the package needs its own stack.
+    registry = SimpleNamespace(register=lambda **_: None, register_class=lambda name: lambda cls: cls)
+    monkeypatch.setitem(sys.modules, "llmfoundry.layers_registry", SimpleNamespace(norms=registry))
+    foundry = runpy.run_path(
+        tmp_path / "llmfoundry/models/layers/norm.py", run_name="llmfoundry.models.layers.norm"
+    )
+    for name, dtype in (("LPLayerNorm", torch.bfloat16), ("LPRMSNorm", torch.float32)):
+        stock, x = randomised(foundry[name](16)), torch.randn(ROWS, device=DEVICE)
+        model = apply_low_precision_norm(copy.deepcopy(stock), backend="triton")
+        assert_same(step(model, x), step(stock, x))
+        found = step(model, x, dtype=torch.bfloat16)
+        assert found[0].dtype == dtype
+        assert_same(found, step(stock, x), 0.01)
+    assert kernels.count("row_forward") == 4
+
+
+ZERO_3 = """
+import deepspeed, torch
+from transformers import LlamaConfig, LlamaForCausalLM
+from normsurgery import apply_low_precision_norm, summary
+from support import kernels_run
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+settings = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+config = LlamaConfig(
+    vocab_size=16, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+)
+losses, tokens = [], torch.arange(6)[None]
+for enabled in (False, True):
+    torch.manual_seed(0)
+    with deepspeed.zero.Init(config_dict_or_path=settings, dtype=torch.float32):
+        model = LlamaForCausalLM(config)
+    assert model.model.norm.weight.numel() == 0
+    report = summary(apply_low_precision_norm(model, enabled=enabled, backend="triton", recompute_output=True))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    with kernels_run() as launched:
+        for _ in range(3):
+            losses.append(engine(tokens, labels=tokens).loss)
+            engine.backward(losses[-1])
+            engine.step()
+torch.testing.assert_close(losses[:3], losses[3:], rtol=1e-4, atol=0)
+print(dict(report.counts), launched.count("row_backward"))
+"""
+
+
+@pytest.mark.network
+def test_deepspeeds_zero_3(tmp_path):
+    pytest.importorskip("transformers")
+    install(tmp_path, "deepspeed==0.20.3", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo")
+    settings = {
+        "DS_ACCELERATOR": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_INTERPRET": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    settings |= {"LOCAL_RANK": "0", "PYTHONPATH": f"{tmp_path}:{ROOT / 'src'}:{ROOT / 'tests'}"}
+    settings |= {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    assert "{'taken': 5} 15" in python("-c", ZERO_3, **settings)

@@ -8,15 +8,7 @@ import torch
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, restore_torch_norms, summary
-from normsurgery.backends.on_triton.launch import recording
-from support import DEVICE, assert_same, randomised, step
-
-
-def fused_in_kernels(model, *inputs):
-    """The activation of each GroupNorm launch in one forward pass."""
-    with recording() as launches:
-        model(*inputs)
-    return [n.constants.fields.activation for n in launches if n.name in ("group_forward", "group_apply")]
+from support import DEVICE, assert_same, fused_in_kernels, randomised, step
 
 
 def images():

@@ -154,3 +154,30 @@ def test_no_code_runs(load, tmp_path):
     with pytest.raises(RecipeError, match="is not allowed"):
         load(f"exclude: {call}")
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("algorithms:\n  low_precision_norm:\nlayernorm: false\n", 3),
+        ("algorithms:\n  low_precision_norm:\nseed: 1\nLayerNorm: no", 4),
+        ("algorithms:\n  low_precision_norm:\n    groupnorm: true\nsave_format: int8\n", 4),
+        ("trainer:\n  algorithms:\n    low_precision_norm:\n  exclude: head\n", 4),
+        ("trainer:\n  algorithms:\n    low_precision_norm:\nexclude: head\n", 4),
+        ("algorithms:\n  low_precision_groupnorm:\nattribute: unet\n", 3),
+    ],
+)
+def test_an_option_that_has_lost_its_indent(load, text, line):
+    with pytest.warns(NormSurgeryWarning, match=f"line {line}: .* is ignored.* indent it"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "layernorm: true\nalgorithms:\n  low_precision_norm:\nbackend: nccl\n",
+        "algorithms:\n  low_precision_norm: {}\nseed: 1\nlayernorm: true\n",
+    ],
+)
+def test_a_configs_own_key_with_an_options_name(load, text):
+    assert load(text) == {}

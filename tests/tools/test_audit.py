@@ -225,3 +225,23 @@ def test_from_the_shell(tmp_path, capsys):
 
 def test_in_a_notebook():
     assert "<td>1.norm (exclude)</td>" in audit(*factory(), progress=False)._repr_html_()
+
+
+def test_a_model_that_sets_cudnn_flags():
+    def loss(model):
+        with torch.backends.cudnn.flags(enabled=False):
+            torch.get_float32_matmul_precision()
+            return model(small_images()).float().square().mean()
+
+    def switches():
+        cudnn = torch.backends.cudnn
+        return (
+            cudnn.allow_tf32,
+            torch.get_float32_matmul_precision(),
+            hasattr(cudnn, "conv") and cudnn.conv.fp32_precision,
+        )
+
+    with torch.backends.cudnn.flags(allow_tf32=True):
+        before = switches()
+        assert len(audit(small_net(), loss, progress=False).norms) == 3
+        assert switches() == before

@@ -1,36 +1,34 @@
-"""`recompute_output`: whoever saves a norm's output for backward gets a way to rebuild it instead.
+"""`recompute_output`: whoever has saved a norm's output for backward gets a way to rebuild it instead.
 
-While a scope is open, saved-tensor hooks see everything that autograd saves, and recognise a norm's
-output, or any view of it, by its storage.
+The output's storage carries a mark. Later, `release` walks the autograd graph back from some result, and
+replaces the saved tensors that lie in marked storage. It touches no other, and visits each node once.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import Tensor, nn
 
-from normsurgery._compat import (
-    FakeTensor,
-    allows_saved_tensor_hooks,
-    eager_unless_inlined,
-    has_storage,
-    version_of,
-)
+from normsurgery import _compat
+from normsurgery._compat import eager_unless_inlined, version_of
 from normsurgery.notices import warn_once
 from normsurgery.spec import Operands, Saved, Spec
 
 Rebuild = Callable[[Spec, Operands, Saved], Tensor]
+_MARK = "normsurgery"  # on a storage that can be rebuilt, and on a node that has been visited
+_DEEPEST_RESULT = 4  # levels of containers around a tensor
 
 
 class _State(threading.local):
-    scope: _Scope | None = None
-    other_hooks = False
+    is_open = False  # something further up the stack will release its result
+    has_marked = False  # since it was opened
 
 
 _state = _State()
@@ -40,87 +38,161 @@ def step_aside(reason: str) -> None:
     warn_once("recompute_output does not apply " + reason + ". Results are unaffected.")
 
 
+def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, and release what its result was computed from."""
+    if torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    was_open = _state.is_open
+    try:
+        _state.is_open = True
+        result = function(*args, **kwargs)
+        release(result)
+        return result
+    finally:
+        _state.is_open, _state.has_marked = was_open, was_open and _state.has_marked
+
+
+eager_unless_inlined(releasing, with_callees=False)
+
+
 @contextlib.contextmanager
 def recomputing() -> Iterator[None]:
-    """The scope in which `recompute_output` acts.
+    """Lets `recompute_output` act on calls of `normsurgery.functional`, and on norms without a parent.
 
-    Surgery opens it around every module that holds such a norm. Open it by hand around calls of
-    `normsurgery.functional` and the layers that consume their results.
+    Open it around them and the layers that consume their results. A model needs none after surgery.
     """
-    if _state.scope is not None or not torch.is_grad_enabled() or not allows_saved_tensor_hooks():
-        yield
-        return
-    scope, hooks = None, contextlib.nullcontext()
-    if not _hooks_are_set():
-        scope = _Scope()
-        hooks = torch.autograd.graph.saved_tensors_hooks(scope.pack, _unpack)  # type: ignore[assignment]
-    before = _state.other_hooks
-    _state.scope, _state.other_hooks = scope, scope is None
+    was_open = _state.is_open
     try:
-        with hooks:
+        _state.is_open = True
+        with _Results() as results:
             yield
+        results.release()
     finally:
-        _state.scope, _state.other_hooks = None, before
-        if scope is not None:
-            scope.outputs.clear()  # autograd holds on to `pack` for as long as the graph lives
+        _state.is_open, _state.has_marked = was_open, was_open and _state.has_marked
 
 
-def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, spec: Spec) -> Tensor:
-    """The result of `run`, an autograd Function that saves what `layouts.packed` gives."""
-    scope = _state.scope
-    packed = 0 if scope is None else scope.packed
+class _Results(torch.overrides.TorchFunctionMode):
+    """Releases from each operator's result, since a `with` block has none of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # What a custom Function makes joins the graph only when that Function returns.
+        self.waiting: collections.deque[weakref.ref] = collections.deque(maxlen=256)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            self.note(result)
+        return result
+
+    @eager_unless_inlined
+    def note(self, result: Any) -> None:
+        self.waiting.extend(map(weakref.ref, _tensors_in(result)))
+        if self.waiting and torch.is_grad_enabled():
+            self.release()
+
+    def release(self) -> None:
+        release([reference() for reference in self.waiting])
+        self.waiting.clear()
+
+
+def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, spec: Spec, x: Tensor) -> Tensor:
+    """The result of `run`, an autograd Function of `x` that saves what `layouts.packed` gives."""
+    release(x)  # so that a long `forward` does not hold every output until it returns
     y = run()
-    if scope is not None and scope.packed > packed:
-        if y.numel():
-            scope.add(y, _Rebuilder(y, rebuild, spec))
-    elif scope is not None or _state.other_hooks:
+    if _hooks_are_set():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
-    else:
+    elif not _state.is_open:
         step_aside("to a norm that is called outside its parent module and outside normsurgery.recomputing()")
+    elif y.numel() and _compat.REPLACES_SAVED_TENSORS:
+        setattr(y.untyped_storage(), _MARK, _Output(y, rebuild, spec))
+        _state.has_marked = True
     return y
 
 
-class _Kept(NamedTuple):
-    """A tensor saved as it is. Hooks turn off autograd's check for in-place changes, so this repeats it."""
+@eager_unless_inlined
+def release(result: Any) -> None:
+    if not _state.has_marked or _compat.is_transforming():
+        return
+    nodes: list[Any] = [tensor.grad_fn for tensor in _tensors_in(result)]
+    while nodes:
+        node = nodes.pop()
+        if node is None or not node.next_functions or _MARK in node.metadata:
+            continue
+        node.metadata[_MARK] = True
+        nodes += [earlier for earlier, _ in node.next_functions]
+        for slot, tensor in _compat.saved_by(node):
+            if (view := _view_of_output(tensor)) is not None:
+                slot.register_hooks(lambda _, view=view: view, _unpack)
 
-    tensor: Tensor
-    version: int
 
-    def get(self) -> Tensor:
-        if version_of(self.tensor) != self.version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a tensor of shape {tuple(self.tensor.shape)} is at version {version_of(self.tensor)}; "
-                f"expected version {self.version} instead."
-            )
-        return self.tensor
+def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
+    """A model may return them in any object, such as a distribution."""
+    if isinstance(value, Tensor):
+        return [value]
+    if depth == 0 or isinstance(value, nn.Module | type | torch.fx.Proxy):
+        return []
+    if not isinstance(value, tuple | list):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return [tensor for item in value for tensor in _tensors_in(item, depth - 1)]
 
 
-def _keep(tensor: Tensor) -> _Kept:
-    # A result that held its own grad_fn would never be freed. A leaf stays itself, for sharding
-    # libraries that swap its data.
-    return _Kept(tensor if tensor.grad_fn is None else tensor.detach(), version_of(tensor))
+def _view_of_output(tensor: Tensor) -> _View | None:
+    is_plain = type(tensor) in (Tensor, _compat.FakeTensor) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_nested or not _compat.has_storage(tensor):
+        return None
+    output = getattr(tensor.untyped_storage(), _MARK, None)
+    if output is None or tensor.dtype != output.spec.out_dtype or tensor.is_neg():
+        return None
+    if version_of(tensor) != output.version:
+        step_aside("to an output that is changed in place")
+        return None
+    if (rebuilder := output.rebuilder()) is None:
+        return None
+    rebuilder.consumers += 1
+    return _View(rebuilder, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class _Output:
+    """The mark. It holds nothing large, since a caller may keep the output long after backward."""
+
+    def __init__(self, y: Tensor, rebuild: Rebuild, spec: Spec) -> None:
+        self.rebuild, self.spec, self.version = rebuild, spec, version_of(y)
+        # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
+        others = y.grad_fn.saved_tensors[4:]  # type: ignore[union-attr]
+        self.operands = Operands(None, *(t if t is None else t.detach().clone() for t in others))
+        self.node: Any = weakref.ref(y.grad_fn)
+        self.shared: Callable[[], _Rebuilder | None] = lambda: None
+
+    def rebuilder(self) -> _Rebuilder | None:
+        found, node = self.shared(), self.node()
+        if found is None and node is not None:
+            # Unless backward has freed them, or the norm's input has changed in place.
+            with contextlib.suppress(RuntimeError):
+                found = _Rebuilder(self, *node.saved_tensors[:4])
+                self.shared = weakref.ref(found)
+        return found
 
 
 class _Rebuilder:
     """Rebuilds one output, once for all the consumers in a backward pass."""
 
-    def __init__(self, y: Tensor, rebuild: Rebuild, spec: Spec) -> None:
-        values, scales, mean, rstd, *others = y.grad_fn.saved_tensors  # type: ignore[union-attr]
-        self.values, self.statistics = _keep(values), (scales, mean, rstd)
-        # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
-        self.operands = Operands(None, *(t if t is None else t.detach().clone() for t in others))
-        self.rebuild, self.spec, self.version = rebuild, spec, version_of(y)
+    def __init__(self, source: _Output, values: Tensor, *statistics: Any) -> None:
+        self.source, self.version = source, version_of(values)
+        self.saved = Saved(values.detach(), *statistics, raw=source.spec.keep == "input")  # type: ignore[misc]
         self.consumers = self.served = 0
         self.output: Tensor | None = None
 
     def get(self) -> Tensor:
-        output = self.output
+        output, source = self.output, self.source
         if output is None:
-            scales, mean, rstd = self.statistics
-            saved = Saved(self.values.get(), scales, mean, rstd, self.spec.keep == "input")
+            if version_of(self.saved.values) != self.version:
+                raise RuntimeError(
+                    f"the input of a low-precision {source.spec.kind}, which is needed to rebuild its output, has "
+                    "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
+                )
             with torch.no_grad():
-                output = self.rebuild(self.spec, self.operands, saved)
+                output = source.rebuild(source.spec, source.operands, self.saved)
         self.served += 1
         self.output = output if self.served % self.consumers else None
         return output
@@ -132,38 +204,10 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
     offset: Any
 
-    def get(self) -> Tensor:
-        return self.rebuilder.get().as_strided(self.shape, self.strides, self.offset)
-
-
-class _Scope:
-    def __init__(self) -> None:
-        self.outputs: dict[StorageWeakRef, _Rebuilder] = {}
-        self.packed = 0
-
-    def add(self, y: Tensor, rebuilder: _Rebuilder) -> None:
-        self.outputs = {storage: known for storage, known in self.outputs.items() if not storage.expired()}
-        self.outputs[StorageWeakRef(y.untyped_storage())] = rebuilder
-
-    def pack(self, tensor: Tensor) -> _Kept | _View:
-        self.packed += 1
-        if type(tensor) not in (Tensor, FakeTensor) or tensor.layout != torch.strided or tensor.is_nested:
-            return _keep(tensor)
-        rebuilder = (
-            self.outputs.get(StorageWeakRef(tensor.untyped_storage())) if has_storage(tensor) else None
-        )
-        if rebuilder is None or tensor.dtype != rebuilder.spec.out_dtype or tensor.is_neg():
-            return _keep(tensor)
-        if version_of(tensor) != rebuilder.version:
-            step_aside("to an output that is changed in place")
-            return _keep(tensor)
-        rebuilder.consumers += 1
-        return _View(rebuilder, tensor.shape, tensor.stride(), tensor.storage_offset())
-
 
 @eager_unless_inlined
-def _unpack(packed: Any) -> Tensor:
-    return packed.get()
+def _unpack(view: _View) -> Tensor:
+    return view.rebuilder.get().as_strided(view.shape, view.strides, view.offset)
 
 
 def _hooks_are_set() -> bool:

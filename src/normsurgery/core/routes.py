@@ -68,7 +68,9 @@ def run(route: Route, spec: Spec, call: Call, operands: Operands, options: Compu
     if not trains:
         return backend.forward(spec, operands)[0]
     if options.recompute_output:
-        return recompute.rebuildable(lambda: differentiable(spec, operands, backend), backend.rebuild, spec)
+        return recompute.rebuildable(
+            lambda: differentiable(spec, operands, backend), backend.rebuild, spec, operands.x
+        )
     return differentiable(spec, operands, backend)
 
 

@@ -96,7 +96,7 @@ def run_sharded(
         return _ShardedFunction.apply(_Sharding(spec, backend, group, header), *operands)
 
     if options.recompute_output and trains:
-        return recompute.rebuildable(run, lambda *arguments: backend.apply(*arguments)[0], spec)
+        return recompute.rebuildable(run, lambda *arguments: backend.apply(*arguments)[0], spec, local)
     return run()
 
 

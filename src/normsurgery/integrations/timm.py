@@ -38,7 +38,7 @@ def _layer_norm_2d(module: Any) -> NormSpec:
 
 
 def _layer_norm_act_2d(module: Any) -> NormSpec:
-    return NormSpec(*_layer_norm_2d(module)[:-1], (module.drop, module.act))
+    return NormSpec(*_layer_norm_2d(module)[:8], then=(module.drop, module.act))
 
 
 def _rms_norm(module: Any) -> NormSpec:

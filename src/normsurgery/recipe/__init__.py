@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -52,6 +54,13 @@ def _options(root: Node | None, path: object) -> dict[str, Any]:
     entries = _entries(root if block is None else block)
     if not entries:
         _fail(block, f"`algorithms` has no `{OURS}` entry. Add `{OURS}: {{}}` to it.")
+    for key in _strays(root, block, entries):
+        warnings.warn(
+            f"{path}, line {_line(key)}: `{key.value}` is ignored. If it is an option of `{next(iter(entries))}`, "
+            "indent it under that entry.",
+            NormSurgeryWarning,
+            stacklevel=3,
+        )
     if OURS not in entries:
         return _from_composers(entries)
     if len(entries) > 1:
@@ -68,6 +77,25 @@ def _find_block(root: MappingNode) -> Node | None:
         if block is None and isinstance(section, MappingNode):
             block = _find_block(section)
     return block
+
+
+def _strays(node: MappingNode, block: Node | None, entries: dict[str, Node | None]) -> Iterator[Node]:
+    """Valid options that have lost their indent, and so follow our entry in a mapping around the block."""
+    last = max((body.end_mark.index for body in entries.values() if body is not None), default=0)
+    is_empty = any(body is None or body.tag.endswith(":null") for body in entries.values())
+    follows = False
+    for key, value in node.value:
+        name = _canonical(key, NAMES)
+        if follows and name is not None:
+            with contextlib.suppress(OptionError, UnreadableYaml):  # such as `backend: nccl`
+                Options(**{name: _value(name, value)})
+                yield key
+        elif value.start_mark.index <= last <= value.end_mark.index:
+            follows = True
+            if value is not block and isinstance(value, MappingNode):
+                yield from _strays(value, block, entries)
+        else:
+            follows = follows and is_empty
 
 
 def _child(node: MappingNode, name: str) -> Node | None:

@@ -73,11 +73,13 @@ def _check_size(text: str) -> None:
 def items(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
     """The pairs of a mapping, with `<<` merged in. Keys that the mapping itself repeats stay repeated."""
     pairs = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]
+    taken = {str(key.value) for key, _ in pairs}
     for key, value in node.value:
         if key.tag.endswith(":merge"):
             for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 if not isinstance(source, yaml.MappingNode):
                     raise UnreadableYaml("`<<` needs a mapping to merge.", key.start_mark.line + 1)
-                taken = {str(known.value) for known, _ in pairs}
-                pairs += [pair for pair in items(source) if str(pair[0].value) not in taken]
+                merged = [pair for pair in items(source) if str(pair[0].value) not in taken]
+                taken.update(str(known.value) for known, _ in merged)
+                pairs += merged
     return pairs

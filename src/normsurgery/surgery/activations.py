@@ -6,14 +6,15 @@ from torch import nn
 
 from normsurgery._compat import has_hooks
 from normsurgery.options import ComputeOptions
+from normsurgery.patches import has_own_call, is_forward_of
 from normsurgery.spec.activations import ACTIVATIONS
 
 
 def activation_name(module: object) -> str | None:
-    """By exact class: a subclass may compute anything."""
+    """By exact class: a subclass, or a patched class, may compute anything."""
     for name, row in ACTIVATIONS.items():
         if type(module) is row.module and all(getattr(module, key) == value for key, value in row.settings):
-            return name
+            return name if is_forward_of(row.module.forward, row.module) else None
     return None
 
 
@@ -26,9 +27,9 @@ def why_unfusible(module: object, options: ComputeOptions) -> str:
         return "what follows is not a plain SiLU, ReLU or exact GELU"
     if not ACTIVATIONS[name].is_smooth and options.save_format != "half":
         return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
-    return "its activation has hooks" if is_observed(module) else ""  # type: ignore[arg-type]
+    return "its activation has hooks or is wrapped" if is_observed(module) else ""  # type: ignore[arg-type]
 
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's `forward`."""
-    return has_hooks(module) or "forward" in module.__dict__
+    return has_hooks(module) or "forward" in module.__dict__ or has_own_call(module)

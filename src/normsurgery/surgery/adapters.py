@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,17 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normsurgery.core.arguments import autocast_dtype
+from normsurgery.core.arguments import DTYPES, autocast_dtype
 from normsurgery.core.routes import is_exporting
 from normsurgery.dispatch import dispatch
-from normsurgery.modules import LowPrecision
+from normsurgery.modules import LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
+from normsurgery.patches import is_forward_of
 from normsurgery.spec import Call, Operands
 from normsurgery.surgery.activations import activation_name, is_observed, why_unfusible
-from normsurgery.surgery.classes import derivations_of, original_class, scripting_as, subclass
+from normsurgery.surgery.classes import derivations_of, scripting_as, subclass
 
 LIBRARIES = ("diffusers", "timm", "transformers")
+# Each MPT checkpoint on the hub brings a copy of these, so their module has no fixed name.
+FOUNDRY_CLASSES = ("LPLayerNorm", "LPRMSNorm")
 
 
 class NormSpec(NamedTuple):
@@ -36,10 +38,13 @@ class NormSpec(NamedTuple):
     unit_offset: bool = False  # a LayerNorm or RMSNorm that scales by 1 + weight
     channels_first: bool = False  # a LayerNorm or RMSNorm over C of (N, C, H, W)
     then: tuple[nn.Module, ...] = ()  # modules that the result goes through
+    casts_back: bool = False  # under autocast too, the result has the input's dtype
 
 
 Describe = Callable[[Any], NormSpec]
+Methods = tuple[tuple[type, str, Callable], ...]
 _registered: dict[type, tuple[Describe, ...]] = {}
+_classes: dict[tuple, type] = {}
 
 
 def register_norm(cls: type[nn.Module], describe: Describe) -> None:
@@ -65,8 +70,8 @@ def descriptions(cls: type) -> tuple[Describe, ...]:
     for base in cls.__mro__[: cls.__mro__.index(owner) + 1]:
         if base in _registered:
             return _registered[base]
-    library = owner.__module__.partition(".")[0]
-    if library not in LIBRARIES:
+    library = "llmfoundry" if owner.__name__ in FOUNDRY_CLASSES else owner.__module__.partition(".")[0]
+    if library not in (*LIBRARIES, "llmfoundry"):
         return ()
     return importlib.import_module(f"normsurgery.integrations.{library}").descriptions(owner)
 
@@ -87,6 +92,8 @@ def run_spec(
         y = _laid_out_like(x, y)
     if spec.channels_first:
         y = y.permute(0, 3, 1, 2)
+    if spec.casts_back:
+        y = y.to(x.dtype)
     for module in spec.then if activation is None else ():
         y = module(y)
     return y
@@ -107,48 +114,100 @@ def row_shape(spec: NormSpec) -> tuple[int, ...]:
 
 def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[str | None, str]:
     """The activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
-    acting = [module for module in spec.then if type(module) is not nn.Identity or is_observed(module)]
+    acting = [module for module in spec.then if not _is_identity(module)]
     if spec.kind != "groupnorm" or len(acting) != 1:
         return None, "its output does not go straight to an activation"
     reason = why_unfusible(acting[0], options)
     return None if reason else activation_name(acting[0]), reason
 
 
+def _is_identity(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Identity
+        and is_forward_of(nn.Identity.forward, nn.Identity)
+        and not is_observed(module)
+    )
+
+
 def spec_of(module: Any) -> NormSpec | None:
     """Of a module that surgery has adapted."""
     if adapted not in derivations_of(module):
         return None
-    return descriptions(original_class(module))[module.low_precision_description](module)
+    return module.low_precision_descriptions[module.low_precision_description](module)
 
 
-def adapted(base: type) -> type:
-    """The derivation for a norm that has a description."""
-    known = descriptions(base)
+def adapted(base: type, is_probed: bool = False) -> type:
+    """The derivation for a norm that has a description. Unpickling calls it without a probe."""
+    known, methods = descriptions(base), _methods_of(base)
     if not known:
         warn_once(f"{base.__qualname__} runs its own forward: call register_norm before loading the model.")
         return base
-    return _adapted(base, base.forward, known)  # type: ignore[attr-defined]
+    if (base, methods, known) not in _classes:
+        if not (is_probed or is_forward_of(base.forward, forward_owner(base))):  # type: ignore[attr-defined]
+            warn_once(f"{base.__qualname__} runs its own forward, which is patched: apply surgery again.")
+            return base
+        _classes[base, methods, known] = _adapted(base, methods, known)
+    return _classes[base, methods, known]
 
 
-@functools.cache
-def _adapted(base: type, own_forward: Callable, known: tuple[Describe, ...]) -> type:
-    input_name = list(inspect.signature(own_forward).parameters)[1]
+def _methods_of(cls: type) -> Methods:
+    """`forward`, and the methods that it may call, in this class and those above it."""
+    found, names = [], ["forward"]
+    for name in names:
+        for owner in cls.__mro__:
+            if (owner is cls or name in vars(owner)) and owner not in nn.Module.__mro__:
+                if inspect.isfunction(function := getattr(owner, name, None)):
+                    found.append((owner, name, function))
+                    names += [
+                        used for used in inspect.unwrap(function).__code__.co_names if used not in names
+                    ]
+    return tuple(found)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x: Any = args[0] if args else kwargs.get(input_name)
-        is_taken = isinstance(self, LowPrecision)  # not so if a wrapper holds this `forward` after restoring
-        if is_taken and len(args) + len(kwargs) == 1 and isinstance(x, Tensor) and not is_exporting(x):
-            spec = known[self.low_precision_description](self)
-            if _is_as_probed(spec, x):
-                return run_spec(spec, x, self.low_precision)
-        return own_forward(self, *args, **kwargs)
 
-    return subclass(base, adapted, LowPrecision, forward=scripting_as(own_forward, forward))
+def is_patched(norm: Any) -> bool:
+    """Whether one of the methods that were probed has been replaced since."""
+    for owner, name, function in norm.low_precision_methods:
+        if getattr(owner, name) is not function:
+            return True
+    return False
+
+
+def _adapted(base: Any, methods: Methods, known: tuple[Describe, ...]) -> type:
+    input_name, run = list(inspect.signature(base.forward).parameters)[1], _run_adapted
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        y = run(self, args, kwargs, input_name)
+        return base.forward(self, *args, **kwargs) if y is None else y
+
+    members = {"low_precision_methods": methods, "low_precision_descriptions": known}
+    return subclass(base, adapted, _Adapted, forward=scripting_as(base.forward, forward), **members)
+
+
+class _Adapted(LowPrecision):
+    def __prepare_scriptable__(self) -> Any:
+        return ready_to_script(self, is_patched(self))
+
+
+def _run_adapted(norm: Any, args: tuple, kwargs: dict[str, Any], input_name: str) -> Tensor | None:
+    """None for a call that the class's own `forward` has to take."""
+    x = args[0] if args else kwargs.get(input_name)
+    # A wrapper may still hold our `forward` after the class was restored.
+    if not isinstance(norm, _Adapted) or len(args) + len(kwargs) != 1 or not isinstance(x, Tensor):
+        return None
+    if is_exporting(x) or is_patched(norm):
+        return None
+    spec = norm.low_precision_descriptions[norm.low_precision_description](norm)  # type: ignore[attr-defined]
+    return run_spec(spec, x, norm.low_precision) if _is_as_probed(spec, x) else None
 
 
 def _is_as_probed(spec: NormSpec, x: Tensor) -> bool:
-    if spec.channels_first and x.dim() != 4:
+    if (spec.channels_first and x.dim() != 4) or x.dtype not in DTYPES:
         return False
     # Each class has its own rule for the output's dtype when input and weight differ, and later layers
     # rely on it. Under autocast they do not.
-    return spec.weight is None or spec.weight.dtype == x.dtype or autocast_dtype(x) is not None
+    weight = spec.weight
+    return (
+        weight is None
+        or weight.dtype == x.dtype
+        or (weight.dtype in DTYPES and autocast_dtype(x) is not None)
+    )

@@ -1,4 +1,4 @@
-"""Changing a module's class and changing it back, which leaves every other thing about it alone.
+"""Changing a norm's class and changing it back, which leaves every other thing about it alone.
 
 A *derivation* is a function from a class to a subclass of it. Pickles name the original class and the derivation,
 so a derivation's name and module are a stored format.
@@ -9,15 +9,19 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from normsurgery import _released
 from normsurgery.modules import SWAPS
 
 Derivation = Callable[[type], type]
 _STOCK = {ours: stock for stock, ours in SWAPS.items()}
+# By a wrapper's name and bases. Equal modules must share a class, or torch.compile compiles each anew.
+_wrappers: weakref.WeakValueDictionary[tuple, type] = weakref.WeakValueDictionary()
 
 
 class _Unannounced:
@@ -31,8 +35,9 @@ def subclass(base: type, derivation: Derivation, *mixins: type, **members: Any) 
     """A subclass that passes for `base` by name, since libraries save and look up classes that way."""
 
     def reduce(self: Any, protocol: int) -> Any:
-        reduced: Any = object.__reduce_ex__(self, protocol)
-        return (revive, _lineage(derived), *reduced[2:]) if type(self) is derived else reduced
+        reduced: Any = base.__reduce_ex__(self, protocol)  # type: ignore[call-arg, arg-type]
+        names_us = type(self) is derived and any(part is derived for part in (reduced[0], *reduced[1][:1]))
+        return (revive, _lineage(derived), *reduced[2:]) if names_us and len(reduced) > 2 else reduced
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members = {**names, "_derived_by": (derivation, base), "__reduce_ex__": reduce, **members}
@@ -46,7 +51,7 @@ def revive(base: type, *derivations: Derivation) -> Any:
     """An empty instance for pickle to fill."""
     for derivation in derivations:
         base = derivation(base)
-    return object.__new__(base)
+    return _released.revived(object.__new__(base), derivations)
 
 
 def _lineage(cls: type) -> tuple:
@@ -87,18 +92,22 @@ def _rewrapped(cls: type, core: type) -> type:
     if not _is_wrapper(cls):
         return core
     bases = (*cls.__bases__[:-1], _rewrapped(cls.__bases__[-1], core))
-    return type(cls)(cls.__name__, bases, dict(vars(cls)))  # type: ignore[misc]
+    rewrapped = type(cls)(cls.__name__, bases, dict(vars(cls)))  # type: ignore[misc]
+    if cls.__name__.startswith("Parametrized"):  # each module's holds its own properties
+        return rewrapped
+    _wrappers[cls.__name__, cls.__bases__] = cls
+    return _wrappers.setdefault((cls.__name__, bases), rewrapped)
 
 
-def scripting_as(original: Callable, replacement: Callable) -> Callable:
+def scripting_as(original: Any, replacement: Any) -> Any:
     """`replacement`, except that TorchScript compiles `original` in its place.
 
-    TorchScript follows `__wrapped__` to the source, but looks names up in the outer function's globals.
+    TorchScript follows `__wrapped__` to the source, but looks names up in the outer function's globals. So
+    `replacement` may use no global.
     """
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return replacement(self, *args, **kwargs)
-
-    # A code object of its own, because torch.compile keeps its cache on it.
-    outer = types.FunctionType(forward.__code__.replace(), original.__globals__, closure=forward.__closure__)
+    # A code object of its own, because torch.compile keeps its cache on it, and its shapes under its name.
+    code = replacement.__code__.replace(
+        co_name=original.__qualname__.replace(".", "_").replace("<locals>", "")
+    )
+    outer = types.FunctionType(code, original.__globals__, closure=replacement.__closure__)
     return functools.update_wrapper(outer, original)

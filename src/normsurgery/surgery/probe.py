@@ -28,14 +28,27 @@ def mismatch(module: nn.Module, description: Describe) -> str | None:
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
     ):
-        try:
-            return _compare(_stand_in(module, generator), description, generator)
-        except Exception as error:  # foreign code can raise anything
-            return f"the probe raised {type(error).__name__}: {error}"
+        problems = []
+        # Sharding libraries keep parameters empty, or in pieces, between calls. Then any width will do.
+        for shape in (None, _whole_shape(module)):
+            try:
+                return _compare(_stand_in(module, generator, shape), description, generator)
+            except Exception as error:  # foreign code can raise anything
+                problems.append(f"the probe raised {type(error).__name__}: {error}")
+        return problems[0]
+
+
+def _whole_shape(module: nn.Module) -> tuple[int, ...]:
+    shape = getattr(module, "normalized_shape", None) or getattr(module, "num_channels", None)
+    return (
+        tuple(shape) if isinstance(shape, tuple | list) else (shape or 8 * getattr(module, "num_groups", 1),)
+    )
 
 
 def _compare(module: nn.Module, description: Describe, generator: torch.Generator) -> str | None:
     spec = description(module)
+    if spec.weight is not None and spec.weight.numel() < 2:
+        raise ValueError("a weight of fewer than two elements proves nothing.")
     if spec.kind not in KINDS:
         return f"NormSpec.kind cannot be {spec.kind!r}. {suggest(spec.kind, KINDS)}"
     if spec.kind == "groupnorm" and (spec.unit_offset or spec.channels_first):
@@ -86,23 +99,29 @@ def _random(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32)
 
 
-def _stand_in(module: nn.Module, generator: torch.Generator) -> nn.Module:
+def _stand_in(module: nn.Module, generator: torch.Generator, shape: tuple[int, ...] | None) -> nn.Module:
     """A CPU copy in the original class, without hooks. Ones and zeros would hide faults, so values are random."""
 
-    def fresh(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or not tensor.is_floating_point():
-            return tensor if tensor is None else tensor.detach().cpu().clone()
-        return _random(tensor.shape, generator)
+    def fresh(tensor: Tensor | None, whole: tuple[int, ...] | None = None) -> Tensor | None:
+        if tensor is None:
+            return None
+        if tensor.is_floating_point():
+            return _random(whole or tensor.shape, generator)
+        return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().cpu().clone()
 
     copy: nn.Module = object.__new__(original_class(module))
     vars(copy).update({**vars(module), **vars(nn.Module())})
+    vars(copy).pop("forward", None)
+    for name, value in vars(module).items():
+        if isinstance(value, Tensor):  # FSDP1 holds weights as plain attributes
+            vars(copy)[name] = fresh(value, shape).requires_grad_(value.is_floating_point())  # type: ignore[union-attr]
     for name, parameter in members(module, "parameters").items():
-        value = fresh(parameter)
+        value = fresh(parameter, shape)
         copy.register_parameter(
             name, None if value is None else nn.Parameter(value, value.is_floating_point())
         )
     for name, buffer in members(module, "buffers").items():
         copy.register_buffer(name, fresh(buffer))
     for name, child in members(module, "modules").items():
-        copy.register_module(name, child if child is None else _stand_in(child, generator))
+        copy.register_module(name, child if child is None else _stand_in(child, generator, shape))
     return copy

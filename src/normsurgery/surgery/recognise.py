@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
 
 from normsurgery.modules import SWAPS
-from normsurgery.surgery import adapters, probe
+from normsurgery.patches import COMPOSER_NORMS, computes_as
+from normsurgery.surgery import adapters, probe, wrappers
 from normsurgery.surgery.classes import original_class, subclass
 
 _NAMED_LIKE_A_NORM = re.compile(r"(group|layer|rms)_?norm", re.IGNORECASE)
-# Composer's own low-precision classes: the stock norm after a cast.
-COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
+_NORMALISES = re.compile("norm|sqrt|var|std|mean|pow", re.IGNORECASE)
 
 
 class Verdict(NamedTuple):
@@ -43,6 +44,10 @@ def kind_of(module: nn.Module) -> str | None:
     # An adaptive layer that holds a norm is not one itself.
     if named is None or any(kind_of(child) for child in module.children()):
         return None
+    # Nor is one that only makes the scale and shift for a norm elsewhere.
+    code = getattr(inspect.unwrap(vars(adapters.forward_owner(cls))["forward"]), "__code__", None)
+    if any(True for _ in module.children()) and code and not any(map(_NORMALISES.search, code.co_names)):
+        return None
     return f"{named.group(1).lower()}norm"
 
 
@@ -53,12 +58,12 @@ def recognise(module: nn.Module, kind: str) -> Verdict:
     if parametrize.is_parametrized(module):
         return Verdict(kind, obstacle="it is parametrized")
     if "forward" in vars(module):
-        return Verdict(kind, obstacle="its forward was replaced on the instance")
-    if cls in SWAPS:
-        return Verdict(kind, SWAPS[cls])
+        return Verdict(kind, obstacle=replaced(module))
     owner = adapters.forward_owner(cls)
     if owner in SWAPS or is_composers(owner):
-        return Verdict(kind, stock_subclass(cls))
+        if not computes_as(owner.forward, _stock_of(cls)):  # type: ignore[attr-defined]
+            return Verdict(kind, obstacle=f"{owner.__name__}.forward is patched")
+        return Verdict(kind, SWAPS.get(cls) or stock_subclass(cls))
     if owner in SWAPS.values():
         return Verdict(kind, cls)
     if owner.__name__ == "FP32LayerNorm":
@@ -67,9 +72,13 @@ def recognise(module: nn.Module, kind: str) -> Verdict:
     for index, description in enumerate(adapters.descriptions(cls)):
         difference = probe.mismatch(module, description)
         if difference is None:
-            return Verdict(kind, adapters.adapted(cls), index)
+            return Verdict(kind, adapters.adapted(cls, is_probed=True), index)
         obstacle = obstacle if index else difference
     return Verdict(kind, obstacle=obstacle)
+
+
+def replaced(module: nn.Module) -> str:
+    return f"its forward was replaced on the instance, by {wrappers.author(module)}"
 
 
 def is_composers(cls: type) -> bool:
@@ -79,5 +88,8 @@ def is_composers(cls: type) -> bool:
 @functools.cache
 def stock_subclass(base: type) -> type:
     """The derivation for a subclass that computes what torch's class does."""
-    ours = next(ours for stock, ours in SWAPS.items() if issubclass(base, stock))
-    return subclass(base, stock_subclass, ours)
+    return subclass(base, stock_subclass, SWAPS[_stock_of(base)], low_precision_base=base)
+
+
+def _stock_of(cls: type) -> type:
+    return next(stock for stock in SWAPS if issubclass(cls, stock))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from normsurgery.modules import LowPrecision
-from normsurgery.surgery import adapters, fusion
+from normsurgery import modules
+from normsurgery.core.arguments import DTYPES
+from normsurgery.surgery import adapters, fusion, parents, wrappers
 from normsurgery.surgery.activations import activation_name
-from normsurgery.surgery.classes import derivations_of, original_class
-from normsurgery.surgery.recognise import recognise
+from normsurgery.surgery.classes import original_class
+from normsurgery.surgery.recognise import recognise, replaced
 from normsurgery.surgery.selection import Found, find_norms, require_module
 from normsurgery.surgery.swap import skip_reasons
 from normsurgery.tables import Table
@@ -24,7 +26,7 @@ class NormEntry(NamedTuple):
     type: str  # the original class
     kind: str  # "groupnorm", "layernorm" or "rmsnorm"
     status: str  # "taken", "fused" or "skipped"
-    reason: str  # why it was skipped or not fused, or what it is fused with
+    reason: str  # why it was skipped or not fused, or what it is fused with; and when it falls back
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,38 +69,82 @@ class Summary:
 def summary(model: nn.Module) -> Summary:
     """Each norm of the model: taken, fused, or skipped and why."""
     require_module(model)
-    return Summary(tuple(_entry(model, norm) for norm in find_norms(model)))
+    return Summary(tuple(map(_Reader(model).entry, find_norms(model))))
 
 
-def _entry(model: nn.Module, norm: Found) -> NormEntry:
-    module = norm.module
-    if not isinstance(module, LowPrecision):
-        reason = (
-            skip_reasons.get(module) or recognise(module, norm.kind).obstacle or "surgery has not selected it"
-        )
-        state = "skipped", reason
-    elif norm.kind == "groupnorm":
-        state = _fusion_state(
-            module, (model.get_submodule(name.rpartition(".")[0]) for name in norm.names if name)
-        )
-    else:
-        state = "taken", ""
-    return NormEntry(norm.names[0], original_class(module).__name__, norm.kind, *state)
+class _Reader:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.followers = functools.cache(self._followers)
+        sizes: Counter[Any] = Counter()
+        for parameter in model.parameters():
+            if parameter.dim() > 1 and parameter.dtype in DTYPES:
+                sizes[parameter.dtype] += parameter.numel()
+        self.usual_dtype = max(sizes, key=sizes.__getitem__, default=None)
+
+    def entry(self, norm: Found) -> NormEntry:
+        module = norm.module
+        status, notes = "skipped", [_why_skipped(module, norm.kind)]
+        if not notes[0]:
+            status, fused = self._fusion(norm) if norm.kind == "groupnorm" else ("taken", "")
+            notes = [fused, self._fallback(module)]
+        name = original_class(module).__name__
+        return NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
+
+    def _fallback(self, norm: nn.Module) -> str:
+        spec = adapters.spec_of(norm)
+        weight: Any = norm.weight if spec is None else spec.weight
+        if weight is None:
+            return ""
+        dtype = str(weight.dtype).removeprefix("torch.")
+        if weight.dtype not in DTYPES:
+            return f"falls back to its own forward while its weight is {dtype}"
+        if spec is not None and self.usual_dtype not in (None, weight.dtype):
+            usual = str(self.usual_dtype).removeprefix("torch.")
+            return (
+                f"falls back to its own forward for {usual} input outside autocast, as its weight is {dtype}"
+            )
+        return ""
+
+    def _fusion(self, found: Found) -> tuple[str, str]:
+        norm: Any = found.module
+        spec = adapters.spec_of(norm)
+        if spec is not None and spec.then:
+            activation, reason = adapters.fused_activation(spec, norm.low_precision)
+            return ("fused", f"with {activation}") if activation else ("taken", f"not fused: {reason}")
+        if not norm.low_precision.fuse_activation:
+            return "taken", "not fused: fuse_activation is off"
+        reason = "it has no parent"
+        for parent in (self.modules[name.rpartition(".")[0]] for name in found.names if name):
+            reason = "its output does not go straight to an activation"
+            if fusion.fused_forward(type(parent).forward) is None:
+                reason = f"the forward of {type(parent).__name__} is not one that fusion recognises"
+            for follower in self.followers(parent).get(id(norm), ()):
+                reason = fusion.obstacle(norm, follower) or _why_parent_does_not_fuse(parent)
+                if not reason:
+                    return "fused", f"with {activation_name(follower)}"
+        return "taken", f"not fused: {reason}"
+
+    @staticmethod
+    def _followers(parent: nn.Module) -> dict[int, list[Any]]:
+        found: dict[int, list[Any]] = {}
+        for first, second in fusion.pairs(parent):
+            found.setdefault(id(first), []).append(second)
+        return found
 
 
-def _fusion_state(norm: Any, parents: Iterable[nn.Module]) -> tuple[str, str]:
-    spec = adapters.spec_of(norm)
-    if spec is not None and spec.then:
-        activation, reason = adapters.fused_activation(spec, norm.low_precision)
-        return ("fused", f"with {activation}") if activation else ("taken", f"not fused: {reason}")
-    if not norm.low_precision.fuse_activation:
-        return "taken", "not fused: fuse_activation is off"
-    reason = "it has no parent"
-    for parent in parents:
-        reason = fusion.why_no_pair(parent)
-        for follower in (second for first, second in fusion.pairs(parent) if first is norm):
-            reason = fusion.obstacle(norm, follower)
-            if not reason and fusion.fusing in derivations_of(parent):
-                return "fused", f"with {activation_name(follower)}"
-            reason = reason or "its parent could not be fused when surgery was applied"
-    return "taken", f"not fused: {reason}"
+def _why_skipped(module: nn.Module, kind: str) -> str:
+    if not isinstance(module, modules.LowPrecision):
+        return skip_reasons.get(module) or recognise(module, kind).obstacle or "surgery has not selected it"
+    if "forward" in vars(module) and not wrappers.reaches(module, type(module).forward):
+        return replaced(module)
+    is_patched = modules.is_patched if adapters.spec_of(module) is None else adapters.is_patched
+    return f"{original_class(module).__name__} was patched after surgery" if is_patched(module) else ""
+
+
+def _why_parent_does_not_fuse(parent: nn.Module) -> str:
+    if parents.runs_ours(parent):
+        return ""
+    if parents.is_wrapped(parent):
+        return f"its parent's forward was replaced on the instance, by {wrappers.author(parent)}"
+    return "its parent could not be fused when surgery was applied"

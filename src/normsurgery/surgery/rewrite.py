@@ -1,6 +1,6 @@
 """Finding `activation(norm(x))` in the `forward` of a diffusers block, and making it one call.
 
-    h = self.norm1(h)               ->    h = self._norm_then_activation(self.norm1, self.nonlinearity, h)
+    h = self.norm1(h)               ->    h = _norm_then_activation(self.norm1, self.nonlinearity, h)
     h = self.nonlinearity(h)
 
 The second statement overwrites the norm's output, so nothing else can read it. Where the first ends a
@@ -20,7 +20,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-HELPER = "_norm_then_activation"
+HELPER = "_norm_then_activation"  # a new keyword parameter, since neither class nor globals may change
 # Names only narrow the search. What the modules are is checked on each call.
 _NORM, _ACTIVATION = re.compile("norm"), re.compile("nonlinearity|(^|_)act")
 
@@ -42,7 +42,7 @@ class Rewritten(NamedTuple):
 
 
 @functools.cache
-def fuse_calls(forward: Callable) -> Rewritten | None:
+def fuse_calls(forward: Callable, helper: Callable) -> Rewritten | None:
     """None unless this is diffusers' own code, its source is what is running, and it has such a pair."""
     inner = inspect.unwrap(forward)
     if not isinstance(inner, FunctionType) or not inner.__globals__.get("__name__", "").startswith(
@@ -61,8 +61,10 @@ def fuse_calls(forward: Callable) -> Rewritten | None:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and _first_line(node) == code.co_firstlineno:
             node.body = _fuse_block(node.body, (), sites)
+            node.args.kwonlyargs.append(ast.arg(HELPER))
+            node.args.kw_defaults.append(None)
     fused = _compiled(ast.fix_missing_locations(tree), code) if sites else None
-    replaced = None if fused is None else _with_code(forward, fused)
+    replaced = None if fused is None else _with_code(forward, fused, helper)
     return None if replaced is None else Rewritten(replaced, sites)
 
 
@@ -81,20 +83,22 @@ def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
     return None
 
 
-def _with_code(function: Any, code: CodeType) -> Callable | None:
+def _with_code(function: Any, code: CodeType, helper: Callable) -> Callable | None:
     """A copy of `function` and its decorators, with `code` at the centre."""
     if not isinstance(function, FunctionType):
         return None
     closure, wrapped = function.__closure__, getattr(function, "__wrapped__", None)
     if wrapped is not None:
-        inner, code = _with_code(wrapped, code), function.__code__
+        inner, code = _with_code(wrapped, code, helper), function.__code__
         if inner is None or not any(
             CellType() != cell and cell.cell_contents is wrapped for cell in closure or ()
         ):
             return None
         closure = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in closure or ())
     result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    result.__kwdefaults__ = function.__kwdefaults__
+    result.__kwdefaults__ = (
+        function.__kwdefaults__ if wrapped else {**(function.__kwdefaults__ or {}), HELPER: helper}
+    )
     functools.update_wrapper(result, function)
     return result
 
@@ -152,9 +156,8 @@ def _followed_by(
     if last is None or norm is None or norm.target != call.target:
         return [*block, copy.deepcopy(statement)]
     sites.append(Site(norm.name, call.name, conditions))
-    helper, *modules = (
-        ast.Attribute(ast.Name("self", ast.Load()), n, ast.Load()) for n in (HELPER, norm.name, call.name)
-    )
+    helper = ast.Name(HELPER, ast.Load())
+    modules = [ast.Attribute(ast.Name("self", ast.Load()), n, ast.Load()) for n in (norm.name, call.name)]
     fused = ast.Assign([ast.Name(call.target, ast.Store())], ast.Call(helper, [*modules, norm.argument], []))
     return [*block[:-1], ast.copy_location(fused, last)]
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
+import glob
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import nn
@@ -59,6 +61,7 @@ class Selector:
 
     def __init__(self, target: nn.Module, options: Options) -> None:
         self.options, self.in_parallel = options, isinstance(target, _PARALLEL)
+        self.include, self.exclude = _Patterns(options.include or ()), _Patterns(options.exclude or ())
 
     def objection(self, norm: Found) -> str:
         """Why the options leave this norm alone, or nothing."""
@@ -67,26 +70,44 @@ class Selector:
             return "enabled is off"
         if not getattr(options, norm.kind, True):
             return f"{norm.kind} is off"
-        if options.include is not None and not any(self._matches(norm, p) for p in options.include):
+        names = self._names(norm)
+        if options.include is not None and not self.include.matching(names):
             return "no include pattern matches it"
-        return next((f"excluded by {p!r}" for p in options.exclude or () if self._matches(norm, p)), "")
+        return next((f"excluded by {pattern!r}" for pattern in self.exclude.matching(names)), "")
 
     def idle_patterns(self, norms: Iterable[Found]) -> list[str]:
+        names = {name for norm in norms for name in self._names(norm)}
         return [
             f"{option} pattern {pattern!r} matches no norm."
-            for option in ("include", "exclude")
-            for pattern in getattr(self.options, option) or ()
-            if not any(self._matches(norm, pattern) for norm in norms)
+            for option, patterns in (("include", self.include), ("exclude", self.exclude))
+            for pattern in sorted(
+                patterns.order.keys() - patterns.matching(names), key=patterns.order.__getitem__
+            )
         ]
 
-    def _matches(self, norm: Found, pattern: str) -> bool:
-        """By the norm's name or an ancestor's, with or without `attribute` and wrappers in it."""
+    def _names(self, norm: Found) -> set[str]:
+        """The norm's names and its ancestors', with or without `attribute` and wrappers in them."""
+        found: set[str] = set()
         for name in norm.names:
             parts = name.split(".")
             bare = [part for part in parts[self.in_parallel :] if part not in WRAPPED_NAMES]
             for path in (parts, bare):
                 for prefix in ("", f"{self.options.attribute}.") if self.options.attribute else ("",):
-                    names = ((prefix + ".".join(path[:end])).rstrip(".") for end in range(1, len(path) + 1))
-                    if any(fnmatchcase(candidate, pattern) for candidate in names):
-                        return True
-        return False
+                    found.update(
+                        (prefix + ".".join(path[:end])).rstrip(".") for end in range(1, len(path) + 1)
+                    )
+        return found
+
+
+class _Patterns:
+    """Plain names are looked up, since an audit can exclude thousands of them."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.order = {pattern: index for index, pattern in enumerate(dict.fromkeys(patterns))}
+        self.globs = {p: re.compile(fnmatch.translate(p)) for p in self.order if glob.escape(p) != p}
+
+    def matching(self, names: set[str]) -> list[str]:
+        """Those that match any of the names, in the order given."""
+        found = [name for name in names if name in self.order and name not in self.globs]
+        found += [pattern for pattern, regex in self.globs.items() if any(map(regex.match, names))]
+        return sorted(found, key=self.order.__getitem__)

@@ -6,15 +6,14 @@ import warnings
 import weakref
 from typing import Any, TypeVar
 
-from torch import fx, nn
+from torch import nn
 
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import ComputeOptions, Options
-from normsurgery.surgery import fusion
-from normsurgery.surgery.classes import derivations_of, original_class, set_class
+from normsurgery.surgery import fusion, parents
+from normsurgery.surgery.classes import original_class, set_class
 from normsurgery.surgery.recognise import Verdict, recognise
-from normsurgery.surgery.scopes import scoped
 from normsurgery.surgery.selection import Selector, find_norms, is_wrapper, require_module, resolve
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,7 +25,7 @@ skip_reasons: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDiction
 def apply_low_precision_norm(model: Model, **options: Any) -> Model:
     """Swap the model's norms for low-precision ones, in place, and return it.
 
-    Only classes change, so parameters, hooks and optimizers stay valid. Applying again replaces the
+    Only the norms' classes change, so parameters, hooks and optimizers stay valid. Applying again replaces the
     options. See `normsurgery.options.Options` for them; a bad one is refused before anything changes.
     """
     parsed = Options.parse(options)
@@ -58,23 +57,16 @@ def apply_low_precision_norm(model: Model, **options: Any) -> Model:
 
 
 def restore_torch_norms(model: Model) -> Model:
-    """Give every module its original class back, in place, and return the model."""
+    """Undo surgery, and nothing that other libraries have done, in place, and return the model."""
     require_module(model)
     for module in model.modules():
-        set_class(module, _least_class(module))
+        set_class(module, original_class(module))
+        parents.unequip(module)
         skip_reasons.pop(module, None)
         if isinstance(vars(module).get("low_precision"), ComputeOptions):
             del module.low_precision
             vars(module).pop("low_precision_description", None)
     return model
-
-
-def _least_class(module: nn.Module) -> type:
-    """The original class, unless a wrapper on the instance may hold a fusing `forward`, which needs its class."""
-    cls = original_class(module)
-    return (
-        fusion.fusing(cls) if "forward" in vars(module) and fusion.fusing in derivations_of(module) else cls
-    )
 
 
 def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
@@ -87,22 +79,15 @@ def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
 
 
 def _equip_parents(module: nn.Module) -> bool:
-    """Add fusion and recompute scopes. Returns whether `module` is or holds a norm that recomputes."""
+    """For fusion and recompute. Returns whether `module` is or holds a norm that recomputes."""
     recomputes = sum(_equip_parents(child) for child in module.children()) > 0
     if isinstance(module, LowPrecision):
         return module.low_precision.recompute_output
-    cls = _least_class(module)
-    if any(isinstance(child, LowPrecision) for child in module.children()):
-        if any(not fusion.obstacle(*pair) for pair in fusion.pairs(module)):
-            cls = fusion.fusing(cls)
-    if recomputes and _can_open_scope(module):
-        cls = scoped(cls)
-    set_class(module, cls)
-    return recomputes
-
-
-def _can_open_scope(module: nn.Module) -> bool:
-    # A GraphModule makes and rewrites its own class, and a container is never called.
-    return not (
-        isinstance(module, fx.GraphModule) or is_wrapper(module) or type(module).forward is nn.Module.forward
+    fuses = any(isinstance(child, LowPrecision) for child in module.children()) and any(
+        not fusion.obstacle(*pair) for pair in fusion.pairs(module)
     )
+    # A container is never called, and a wrapper has its own rules for attributes.
+    is_called = type(module).forward is not nn.Module.forward and not is_wrapper(module)
+    if (recomputes and is_called) or (fuses and not parents.is_wrapped(module)):
+        parents.equip(module)
+    return recomputes

@@ -40,7 +40,7 @@ class Sandbox:
     def __init__(self, model: nn.Module) -> None:
         self.random = RandomState()
         self.modules = [
-            (m, type(m), dict(vars(m)), dict(members(m, "buffers")), skip_reasons.get(m))
+            (m, type(m), vars(m), dict(vars(m)), dict(members(m, "buffers")), skip_reasons.get(m))
             for m in model.modules()
         ]
         self.tensors: list[tuple[Tensor, Tensor, Tensor | None]] = [
@@ -66,8 +66,8 @@ class Sandbox:
                     vars(module)[name] = 0.0
 
     def restore(self) -> None:
-        for module, cls, attributes, buffers, reason in self.modules:
-            module.__class__ = cls
+        for module, cls, holder, attributes, buffers, reason in self.modules:
+            module.__class__, module.__dict__ = cls, holder
             for live, before in ((vars(module), attributes), (members(module, "buffers"), buffers)):
                 live.clear()
                 live.update(before)
@@ -86,14 +86,17 @@ def true_fp32() -> Iterator[None]:
     """TF32 has no more mantissa than fp16, so a reference must do without."""
     cudnn: Any = torch.backends.cudnn
     with contextlib.ExitStack() as undo:
-        # Where both sets of switches exist, mixing them raises, and only the newer one is always readable.
-        if hasattr(cudnn, "conv"):
-            for switch in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
-                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "ieee"
-        else:
+        # Where torch has a newer set of switches too, reading an older one raises if the two disagree. Models
+        # do read them, in `cudnn.flags`, so both sets change. The older one goes first, as it sets the newer.
+        newer = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn) if hasattr(cudnn, "conv") else ()
+        for switch in newer:
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        with contextlib.suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             cudnn.allow_tf32 = False
+        for switch in newer:
+            switch.fp32_precision = "ieee"
         yield

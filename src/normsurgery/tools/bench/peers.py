@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.core.recompute import recomputing
+from normsurgery.core.recompute import releasing
 from normsurgery.spec import Call, Operands
 from normsurgery.spec.activations import activate
 from normsurgery.tools import baselines
@@ -61,8 +61,7 @@ def ours(workload: Workload, device: str, **options: Any) -> Method:
     mixed = workload.but(autocast=workload.out_dtype)
 
     def with_consumer(tensors: Tensors) -> Tensor:
-        with recomputing():
-            return Consumer.apply(mixed.ours(tensors, **options))
+        return releasing(lambda: Consumer.apply(mixed.ours(tensors, **options)))
 
     return (
         with_consumer if options.get("recompute_output") else lambda tensors: mixed.ours(tensors, **options)

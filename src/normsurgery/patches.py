@@ -1,0 +1,43 @@
+"""Telling a class's own method from one that other code has put in its place."""
+
+from __future__ import annotations
+
+import re
+from types import FunctionType
+
+from torch import nn
+
+from normsurgery._compat import constant_while_compiling
+
+# Composer's own low-precision classes: the stock norm after a cast.
+COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
+
+
+def _origin(function: object) -> str:
+    """Where it was written. Nothing for a wrapper, which has copied its names from what it wraps."""
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+        return ""
+    return f"{function.__globals__.get('__name__')}.{function.__qualname__}"
+
+
+@constant_while_compiling
+def is_forward_of(function: object, cls: type) -> bool:
+    """Whether it is the `forward` in the source of `cls`. A patch may be older than this module's import."""
+    return _origin(function) == f"{cls.__module__}.{cls.__qualname__}.forward"
+
+
+@constant_while_compiling
+def computes_as(function: object, stock: type) -> bool:
+    """Whether a norm with this `forward` computes what torch's class does."""
+    return is_forward_of(function, stock) or bool(
+        COMPOSER_NORMS.fullmatch(_origin(function).removesuffix(".forward"))
+    )
+
+
+def has_own_call(module: nn.Module) -> bool:
+    return not _is_plain_call(type(module).__call__)
+
+
+@constant_while_compiling
+def _is_plain_call(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__") == nn.Module.__module__
