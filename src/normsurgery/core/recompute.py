@@ -1,7 +1,8 @@
 """`recompute_output`: whoever has saved a norm's output for backward gets a way to rebuild it instead.
 
-The output's storage carries a mark. Later, `release` walks the autograd graph back from some result, and
-replaces the saved tensors that lie in marked storage. It touches no other, and visits each node once.
+Each output is noted by its storage. Later, `release` walks the autograd graph back from some result, and
+replaces the saved tensors that lie in such storage. It touches no other, and visits each node once.
+Nothing here has a finaliser, which would swallow a KeyboardInterrupt.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ from normsurgery.notices import warn_once
 from normsurgery.spec import Operands, Saved, Spec
 
 Rebuild = Callable[[Spec, Operands, Saved], Tensor]
-_MARK = "normsurgery"  # on a storage that can be rebuilt, and on a node that has been visited
+_VISITED = "normsurgery"  # in a node's metadata
 _DEEPEST_RESULT = 4  # levels of containers around a tensor
 
 
 class _State(threading.local):
-    is_open = False  # something further up the stack will release its result
-    has_marked = False  # since it was opened
+    # By the id of their storage. None unless something further up the stack will release its result.
+    outputs: dict[int, _Output] | None = None
 
 
 _state = _State()
@@ -42,14 +43,14 @@ def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`, and release what its result was computed from."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
-    was_open = _state.is_open
+    before = _state.outputs
     try:
-        _state.is_open = True
+        _state.outputs = {} if before is None else before
         result = function(*args, **kwargs)
         release(result)
         return result
     finally:
-        _state.is_open, _state.has_marked = was_open, was_open and _state.has_marked
+        _state.outputs = before
 
 
 eager_unless_inlined(releasing, with_callees=False)
@@ -61,14 +62,14 @@ def recomputing() -> Iterator[None]:
 
     Open it around them and the layers that consume their results. A model needs none after surgery.
     """
-    was_open = _state.is_open
+    before = _state.outputs
     try:
-        _state.is_open = True
+        _state.outputs = {} if before is None else before
         with _Results() as results:
             yield
         results.release()
     finally:
-        _state.is_open, _state.has_marked = was_open, was_open and _state.has_marked
+        _state.outputs = before
 
 
 class _Results(torch.overrides.TorchFunctionMode):
@@ -102,24 +103,25 @@ def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, spec: Spec, x: Tens
     y = run()
     if _hooks_are_set():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
-    elif not _state.is_open:
+    elif (outputs := _state.outputs) is None:
         step_aside("to a norm that is called outside its parent module and outside normsurgery.recomputing()")
     elif y.numel() and _compat.REPLACES_SAVED_TENSORS:
-        setattr(y.untyped_storage(), _MARK, _Output(y, rebuild, spec))
-        _state.has_marked = True
+        for key in [key for key, output in outputs.items() if output.storage() is None]:
+            del outputs[key]
+        outputs[id(y.untyped_storage())] = _Output(y, rebuild, spec)
     return y
 
 
 @eager_unless_inlined
 def release(result: Any) -> None:
-    if not _state.has_marked or _compat.is_transforming():
+    if not _state.outputs or _compat.is_transforming():
         return
     nodes: list[Any] = [tensor.grad_fn for tensor in _tensors_in(result)]
     while nodes:
         node = nodes.pop()
-        if node is None or not node.next_functions or _MARK in node.metadata:
+        if node is None or not node.next_functions or _VISITED in node.metadata:
             continue
-        node.metadata[_MARK] = True
+        node.metadata[_VISITED] = True
         nodes += [earlier for earlier, _ in node.next_functions]
         for slot, tensor in _compat.saved_by(node):
             if (view := _view_of_output(tensor)) is not None:
@@ -141,8 +143,11 @@ def _view_of_output(tensor: Tensor) -> _View | None:
     is_plain = type(tensor) in (Tensor, _compat.FakeTensor) and tensor.layout == torch.strided
     if not is_plain or tensor.is_nested or not _compat.has_storage(tensor):
         return None
-    output = getattr(tensor.untyped_storage(), _MARK, None)
-    if output is None or tensor.dtype != output.spec.out_dtype or tensor.is_neg():
+    storage = tensor.untyped_storage()
+    output = (_state.outputs or {}).get(id(storage))
+    if output is None or output.storage() is not storage:
+        return None
+    if tensor.dtype != output.spec.out_dtype or tensor.is_neg():
         return None
     if version_of(tensor) != output.version:
         step_aside("to an output that is changed in place")
@@ -154,13 +159,14 @@ def _view_of_output(tensor: Tensor) -> _View | None:
 
 
 class _Output:
-    """The mark. It holds nothing large, since a caller may keep the output long after backward."""
+    """It holds nothing large, since `recomputing` may stay open long after backward."""
 
     def __init__(self, y: Tensor, rebuild: Rebuild, spec: Spec) -> None:
         self.rebuild, self.spec, self.version = rebuild, spec, version_of(y)
         # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
         others = y.grad_fn.saved_tensors[4:]  # type: ignore[union-attr]
         self.operands = Operands(None, *(t if t is None else t.detach().clone() for t in others))
+        self.storage = weakref.ref(y.untyped_storage())
         self.node: Any = weakref.ref(y.grad_fn)
         self.shared: Callable[[], _Rebuilder | None] = lambda: None
 
