@@ -33,13 +33,13 @@ class Classifier(ComposerClassifier):
 
 def network():
     return nn.Sequential(
-        nn.Conv2d(1, 16, 3, padding=1),
+        nn.Conv2d(1, 16, 4, stride=2, padding=1),
         nn.GroupNorm(2, 16),
         nn.SiLU(),
         nn.Conv2d(16, 16, 3, stride=2, padding=1),
         nn.Flatten(),
-        nn.LayerNorm(256),
-        nn.Linear(256, 64),
+        nn.LayerNorm(64),
+        nn.Linear(64, 64),
         nn.GELU(),
         nn.Linear(64, 10),
     )

@@ -33,6 +33,8 @@ def pytest_addoption(parser):
 
 def _share(item):
     """The interpreter is slow, so its cases are dealt out by this number. None for other tests."""
+    if marker := item.get_closest_marker("half"):
+        return marker.args[0]
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
     is_interpreted = (
         backend == "triton" and DEVICE == "cpu" and item.path.parent.name in ("kernels", "memory")

@@ -18,6 +18,7 @@ from support import DEVICE, ROOT, python
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_digits(tmp_path):
     pytest.importorskip("composer")
     output = python(EXAMPLES / "digits.py", cwd=tmp_path)
@@ -51,6 +52,7 @@ def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
         assert sum(map(int, re.findall(r"'group_(?:backward|input_gradient)': (\d+)", output))) == 102
 
 
+@pytest.mark.slow
 def test_sharded_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -88,6 +90,8 @@ def drop_the_variances_gradient(backward):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.half(1)
 @pytest.mark.parametrize(
     ("task", "faulty", "tolerance"),
     [(convergence.Classifier, groups, 0.02), (convergence.Language, rows, 0.002)],

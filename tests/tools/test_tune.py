@@ -126,7 +126,7 @@ def new_process(monkeypatch, tmp_path):
     """Returns a function that forgets the tuning file, as starting again would."""
 
     def forget():
-        for cached in (tuned._loaded, groups._cached_plan, rows._plan_forward, rows._plan_backward):
+        for cached in (tuned._loaded, groups._plan, rows._plan_forward, rows._plan_backward):
             cached.cache_clear()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

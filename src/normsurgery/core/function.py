@@ -69,7 +69,9 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.new_empty_strided(x.shape, [0] * x.dim())
+        anchor = x.new_empty_strided(x.shape, [0] * x.dim())
+        anchor.untyped_storage().resize_(0)  # nothing reads it
+        return anchor
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ def is_exporting(x: object) -> bool:
 def _stock(call: Call, operands: Operands) -> Tensor:
     try:
         return operators.stock(call, operands)
-    except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
+    except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError, RuntimeError) as error:
         refused = refusal(call, operands)
         is_traced = any(_intercepts(type(operand)) for operand in operands)
         if refused is None or is_traced or isinstance(error, torch.OutOfMemoryError):

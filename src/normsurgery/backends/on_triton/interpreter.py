@@ -8,6 +8,7 @@ Triton 3.3 to 3.8.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -99,6 +100,11 @@ def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
     ]
 
 
+@functools.cache
+def _is_in_core(function: Any) -> bool:
+    return any(value is tl.core for value in function.__globals__.values())
+
+
 def _language_patches() -> list[tuple[Any, str, Callable]]:
     builder = stock.InterpreterBuilder
     stock_cast, stock_binary = builder.cast_impl, builder.binary_op
@@ -129,7 +135,7 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
 
     def patch_once(function: Any) -> Any:
         """Triton patches its language again on each call of a helper, which takes most of the time."""
-        in_core = any(value is tl.core for value in function.__globals__.values())
+        in_core = _is_in_core(function)
         if in_core not in patched:
             patched[in_core] = stock_patch(function)
         return patched[in_core]
