@@ -56,7 +56,11 @@ def _parser() -> argparse.ArgumentParser:
 
     def describe_norm(add: Any) -> None:
         add("--groups", type=int, default=32, help="of a groupnorm (default: 32)")
-        add("--activation", choices=ACTIVATIONS, help="fused after a groupnorm")
+        add("--activation", choices=ACTIVATIONS, help="fused after the norm")
+        add("--scale-shift", action="store_true", help="with a scale and a shift for each sample and channel")
+        add("--residual", action="store_true", help="a row norm of a sum, which it also returns")
+        add("--channels-first", action="store_true", help="a row norm over dimension 1")
+        add("--no-affine", action="store_true", help="without weight and bias")
         add("--layout", choices=("contiguous", "channels-last"), default="contiguous")
         add("--dtype", type=dtype, choices=DTYPES, default="bf16", help="of the input (default: bf16)")
         add("--weight-dtype", type=dtype, choices=DTYPES, default="fp32", help="default: fp32")
@@ -127,6 +131,10 @@ def _workload(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Workload
         DTYPES[arguments.dtype],
         DTYPES[arguments.weight_dtype],
         DTYPES.get(arguments.autocast),
+        affine=not arguments.no_affine,
+        modulated=arguments.scale_shift,
+        residual=arguments.residual,
+        channels_first=arguments.channels_first,
     )
 
 

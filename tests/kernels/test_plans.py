@@ -58,8 +58,8 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
 @settings(max_examples=300)
 @given(sizes, sizes, st.sampled_from([2, 4]), tunings)
 def test_row_plans(rows, width, itemsize, tuning):
-    backward = row_plans.plan_backward(rows, width, itemsize, 2 * itemsize, H100, tuning)
-    for plan in (row_plans.plan_forward(rows, width, itemsize, H100, tuning), backward):
+    backward = row_plans.plan_backward(Geometry(1, rows, width, False), itemsize, 2 * itemsize, H100, tuning)
+    for plan in (row_plans.plan_forward(Geometry(1, rows, width, False), itemsize, H100, tuning), backward):
         assert_legal(plan)
         assert plan.column_tiles * plan.tile.chunks * plan.tile.positions >= width
         assert plan.tile.positions >= min(scale_block(width), width)

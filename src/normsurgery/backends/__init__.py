@@ -33,6 +33,10 @@ def choose(name: str, spec: Spec, x: Tensor) -> GroupStages:
     return backend if backend.supports(spec) else on_operators
 
 
+def is_triton(name: str, x: Tensor) -> bool:
+    return name == "triton" or (name == "auto" and is_gpu(x))
+
+
 def is_gpu(x: Tensor) -> bool:
     return x.is_cuda
 

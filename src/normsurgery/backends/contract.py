@@ -34,6 +34,15 @@ class Backend(Protocol):
         """The output of `forward` again: bit for bit when `saved` is raw."""
 
 
+class RowSums(Backend, Protocol):
+    """The norm of a sum, for Triton's rows and for what they fall back on. `backward` also takes `onto`."""
+
+    def forward_of_sum(
+        self, spec: Spec, operands: Operands, residual: Tensor
+    ) -> tuple[Tensor, Tensor, Saved]:
+        """The output, and the sum. That has the dtype of `operands.x`, and is rounded before it is normalised."""
+
+
 class GroupStages(Backend, Protocol):
     """GroupNorm in stages, so that a caller can merge across devices in between."""
 

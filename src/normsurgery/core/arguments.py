@@ -16,6 +16,7 @@ from normsurgery.spec.formats import SHORTEST_8_BIT_LINE
 from normsurgery.spec.geometry import is_channels_last
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_ACTIVATION_NAMES = (None, *ACTIVATIONS)
 _INTEGERS: Any = (int, torch.SymInt, numbers.Integral)
 _NUMBERS: Any = (float, torch.SymFloat, numbers.Real)
 
@@ -31,13 +32,22 @@ def refusal(call: Call, operands: Operands) -> tuple[type[Exception], str] | Non
             )
         if dtype not in DTYPES and operand is not None:
             return TypeError, f"{name} must be a floating-point tensor of 16 bits or more, not {dtype}."
-    kind, over, eps, activation, _ = call
+    kind, over, eps = call.kind, call.over, call.eps
     if not (isinstance(eps, _NUMBERS) and eps >= 0) and not (eps is None and kind == "rmsnorm"):
         return ValueError, f"eps must be a number that is not negative, not {eps!r}."
     if kind == "groupnorm" and not (isinstance(over, _INTEGERS) and over > 0):
         return ValueError, f"num_groups must be a positive integer, not {over!r}."
-    if activation is not None and activation not in tuple(ACTIVATIONS):
-        return ValueError, f"activation cannot be {activation!r}. {suggest(activation, ACTIVATIONS)}"
+    return None if call.activation is None else activation_refusal(call)
+
+
+def activation_refusal(call: Call) -> tuple[type[Exception], str] | None:
+    if call.activation not in _ACTIVATION_NAMES:
+        return (
+            ValueError,
+            f"activation cannot be {call.activation!r}. {suggest(call.activation, ACTIVATIONS)}",
+        )
+    if not isinstance(call.negative_slope, _NUMBERS):
+        return ValueError, f"negative_slope must be a number, not {call.negative_slope!r}."
     return None
 
 
@@ -52,7 +62,9 @@ def describe(call: Call, operands: Operands, options: ComputeOptions) -> Spec:
     """Of a call without a `refusal`. Raises if shapes or devices disagree, which no norm accepts."""
     x, grouped = operands.x, call.kind == "groupnorm"
     shape, dtype, device = x.shape, x.dtype, x.device
-    parameter_shape = _check_groups(shape, call.over) if grouped else _check_row(shape, row_of(call))
+    channels = parameter_shape = channels_of(call, shape)
+    if call.per_sample:
+        parameter_shape = (shape[0], *channels)
     for name, operand in zip(Operands._fields, operands):  # Dynamo 2.7 cannot slice a named tuple
         if operand is None or name == "x":
             continue
@@ -61,29 +73,45 @@ def describe(call: Call, operands: Operands, options: ComputeOptions) -> Spec:
         if operand.device != device:
             raise ValueError(f"{name} is on {operand.device}, but the input is on {device}.")
 
-    out_dtype = dtype if dtype is torch.float64 else autocast_dtype(x) or dtype
+    out_dtype = dtype if dtype is torch.float64 or call.in_fp32 else autocast_dtype(x) or dtype
     keep = "half" if dtype is torch.float32 and out_dtype is not dtype else "input"
-    if (
-        options.save_format != "half"
-        and math.prod(shape[2:] if grouped else parameter_shape) >= SHORTEST_8_BIT_LINE
-    ):
+    if options.save_format != "half" and math.prod(shape[2:] if grouped else channels) >= SHORTEST_8_BIT_LINE:
         keep = options.save_format
     if keep != "input" and not needs_gradients(operands):
         keep = "input"
     return Spec(
         call.kind,
-        int(call.over) if grouped else len(parameter_shape),
+        int(call.over) if grouped else len(channels),
         torch.finfo(torch.promote_types(dtype, torch.float32)).eps if call.eps is None else float(call.eps),
         call.activation,
         call.unit_offset and operands.weight is not None,
         dtype,
-        out_dtype,
+        call.out_dtype or out_dtype,
         keep,
         options.scale_rounding,
         SCALE_DTYPES[options.scale_dtype],
         shape,
         grouped and is_channels_last(x),
+        float(call.negative_slope) if call.activation == "leaky_relu" else 0.0,
+        call.channels_first,
+        call.per_sample,
     )
+
+
+def channels_of(call: Call, shape: torch.Size) -> tuple[int, ...]:
+    """The shape of the norm's parameters. Raises unless the input's shape fits the call."""
+    if call.kind == "groupnorm":
+        if len(shape) < 2:
+            raise ValueError(f"groupnorm needs input of shape (N, C, ...), not {tuple(shape)}.")
+        if shape[1] % call.over:
+            raise ValueError(f"the input's {shape[1]} channels are not divisible by num_groups={call.over}.")
+        return (shape[1],)
+    row = row_of(call)
+    if call.channels_first and (not row or shape[1:2] != row):
+        raise ValueError(f"normalized_shape {row} is not dimension 1 of the input's shape {tuple(shape)}.")
+    if not call.channels_first and (not row or shape[-len(row) :] != row):
+        raise ValueError(f"normalized_shape {row} is not the end of the input's shape {tuple(shape)}.")
+    return row
 
 
 def row_of(call: Call) -> tuple[int, ...]:
@@ -103,18 +131,3 @@ def needs_gradients(operands: Operands) -> bool:
         if operand is not None and operand.requires_grad:
             return torch.is_grad_enabled()
     return False
-
-
-def _check_groups(shape: torch.Size, groups: int) -> tuple[int, ...]:
-    """Returns the shape of the parameters, as does `_check_row`."""
-    if len(shape) < 2:
-        raise ValueError(f"groupnorm needs input of shape (N, C, ...), not {tuple(shape)}.")
-    if shape[1] % groups:
-        raise ValueError(f"the input's {shape[1]} channels are not divisible by num_groups={groups}.")
-    return (shape[1],)
-
-
-def _check_row(shape: torch.Size, row: tuple[int, ...]) -> tuple[int, ...]:
-    if not row or shape[-len(row) :] != row:
-        raise ValueError(f"normalized_shape {row} is not the end of the input's shape {tuple(shape)}.")
-    return row

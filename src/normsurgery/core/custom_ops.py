@@ -20,7 +20,8 @@ from normsurgery.spec import Operands, Spec
 
 _SPEC = (
     "str kind, SymInt size, float eps, str? activation, bool unit_offset, ScalarType in_dtype, "
-    "ScalarType out_dtype, str keep, str scale_rounding, ScalarType scale_dtype, SymInt[] shape, bool channels_last"
+    "ScalarType out_dtype, str keep, str scale_rounding, ScalarType scale_dtype, SymInt[] shape, bool channels_last, "
+    "float negative_slope, bool channels_first, bool per_sample"
 )
 _OTHERS, _COUNT = ", ".join(f"Tensor? {name}" for name in Operands._fields[1:]), len(Operands._fields)
 # torch.compile's cache outlives an upgrade and knows only the call. Raise this when the shapes or layouts

@@ -33,20 +33,65 @@ class NormFunction(torch.autograd.Function):
     @staticmethod
     @_compat.eager_unless_inlined
     def backward(ctx: Any, dy: Tensor) -> Any:
-        spec, backend, anchor = ctx.how
-        tensors, wanted = _saved_tensors(ctx, spec), Operands(*ctx.needs_input_grad[1:])
-        operands, saved = unpacked(spec, tensors)
-        is_readable = type(dy) in (Tensor, _compat.FakeTensor) and _compat.has_storage(dy)
-        if is_readable and not (
-            torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
-        ):
-            return None, *backend.backward(spec, operands, saved, laid_out(dy, spec), wanted)
-        # From the saved tensors themselves, since copies of them may lie outside the graph.
-        x = tensors[0] if saved.raw else _centred_input(spec, saved)
-        if anchor is not None:
-            with torch.enable_grad():
-                x = _InPlaceOf.apply(x, anchor)
-        return None, *_differentiable_gradients(spec, Operands(x, *tensors[4:]), dy, wanted)
+        return None, *_gradients(ctx, dy, Operands(*ctx.needs_input_grad[1:]))
+
+
+def differentiable_sum(spec: Spec, operands: Operands, residual: Tensor, backend: Backend) -> Any:
+    has_anchor = spec.keep != "input" and (operands.x.requires_grad or residual.requires_grad)
+    anchor = _Anchor.apply(operands.x, residual) if has_anchor else None
+    return SumNormFunction.apply((spec, backend, anchor), residual, *operands)
+
+
+class SumNormFunction(torch.autograd.Function):
+    """The norm of `x + residual`, and that sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, how: tuple[Spec, Any, Tensor | None], residual: Tensor, *tensors: Tensor | None
+    ) -> Any:
+        spec, backend, _ = ctx.how = how
+        operands = Operands(*tensors)
+        y, total, saved = backend.forward_of_sum(spec, operands, residual)
+        ctx.save_for_backward(*packed(saved, operands))
+        ctx.set_materialize_grads(False)
+        if not any(ctx.needs_input_grad[1:3]):
+            ctx.mark_non_differentiable(total)
+        return y, total
+
+    @staticmethod
+    @_compat.eager_unless_inlined
+    def backward(ctx: Any, dy: Tensor | None, of_sum: Tensor | None) -> Any:
+        _, for_residual, for_x, *others = ctx.needs_input_grad
+        found = Operands(of_sum)
+        if dy is not None:
+            wanted = Operands(for_residual or for_x, *others)
+            found = _gradients(ctx, dy, wanted, of_sum if wanted.x else None)
+        return None, found.x if for_residual else None, found.x if for_x else None, *found[1:]
+
+
+def _gradients(ctx: Any, dy: Tensor, wanted: Operands, onto: Tensor | None = None) -> Operands:
+    """`onto` is added to dx."""
+    spec, backend, anchor = ctx.how
+    tensors = _saved_tensors(ctx, spec)
+    operands, saved = unpacked(spec, tensors)
+    is_readable = _is_readable(dy) and (onto is None or _is_readable(onto))
+    if is_readable and not (
+        torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
+    ):
+        if onto is None:
+            return backend.backward(spec, operands, saved, laid_out(dy, spec), wanted)
+        return backend.backward(spec, operands, saved, laid_out(dy, spec), wanted, laid_out(onto, spec))
+    # From the saved tensors themselves, since copies of them may lie outside the graph.
+    x = tensors[0] if saved.raw else _centred_input(spec, saved)
+    if anchor is not None:
+        with torch.enable_grad():
+            x = _InPlaceOf.apply(x, anchor)
+    found = _differentiable_gradients(spec, Operands(x, *tensors[4:]), dy, wanted)
+    return found if onto is None else found._replace(x=found.x + onto)
+
+
+def _is_readable(gradient: Tensor) -> bool:
+    return type(gradient) in (Tensor, _compat.FakeTensor) and _compat.has_storage(gradient)
 
 
 def _saved_tensors(ctx: Any, spec: Spec) -> tuple:
@@ -68,14 +113,14 @@ class _Anchor(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, *added: Tensor) -> Tensor:
         anchor = x.new_empty_strided(x.shape, [0] * x.dim())
         anchor.untyped_storage().resize_(0)  # nothing reads it
         return anchor
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return (gradient,) * len(ctx.needs_input_grad)
 
 
 class _InPlaceOf(torch.autograd.Function):
@@ -99,7 +144,8 @@ class _InPlaceOf(torch.autograd.Function):
 def _centred_input(spec: Spec, saved: Saved) -> Tensor:
     """The input less its mean, which the norm ignores."""
     normalised = Normalised(spec, saved)
-    return (normalised[ALL, ALL, ALL] / normalised.rstd).reshape(spec.shape)
+    centred = normalised[ALL, ALL, ALL] / normalised.rstd
+    return (centred.mT if spec.channels_first else centred).reshape(spec.shape)
 
 
 def _differentiable_gradients(spec: Spec, operands: Operands, dy: Tensor, wanted: Operands) -> Operands:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from normsurgery.core import operators
 from normsurgery.spec import Operands, Spec
+from normsurgery.spec.activations import through_activation
 
 
 class FusibleNorm(torch.autograd.Function):
@@ -35,11 +36,21 @@ class FusibleNorm(torch.autograd.Function):
         spec, dy, normalised = ctx.spec, dy.float(), values.float()
         if spec.keep == "input":
             normalised = (normalised if mean is None else normalised - mean) * rstd
-        row = list(range(-spec.size, 0))
+        if spec.activation is not None:
+            dy = through_activation(
+                dy, operators.affine(spec, Operands(None, weight, bias), normalised), spec
+            )
+        row = operators.by_statistic(spec, dy)[1]
         gradient = operators.weighted(spec, weight, dy)
         dx = gradient - normalised * (gradient * normalised).mean(row, keepdim=True)
         if spec.kind == "layernorm":
             dx = dx - gradient.mean(row, keepdim=True)
-        dw = None if weight is None else (dy * normalised).sum_to_size(weight.shape).to(weight.dtype)
-        db = None if bias is None else dy.sum_to_size(bias.shape).to(bias.dtype)
+        dw, db = _gradient(spec, weight, dy * normalised), _gradient(spec, bias, dy)
         return (dx * rstd).to(spec.in_dtype), dw, db, *[None] * len(spec)
+
+
+def _gradient(spec: Spec, parameter: Tensor | None, terms: Tensor) -> Tensor | None:
+    if parameter is None:
+        return None
+    total = terms.sum_to_size(operators.spread_over(spec, parameter, terms).shape)
+    return total.reshape(parameter.shape).to(parameter.dtype)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from normsurgery.core.arguments import row_of
-from normsurgery.spec import Call, Operands, Spec
+from normsurgery.spec import Around, Call, Operands, Spec, changed
 from normsurgery.spec.activations import activate
 
 
@@ -23,7 +26,23 @@ def stock(call: Call, operands: Operands) -> Tensor:
     else:
         y = functional.rms_norm(x, list(row_of(call)), weight, call.eps)
         y = y if bias is None else y + bias
-    return activate(y, call.activation)
+    return activate(y, call)
+
+
+def unfused(call: Call, operands: Operands, around: Around, norm: Callable[[Call, Operands], Tensor]) -> Any:
+    """Each step as an operator of its own, around a plain `norm`."""
+    x = operands.x if around.residual is None else operands.x + around.residual
+    plain = changed(call, activation=None, channels_first=False)
+    y = norm(plain, Operands(x.movedim(1, -1) if call.channels_first else x, operands.weight, operands.bias))
+    y = y.movedim(-1, 1) if call.channels_first else y
+    dtype, by_channel = y.dtype, call.kind == "groupnorm" or call.channels_first
+    if around.gain is not None:
+        gain = spread(around.gain, y.dim(), by_channel, True)
+        y = y * (1 + gain if around.unit_offset else gain)
+    if around.shift is not None:
+        y = y + spread(around.shift, y.dim(), by_channel, True)
+    y = activate(y, call).to(dtype)
+    return y if around.residual is None else (y, x)
 
 
 def composite(spec: Spec, operands: Operands) -> Tensor:
@@ -47,23 +66,32 @@ def by_statistic(spec: Spec, x: Tensor) -> tuple[Tensor, list[int]]:
     if spec.kind == "groupnorm":
         grouped = x.reshape(x.shape[0], spec.size, x.shape[1] // spec.size, *x.shape[2:])
         return grouped, list(range(2, grouped.dim()))
-    return x, list(range(-spec.size, 0))
+    return x, [1] if spec.channels_first else list(range(-spec.size, 0))
 
 
 def finish(spec: Spec, operands: Operands, normalised: Tensor) -> Tensor:
     """The output, from x̂."""
+    return activate(affine(spec, operands, normalised), spec).to(spec.out_dtype)
+
+
+def affine(spec: Spec, operands: Operands, normalised: Tensor) -> Tensor:
     z = weighted(spec, operands.weight, normalised)
-    if operands.bias is not None:
-        z = z + _spread(spec, operands.bias, z)
-    return activate(z, spec.activation).to(spec.out_dtype)
+    return z if operands.bias is None else z + spread_over(spec, operands.bias, z)
 
 
 def weighted(spec: Spec, weight: Tensor | None, values: Tensor) -> Tensor:
     if weight is None:
         return values
-    return values * (_spread(spec, weight, values) + 1 if spec.unit_offset else _spread(spec, weight, values))
+    weight = spread_over(spec, weight, values)
+    return values * (weight + 1 if spec.unit_offset else weight)
 
 
-def _spread(spec: Spec, parameter: Tensor, like: Tensor) -> Tensor:
-    parameter = parameter.to(like.dtype)
-    return parameter.reshape(-1, *[1] * (like.dim() - 2)) if spec.kind == "groupnorm" else parameter
+def spread_over(spec: Spec, parameter: Tensor, like: Tensor) -> Tensor:
+    return spread(parameter.to(like.dtype), like.dim(), spec.by_channel, spec.per_sample)
+
+
+def spread(parameter: Tensor, rank: int, by_channel: bool, per_sample: bool) -> Tensor:
+    """A view that broadcasts against an activation of that rank."""
+    if by_channel:
+        return parameter[(..., *[None] * (rank - 2))]
+    return parameter[(slice(None), *[None] * (rank - parameter.dim()))] if per_sample else parameter

@@ -97,10 +97,11 @@ class _Results(torch.overrides.TorchFunctionMode):
         self.waiting.clear()
 
 
-def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, spec: Spec, x: Tensor) -> Tensor:
-    """The result of `run`, an autograd Function of `x` that saves what `layouts.packed` gives."""
-    release(x)  # so that a long `forward` does not hold every output until it returns
-    y = run()
+def rebuildable(run: Callable[[], Any], rebuild: Rebuild, spec: Spec, inputs: Any) -> Any:
+    """The result of `run`, an autograd Function that saves what `layouts.packed` gives. The output comes first."""
+    release(inputs)  # so that a long `forward` does not hold every output until it returns
+    result = run()
+    y = result[0] if isinstance(result, tuple) else result
     if _hooks_are_set():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
     elif (outputs := _state.outputs) is None:
@@ -109,7 +110,7 @@ def rebuildable(run: Callable[[], Tensor], rebuild: Rebuild, spec: Spec, x: Tens
         for key in [key for key, output in outputs.items() if output.storage() is None]:
             del outputs[key]
         outputs[id(y.untyped_storage())] = _Output(y, rebuild, spec)
-    return y
+    return result
 
 
 @eager_unless_inlined

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, Literal
 
@@ -13,11 +14,11 @@ from normsurgery.backends import on_fake
 from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core import custom_ops, operators, recompute
 from normsurgery.core.arguments import describe, needs_gradients, refusal
-from normsurgery.core.function import differentiable
+from normsurgery.core.function import differentiable, differentiable_sum
 from normsurgery.core.fusible import FusibleNorm
 from normsurgery.core.layouts import dense
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Operands, Spec
+from normsurgery.spec import Around, Call, Operands, Spec
 
 Route = Literal["stock", "dtensor", "operators", "fusible", "custom op", "fake", "backend"]
 _REAL = (*PLAIN_TYPES, type(None))
@@ -72,6 +73,41 @@ def run(route: Route, spec: Spec, call: Call, operands: Operands, options: Compu
             lambda: differentiable(spec, operands, backend), backend.rebuild, spec, operands.x
         )
     return differentiable(spec, operands, backend)
+
+
+def needs_plain_norm(call: Call, operands: Operands, around: Around) -> bool:
+    """Whether the call goes where nothing can be fused: to torch's own norm, or to a tensor subclass."""
+    for tensor in (*operands, around.gain, around.shift, around.residual):
+        if type(tensor) not in _REAL and type(tensor) is not _compat.FakeTensor:
+            return True
+    x = operands.x
+    return is_exporting(x) or refusal(call, operands) is not None or x.is_nested or x.layout != torch.strided
+
+
+def run_on_sum(call: Call, operands: Operands, residual: Tensor, options: ComputeOptions) -> Any:
+    """The norm of `x + residual`, and that sum, from one Triton kernel. None on any other route."""
+    x = operands.x
+    if x.dtype is not residual.dtype and residual.dtype is torch.float32:
+        x, residual = residual, x  # the sum has the dtype of `x`
+    if torch.compiler.is_compiling() or x.dtype not in (residual.dtype, torch.float32):
+        return None
+    operands = operands._replace(x=x)
+    route, spec = choose(call, operands, options)
+    if route != "backend" or not backends.is_triton(options.backend, x) or residual.dtype is torch.float64:
+        return None
+    trains = needs_gradients(operands)
+    if not (x.is_contiguous() and residual.is_contiguous()) or (
+        not trains and needs_gradients(Operands(residual))
+    ):
+        return None
+    backend: Any = backends.choose(options.backend, spec, x)
+    operands, residual = dense(spec, operands), residual.resolve_neg()
+    if not trains:
+        return backend.forward_of_sum(spec, operands, residual)[:2]
+    if options.recompute_output:
+        run = functools.partial(differentiable_sum, spec, operands, residual, backend)
+        return recompute.rebuildable(run, backend.rebuild, spec, (x, residual))
+    return differentiable_sum(spec, operands, residual, backend)
 
 
 def is_exporting(x: object) -> bool:

@@ -41,6 +41,7 @@ def sharded_group_norm(
     group: dist.ProcessGroup | None = None,
     reduce_param_grads: bool = True,
     activation: str | None = None,
+    negative_slope: float = 0.01,
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
     """GroupNorm over samples whose positions are divided among the ranks of `group`.
@@ -58,7 +59,7 @@ def sharded_group_norm(
     except ValueError:
         exchange.report_failure(local, group)
         raise
-    call = Call("groupnorm", num_groups, eps, activation)
+    call = Call("groupnorm", num_groups, eps, activation, False, negative_slope)
     return run_sharded(call, Operands(local, weight, bias), parsed, group, reduce_param_grads)
 
 

@@ -22,6 +22,25 @@ class Call(NamedTuple):
     eps: Any
     activation: str | None = None
     unit_offset: bool = False  # scale by 1 + weight
+    negative_slope: Any = 0.01  # of a leaky_relu
+    channels_first: bool = False  # a row runs along dimension 1
+    per_sample: bool = False  # weight and bias have a leading dimension for the samples
+    out_dtype: torch.dtype | None = None  # in place of the input's, or autocast's
+    in_fp32: bool = False  # autocast does not apply
+
+
+def changed(record: Any, **fields: Any) -> Any:
+    """As `_replace`, which Dynamo 2.7 cannot trace."""
+    return type(record)(*[fields.get(name, value) for name, value in zip(type(record)._fields, record)])
+
+
+class Around(NamedTuple):
+    """What is fused around a norm: `norm(x + residual) * gain + shift`. No backend sees gain or shift."""
+
+    gain: Any = None  # (samples or 1, *parameter shape), as is the shift
+    shift: Any = None
+    residual: Any = None
+    unit_offset: bool = False  # multiply by 1 + gain
 
 
 class Operands(NamedTuple):
@@ -50,6 +69,9 @@ class Spec(NamedTuple):
     scale_dtype: torch.dtype
     shape: Sequence[int]
     channels_last: bool
+    negative_slope: float = 0.0
+    channels_first: bool = False  # rows along dimension 1 of a contiguous input
+    per_sample: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -64,19 +86,31 @@ class Spec(NamedTuple):
     @property
     def geometry(self) -> Geometry:
         shape = self.shape
+        if self.channels_first:
+            return Geometry(shape[0], math.prod(shape[2:]), shape[1], True)
         if self.kind != "groupnorm":
-            return Geometry(1, math.prod(shape[: -self.size]), math.prod(shape[-self.size :]), False)
+            samples = shape[0] if self.per_sample else 1
+            return Geometry(samples, self.statistics // samples, math.prod(shape[-self.size :]), False)
         length = math.prod(shape[2:])
         return Geometry(shape[0], shape[1], length, self.channels_last or length == 1)
 
     @property
     def statistics(self) -> int:
         """How many rows or groups there are."""
-        return self.shape[0] * self.size if self.kind == "groupnorm" else math.prod(self.shape[: -self.size])
+        shape = self.shape
+        if self.kind == "groupnorm":
+            return shape[0] * self.size
+        return shape[0] * math.prod(shape[2:]) if self.channels_first else math.prod(shape[: -self.size])
+
+    @property
+    def by_channel(self) -> bool:
+        """Whether the parameters run along dimension 1, not along the last dimensions."""
+        return self.kind == "groupnorm" or self.channels_first
 
     @property
     def parameter_shape(self) -> Sequence[int]:
-        return self.shape[1:2] if self.kind == "groupnorm" else self.shape[-self.size :]
+        shape = self.shape[1:2] if self.by_channel else self.shape[-self.size :]
+        return (self.shape[0], *shape) if self.per_sample else shape
 
 
 class Saved(NamedTuple):

@@ -13,11 +13,12 @@ aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
-    function: Callable[[Tensor], Tensor]
-    gradient: Callable[[Tensor, Tensor], Tensor]  # of the activation's input, from dy and that input
+    function: Callable[..., Tensor]  # of `torch.nn.functional`
+    gradient: Callable[..., Tensor]  # of the activation's input, from dy and that input
     module: type[nn.Module]
-    settings: tuple[tuple[str, Any], ...] = ()  # attributes that the module must have
+    settings: tuple[tuple[str, Any], ...] = ()  # keywords of both functions, and attributes of the module
     is_smooth: bool = True  # otherwise 8-bit storage would put some elements on the wrong branch
+    has_slope: bool = False  # `negative_slope` is one more of those keywords
 
 
 ACTIVATIONS = {
@@ -26,8 +27,28 @@ ACTIVATIONS = {
         functional.relu, lambda dy, z: aten.threshold_backward(dy, z, 0), nn.ReLU, is_smooth=False
     ),
     "gelu": Activation(functional.gelu, aten.gelu_backward, nn.GELU, (("approximate", "none"),)),
+    "gelu_tanh": Activation(functional.gelu, aten.gelu_backward, nn.GELU, (("approximate", "tanh"),)),
+    "mish": Activation(functional.mish, aten.mish_backward, nn.Mish),
+    "leaky_relu": Activation(
+        functional.leaky_relu,
+        lambda dy, z, negative_slope: aten.leaky_relu_backward(dy, z, negative_slope, False),
+        nn.LeakyReLU,
+        is_smooth=False,
+        has_slope=True,
+    ),
 }
 
 
-def activate(z: Tensor, name: str | None) -> Tensor:
-    return z if name is None else ACTIVATIONS[name].function(z)
+def activate(z: Tensor, chosen: Any) -> Tensor:
+    """By the activation of `chosen`, a `Call` or a `Spec`."""
+    return z if chosen.activation is None else ACTIVATIONS[chosen.activation].function(z, **_keywords(chosen))
+
+
+def through_activation(dy: Tensor, z: Tensor, chosen: Any) -> Tensor:
+    """The gradient of the activation's input `z`."""
+    return ACTIVATIONS[chosen.activation].gradient(dy, z, **_keywords(chosen))
+
+
+def _keywords(chosen: Any) -> dict[str, Any]:
+    row = ACTIVATIONS[chosen.activation]
+    return {"negative_slope": chosen.negative_slope} if row.has_slope else dict(row.settings)

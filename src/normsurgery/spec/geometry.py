@@ -13,12 +13,15 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A tile holds eight or more, and offsets within it are 32-bit.
 SHORTEST_SNAPPED, LONGEST_SNAPPED = 60, 1 << 27
 
+# Rows along dimension 1 must fit on chip, eight at a time. Wider ones are copied to channels-last.
+WIDEST_PLANAR_ROW = 2048
+
 
 class Geometry(NamedTuple):
     """An activation seen as (samples, lines, length).
 
     A line is a channel of a GroupNorm or a row of the other norms. Lines are `interleaved` in memory
-    when the layout is channels-last.
+    in a channels-last GroupNorm, and where rows run along dimension 1.
     """
 
     samples: int

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from normsurgery.core import operators
+from normsurgery.core.arguments import checked
+from normsurgery.core.modulation import folded
+from normsurgery.options import ComputeOptions
 from normsurgery.spec.formats import EIGHT_BIT, FORMATS
 from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 
@@ -32,10 +35,7 @@ def errors(
 ) -> list[Error]:
     """Of `results`: y, then the gradient of each leaf of `tensors`."""
     exact, by_torch = (reference(workload, tensors, dtype) for dtype in (torch.float64, torch.float32))
-    names = [
-        "y",
-        *(name for name, t in zip(("dx", "dW", "dB"), tensors) if t is not None and t.requires_grad),
-    ]
+    names = ["y", *tensors.named_leaves()]
     found = []
     terms, mean_over_std = _terms(workload, tensors)
     for name, result, right, rough in zip(names, results, exact, by_torch, strict=True):
@@ -56,6 +56,9 @@ def reference(workload: Workload, tensors: Tensors, dtype: torch.dtype) -> list[
     wide = tensors.to(dtype)
     # torch's channels-last CPU kernel loses the variance under a large mean.
     x = wide.x.contiguous()
+    if workload.residual:
+        # The norm sees the sum as it is returned: rounded.
+        x = x + ((tensors.x + tensors.residual).to(dtype) - (x + wide.residual)).detach()  # type: ignore[operator]
     if workload.kind == "groupnorm" and x[0, 0].numel() == 1:
         x = torch.stack([x.flatten(1)] * 2, -1)  # so does a shape that fits both layouts
         return with_gradients(workload.stock(wide._replace(x=x))[..., 0].reshape(wide.x.shape), wide)
@@ -73,23 +76,32 @@ def _largest(tensor: Tensor | None) -> float:
 
 def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], float]:
     """How large the parts of each gradient are, however much of them cancels; and the largest |mean| / std."""
-    wide = Tensors(*(t if t is None else t.detach().double() for t in tensors))  # type: ignore[arg-type]
-    spec = workload.spec(wide)
-    normalised, mean, rstd = operators.normalise(spec, wide.x)
-    weighted = operators.by_statistic(spec, operators.weighted(spec, wide.weight, wide.dy))[0]
+    wide = tensors.map(lambda t: t.detach().double())
+    call, operands = workload.call(), wide.operands
+    if workload.modulated:
+        call, operands = folded(call, operands, wide.around)
+    spec = checked(call, operands, ComputeOptions())
+    normalised, mean, rstd = operators.normalise(
+        spec, wide.x if wide.residual is None else wide.x + wide.residual
+    )
+    weighted = operators.by_statistic(spec, operators.weighted(spec, operands.weight, wide.dy))[0]
 
     def typical_sum(parts: Tensor) -> float:
         """The size of a parameter's sum if its parts had random signs."""
         squares = parts.square()
-        if workload.kind == "groupnorm":
+        if workload.by_channel:
             return _largest(squares.transpose(0, 1).flatten(1).sum(1)) ** 0.5
-        return _largest(squares.sum_to_size(workload.shape[-workload.row_dims :])) ** 0.5
+        return _largest(squares.sum_to_size(workload.parameter_shape)) ** 0.5
 
     # An error in x̂ also moves the activation's slope, in proportion to the weight.
-    gain = max(1.0, _largest(wide.weight)) if workload.activation else 1.0
+    gain = max(1.0, _largest(operands.weight)) if workload.activation else 1.0
+    of_weight, of_bias = (gain * typical_sum(p) for p in (wide.dy * normalised.abs().clamp(min=1), wide.dy))
+    scaled = 1.0 if wide.scale is None else _largest(1 + wide.scale)
     terms = {
-        "dx": _largest(weighted * rstd),
-        "dW": gain * typical_sum(wide.dy * normalised.abs().clamp(min=1)),
-        "dB": gain * typical_sum(wide.dy),
+        **dict.fromkeys(("dx", "dresidual"), _largest(weighted * rstd)),
+        "dW": of_weight * scaled,
+        "dB": of_bias * scaled,
+        "dscale": of_weight * _largest(wide.weight) + of_bias * _largest(wide.bias),
+        "dshift": of_bias,
     }
     return terms, 0.0 if mean is None else _largest(mean * rstd)

@@ -13,7 +13,7 @@ from normsurgery.core.recompute import recomputing
 from normsurgery.tables import Table
 from normsurgery.tools.accuracy import errors
 from normsurgery.tools.progress import Progress
-from normsurgery.tools.workloads import Consumer, Workload, kept_by, with_gradients
+from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
 # Planned for two SMs, so that programs loop even at a size that the interpreter can run.
 LOOPING = {"chip": Chip(sms=2)}
@@ -52,6 +52,21 @@ CASES = (
         {},
     ),
     Case(Workload("rmsnorm", (5, 21000), dtype=torch.float16), {}, LOOPING),
+    Case(
+        Workload("layernorm", (2, 21, 320), affine=False, modulated=True), {"recompute_output": True}, LOOPING
+    ),
+    Case(
+        Workload("rmsnorm", (2, 20, 192), activation="gelu_tanh", residual=True),
+        {"recompute_output": True},
+        LOOPING,
+    ),
+    Case(
+        Workload("rmsnorm", (2, 96, 3, 4, 6), activation="silu", channels_first=True),
+        {"recompute_output": True},
+        LOOPING,
+    ),
+    Case(Workload("groupnorm", (2, 16, 6, 8), 2, "mish", modulated=True), {}, {}),
+    Case(Workload("groupnorm", (2, 8, 10, 12), 8, "leaky_relu"), {}, {}),
 )
 
 
@@ -87,11 +102,13 @@ def _check(case: str, workload: Workload, options: dict[str, Any], device: str) 
 
     def run() -> list[Tensor]:
         with recomputing():
-            y = workload.ours(tensors, backend="triton", **options)
-            consumer = Consumer.apply(y)
-        if not torch.equal(kept_by(consumer)[0], y):
+            result = workload.ours(tensors, backend="triton", **options)
+            consumer = Consumer.apply(output_of(result))
+        if not torch.equal(kept_by(consumer)[0], output_of(result)):
             problems.append("the rebuilt output differs")
-        return with_gradients(y, tensors)
+        if tensors.residual is not None and not torch.equal(result[1], tensors.x + tensors.residual):
+            problems.append("the residual sum differs")
+        return with_gradients(result, tensors)
 
     with recording() as launches:
         results = run()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +15,9 @@ from torch import Tensor
 
 from normsurgery.core import operators
 from normsurgery.core.arguments import checked
-from normsurgery.dispatch import dispatch
+from normsurgery.dispatch import dispatch, dispatch_around
 from normsurgery.options import compute_options
-from normsurgery.spec import Call, Operands, Spec
+from normsurgery.spec import Around, Call, Operands, Spec
 from normsurgery.spec.geometry import CHANNELS_LAST
 
 # (channels, side) of Stable Diffusion's GroupNorms at 512 px, all with 32 groups.
@@ -27,25 +29,49 @@ UNET_SHAPES = (
 )
 VAE_SHAPES = ((128, 512), (256, 512), (128, 256), (256, 256), (512, 256), (256, 128), (512, 128), (512, 64))
 ROW_WIDTHS = (96, 320, 768, 1024, 1280, 2048, 4096, 8192, 16384)
+NEGATIVE_SLOPE = 0.2
 
 
-class Tensors(NamedTuple):
+class _Plain(NamedTuple):
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
     dy: Tensor
 
+
+class Tensors(_Plain):
+    scale = shift = residual = of_sum = None
+
     @property
     def operands(self) -> Operands:
         return Operands(*self[:3])
 
+    @property
+    def around(self) -> Around:
+        return Around(self.scale, self.shift, self.residual, True)
+
+    def named_leaves(self) -> dict[str, Tensor]:
+        """By the name of each one's gradient."""
+        named = zip(("dx", "dW", "dB", "dscale", "dshift", "dresidual"), (*self[:3], *self.around[:3]))
+        return {name: t for name, t in named if t is not None and t.requires_grad}
+
     def leaves(self) -> list[Tensor]:
-        return [t for t in self[:3] if t is not None and t.requires_grad]
+        return list(self.named_leaves().values())
 
     def to(self, dtype: torch.dtype) -> Tensors:
         """Copies that are leaves of their own."""
-        copies = (t if t is None else t.detach().to(dtype).requires_grad_(t.requires_grad) for t in self)
-        return Tensors(*copies)  # type: ignore[arg-type]
+        return self.map(lambda t: t.detach().to(dtype).requires_grad_(t.requires_grad))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Tensors:
+        changed: list[Any] = [t if t is None else change(t) for t in self]
+        return type(self)(*changed)
+
+
+class FusedTensors(  # type: ignore[misc]
+    collections.namedtuple("_Fused", (*Tensors._fields, "scale", "shift", "residual", "of_sum")),  # type: ignore[misc]
+    Tensors,
+):
+    """With what surrounds the norm. `of_sum` is the gradient of the residual sum."""
 
 
 @dataclass(frozen=True)
@@ -60,20 +86,32 @@ class Workload:
     autocast: torch.dtype | None = None
     row_dims: int = 1
     eps: float = 1e-5
+    affine: bool = True
+    modulated: bool = False  # with `scale` and `shift`
+    residual: bool = False
+    channels_first: bool = False
 
     def __post_init__(self) -> None:
-        if self.channels_last and (self.kind != "groupnorm" or len(self.shape) not in CHANNELS_LAST):
-            raise ValueError("channels-last needs a groupnorm with a 4-D or 5-D shape.")
-        if self.activation and self.kind != "groupnorm":
-            raise ValueError("only a groupnorm fuses an activation.")
+        if self.kind == "groupnorm" and (self.residual or self.channels_first):
+            raise ValueError("a residual and channels-first are for a layernorm or an rmsnorm.")
+        if self.channels_last and not (self.by_channel and len(self.shape) in CHANNELS_LAST):
+            raise ValueError(
+                "channels-last needs a groupnorm or a channels-first norm, with a 4-D or 5-D shape."
+            )
+        if (self.modulated or self.channels_first) and len(self.shape) <= self.row_dims:
+            raise ValueError(f"this needs a shape that begins with the samples, not {self.shape}.")
         if self.kind == "groupnorm" and len(self.shape) < 2:
             raise ValueError(f"groupnorm needs a shape (N, C, ...), not {self.shape}.")
 
     def __str__(self) -> str:
-        parts = [
-            self.kind + (f"+{self.activation}" if self.activation else ""),
-            "x".join(map(str, self.shape)),
-        ]
+        name = (
+            "residual+" * self.residual
+            + "channel " * self.channels_first
+            + self.kind
+            + "+scale-shift" * self.modulated
+        )
+        parts = [name + (f"+{self.activation}" if self.activation else ""), "x".join(map(str, self.shape))]
+        parts += ["no-affine"] * (not self.affine)
         parts += ["channels-last"] * self.channels_last + [dtype_name(self.dtype)] * (
             self.dtype != torch.bfloat16
         )
@@ -86,37 +124,60 @@ class Workload:
     def out_dtype(self) -> torch.dtype:
         return self.autocast or self.dtype
 
+    @property
+    def by_channel(self) -> bool:
+        return self.kind == "groupnorm" or self.channels_first
+
+    @property
+    def parameter_shape(self) -> tuple[int, ...]:
+        return self.shape[1:2] if self.by_channel else self.shape[-self.row_dims :]
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.modulated or self.residual or self.channels_first)
+
     def floor_bytes(self, backward: bool = True) -> int:
-        """Read x and write y; then read x and dy, and write dx."""
-        forward = self.dtype.itemsize + self.out_dtype.itemsize
-        return math.prod(self.shape) * (2 * forward + self.dtype.itemsize if backward else forward)
+        """Read x and write y; then read x and dy, and write dx. A residual adds itself, the sum, and its gradient."""
+        wide, both = self.dtype.itemsize, self.dtype.itemsize + self.out_dtype.itemsize
+        moved = both + 2 * wide * self.residual + (both + wide + wide * self.residual) * backward
+        return math.prod(self.shape) * moved
 
     def empty_tensors(self, device: torch.device | str) -> Tensors:
         layout = CHANNELS_LAST[len(self.shape)] if self.channels_last else torch.contiguous_format
-        x, dy = (
-            torch.empty(self.shape, dtype=d, device=device, memory_format=layout)
-            for d in (self.dtype, self.out_dtype)
-        )
-        size = self.shape[1:2] if self.kind == "groupnorm" else self.shape[-self.row_dims :]
+
+        def activation(dtype: torch.dtype, is_leaf: bool = False) -> Tensor:
+            return torch.empty(
+                self.shape, dtype=dtype, device=device, memory_format=layout, requires_grad=is_leaf
+            )
+
+        def parameter(is_present: bool, dtype: torch.dtype, *samples: int) -> Tensor | None:
+            size = (*samples, *self.parameter_shape)
+            return torch.empty(size, dtype=dtype, device=device, requires_grad=True) if is_present else None
+
         weight, bias = (
-            torch.empty(size, dtype=self.weight_dtype, device=device, requires_grad=True) for _ in "wb"
+            parameter(self.affine and has, self.weight_dtype) for has in (True, self.kind != "rmsnorm")
         )
-        return Tensors(x.requires_grad_(), weight, None if self.kind == "rmsnorm" else bias, dy)
+        plain = activation(self.dtype, True), weight, bias, activation(self.out_dtype)
+        if self.is_plain:
+            return Tensors(*plain)
+        modulation = (parameter(self.modulated, self.out_dtype, self.shape[0]) for _ in range(2))
+        summed = (activation(self.dtype, is_leaf) if self.residual else None for is_leaf in (True, False))
+        return FusedTensors(*plain, *modulation, *summed)  # type: ignore[call-arg]
 
     def random_tensors(
         self, device: torch.device | str, mean: float = 0.5, std: float = 1.0, seed: int = 0
     ) -> Tensors:
         """Parameters are random too: ones and zeros hide faults."""
         tensors, generator = self.empty_tensors(device), torch.Generator(device).manual_seed(seed)
-        for tensor, moments in zip(tensors, ((mean, std), (0, 1), (0, 1), (0, 1))):
+        for tensor, moments in zip(tensors, ((mean, std), *[(0, 1)] * 7)):
             if tensor is not None:
                 values = torch.empty(tensor.shape, device=device).normal_(*moments, generator=generator)
                 tensor.detach().copy_(values)
         return tensors
 
     def call(self) -> Call:
-        over = self.groups if self.kind == "groupnorm" else self.shape[-self.row_dims :]
-        return Call(self.kind, over, self.eps, self.activation)
+        over = self.groups if self.kind == "groupnorm" else self.parameter_shape
+        return Call(self.kind, over, self.eps, self.activation, False, NEGATIVE_SLOPE, self.channels_first)
 
     def spec(self, tensors: Tensors, **options: Any) -> Spec:
         with (
@@ -126,14 +187,19 @@ class Workload:
         ):
             return checked(self.call(), tensors.operands, compute_options(options))
 
-    def ours(self, tensors: Tensors, **options: Any) -> Tensor:
-        if self.autocast is None:
-            return dispatch(self.call(), tensors.operands, compute_options(options))
-        with torch.autocast(tensors.x.device.type, self.autocast):
-            return dispatch(self.call(), tensors.operands, compute_options(options))
+    def ours(self, tensors: Tensors, **options: Any) -> Any:
+        """The output; with a residual, it and the sum."""
+        with (
+            torch.autocast(tensors.x.device.type, self.autocast)
+            if self.autocast
+            else contextlib.nullcontext()
+        ):
+            if self.is_plain:
+                return dispatch(self.call(), tensors.operands, compute_options(options))
+            return dispatch_around(self.call(), tensors.operands, tensors.around, compute_options(options))
 
-    def stock(self, tensors: Tensors) -> Tensor:
-        return operators.stock(self.call(), tensors.operands)
+    def stock(self, tensors: Tensors) -> Any:
+        return operators.unfused(self.call(), tensors.operands, tensors.around, operators.stock)
 
 
 class Consumer(torch.autograd.Function):
@@ -155,9 +221,17 @@ def kept_by(result: Tensor) -> tuple:
     return result.grad_fn.saved_tensors  # type: ignore[union-attr]
 
 
-def with_gradients(y: Tensor, tensors: Tensors) -> list[Tensor]:
+def output_of(result: Any) -> Tensor:
+    """Without the residual sum."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+def with_gradients(result: Any, tensors: Tensors) -> list[Tensor]:
     """y, then the gradient of each leaf."""
-    return [y.detach(), *torch.autograd.grad(y, tensors.leaves(), tensors.dy.to(y.dtype))]
+    outputs = result if isinstance(result, tuple) else (result,)
+    given: Any = tensors.dy, tensors.of_sum
+    gradients = [gradient.to(output.dtype) for output, gradient in zip(outputs, given)]
+    return [outputs[0].detach(), *torch.autograd.grad(outputs, tensors.leaves(), gradients)]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

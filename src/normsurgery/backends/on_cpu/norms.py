@@ -21,7 +21,8 @@ __all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild
 
 def supports(spec: Spec) -> bool:
     """The kernels are frozen. Whatever is added to `Spec` runs on torch's operators."""
-    return spec.activation in (None, "silu", "relu", "gelu")
+    activations = (None, "silu", "relu", "gelu") if spec.kind == "groupnorm" else (None,)
+    return spec.activation in activations and not (spec.per_sample or spec.channels_first)
 
 
 def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from normsurgery.backends.contract import new_floats
 from normsurgery.backends.moments import merge_moments
-from normsurgery.backends.on_torch.pieces import Piece, as_lines, piece_size, pieces, widened
+from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
 from normsurgery.backends.on_torch.storage import Normalised, keep, per_line
 from normsurgery.spec import Operands, Saved, Spec
-from normsurgery.spec.activations import ACTIVATIONS, activate
+from normsurgery.spec.activations import activate, through_activation
 
 
 def supports(spec: Spec) -> bool:
@@ -31,11 +31,18 @@ def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:
     )
 
 
-def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands) -> Operands:
+def forward_of_sum(spec: Spec, operands: Operands, residual: Tensor) -> tuple[Tensor, Tensor, Saved]:
+    total = operands.x + residual
+    y, saved = forward(spec, operands._replace(x=total))
+    return y, total, saved
+
+
+def backward(
+    spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands, onto: Tensor | None = None
+) -> Operands:
     totals, gradients = sums(spec, operands, saved, dy, wanted)
-    return gradients._replace(
-        x=input_gradient(spec, operands, saved, dy, totals, _count(spec)) if wanted.x else None
-    )
+    dx = input_gradient(spec, operands, saved, dy, totals, _count(spec)) if wanted.x else None
+    return gradients._replace(x=dx if dx is None or onto is None else dx.add_(onto))
 
 
 def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
@@ -45,7 +52,7 @@ def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
 def moments(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor]:
     """An RMSNorm's are taken about zero."""
     shape = spec.geometry
-    values, cuts = as_lines(x, shape), list(pieces(shape, piece_size(x)))
+    values, cuts = as_lines(x, shape), list(pieces(cut_as(spec), piece_size(x)))
     splits = {start: index for index, start in enumerate(dict.fromkeys(piece[2].start for piece in cuts))}
     count, mean, m2 = new_floats(x, 3, len(splits), shape.samples, shape.lines).zero_()
     for piece in cuts:
@@ -72,18 +79,20 @@ def sums(
 ) -> tuple[Tensor, Operands]:
     reader, (samples, lines, _, _) = _Reader(spec, operands, saved), spec.geometry
     by_line = new_floats(dy, 2, samples, lines).zero_()
-    db, dw = (new_floats(dy, math.prod(spec.parameter_shape)).zero_() for _ in range(2))
+    db, dw = (new_floats(dy, samples, reader.parameters).zero_() for _ in range(2))
     for piece in reader.normalised.pieces():
         dz, normalised = reader.gradient(dy, piece)
         for terms, line_sums, total in zip((dz, normalised.mul_(dz)), by_line, (db, dw)):
             if spec.kind == "groupnorm":
                 terms = terms.sum(2, keepdim=True)  # a line has one weight
-                total[piece[1]] += terms.sum((0, 2))
+                total[piece[:2]] += terms[..., 0]
             else:
-                total += terms.sum((0, 1))
+                total[piece[0]] += terms.sum(1)
             line_sums[piece[:2]] += terms.mul_(reader.weight[piece[:2]]).sum(2)
     gradients = (
-        total.to(operand.dtype).view(operand.shape) if is_wanted else None
+        (total if spec.per_sample else total.sum(0)).to(operand.dtype).view(operand.shape)
+        if is_wanted
+        else None
         for total, operand, is_wanted in zip((dw, db), operands[1:], wanted[1:])
     )
     return by_line.view(2, spec.statistics, -1).sum(2).T.contiguous(), Operands(None, *gradients)
@@ -107,9 +116,7 @@ def input_gradient(
 def _output(spec: Spec, operands: Operands, source: Saved) -> Tensor:
     reader, y = _Reader(spec, operands, source), torch.empty_like(source.values, dtype=spec.out_dtype)
     for piece in reader.normalised.pieces():
-        as_lines(y, spec.geometry)[piece] = activate(
-            reader.affine(reader.normalised[piece], piece), spec.activation
-        )
+        as_lines(y, spec.geometry)[piece] = activate(reader.affine(reader.normalised[piece], piece), spec)
     return y
 
 
@@ -122,6 +129,7 @@ class _Reader:
 
     def __init__(self, spec: Spec, operands: Operands, saved: Saved) -> None:
         self.spec, self.normalised = spec, Normalised(spec, saved)
+        self.parameters = spec.geometry.lines if spec.kind == "groupnorm" else spec.geometry.length
         self.weight, self.bias = self._spread(operands.weight, 1.0), self._spread(operands.bias, 0.0)
 
     def affine(self, normalised: Tensor, piece: Piece) -> Tensor:
@@ -131,13 +139,14 @@ class _Reader:
         """The gradient before the activation, and x̂. Both may be overwritten."""
         dz, normalised = widened(as_lines(dy, self.spec.geometry)[piece]), self.normalised[piece]
         if self.spec.activation is not None:
-            dz = ACTIVATIONS[self.spec.activation].gradient(dz, self.affine(normalised, piece))
+            dz = through_activation(dz, self.affine(normalised, piece), self.spec)
         return dz, normalised
 
     def _spread(self, parameter: Tensor | None, absent: float) -> Tensor:
-        """As (samples, lines, 1), or (1, rows, width) for rows, which pieces never cut."""
+        """As (samples, lines, 1), or (samples, rows, width) for rows, which pieces never cut."""
         values = self.normalised.rstd.new_full((1,), absent) if parameter is None else parameter.float()
         if self.spec.unit_offset and absent:
             values = values + 1
-        values = values.view(1, -1, 1) if self.spec.kind == "groupnorm" else values.view(1, 1, -1)
+        values = values.view(-1, 1 if parameter is None else self.parameters)
+        values = values[:, :, None] if self.spec.kind == "groupnorm" else values[:, None]
         return values.expand(*self.spec.geometry[:2], -1)

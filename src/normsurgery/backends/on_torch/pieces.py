@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from normsurgery.spec import Spec
 from normsurgery.spec.geometry import Geometry
 
 Piece = tuple[slice, slice, slice]  # of samples, lines and positions
@@ -25,6 +26,11 @@ def as_lines(tensor: Tensor, shape: Geometry) -> Tensor:
     samples, lines, length, interleaved = shape
     strides = (lines * length, 1, lines) if interleaved else (lines * length, length, 1)
     return tensor.as_strided((samples, lines, length), strides)
+
+
+def cut_as(spec: Spec) -> Geometry:
+    """The shape to take pieces of. A piece holds whole rows, however they lie."""
+    return spec.geometry if spec.kind == "groupnorm" else spec.geometry._replace(interleaved=False)
 
 
 def pieces(shape: Geometry, size: int, together: int = 1) -> Iterator[Piece]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normsurgery.backends.contract import new_saved
 from normsurgery.backends.on_torch.blocks import Blocks
-from normsurgery.backends.on_torch.pieces import Piece, as_lines, piece_size, pieces, widened
+from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
 from normsurgery.spec import Saved, Spec
 from normsurgery.spec.formats import FORMATS, smallest_scale
 from normsurgery.spec.geometry import Geometry
@@ -21,7 +21,7 @@ class Normalised:
     """Reads pieces of x̂ in fp32, from whichever form was kept."""
 
     def __init__(self, spec: Spec, saved: Saved) -> None:
-        self.saved, self.shape = saved, spec.geometry
+        self.saved, self.shape, self.cut_as = saved, spec.geometry, cut_as(spec)
         self.values = as_lines(saved.values, self.shape)
         self.mean = None if saved.mean is None else per_line(saved.mean, self.shape)
         self.rstd = per_line(saved.rstd, self.shape)
@@ -30,7 +30,7 @@ class Normalised:
 
     def pieces(self) -> Iterator[Piece]:
         """Those that hold whole blocks of 8-bit codes."""
-        return pieces(self.shape, piece_size(self.values), self.blocks.lines_together)
+        return pieces(self.cut_as, piece_size(self.values), self.blocks.lines_together)
 
     def __getitem__(self, piece: Piece) -> Tensor:
         if self.saved.scales is not None:

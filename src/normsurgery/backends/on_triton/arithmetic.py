@@ -16,6 +16,13 @@ def activate(z: tl.tensor, K: tl.constexpr) -> tl.tensor:
         z = tl.where(z < 0, 0.0, z)  # tl.maximum would drop a NaN
     elif K.value.activation == "gelu":
         z = z * _normal_cdf(z)
+    elif K.value.activation == "gelu_tanh":
+        z = z * _tanh_cdf(z)
+    elif K.value.activation == "mish":
+        _, above, share = _mish_terms(z)
+        z = z * (above * share)
+    elif K.value.activation == "leaky_relu":
+        z = tl.where(z > 0, z, z * K.value.negative_slope)
     return z
 
 
@@ -29,7 +36,30 @@ def through_activation(dy: tl.tensor, z: tl.tensor, K: tl.constexpr) -> tl.tenso
         dy = tl.where(z <= 0, 0.0, dy)
     elif K.value.activation == "gelu":
         dy = dy * tl.fma(z * 0.3989422804014327, tl.exp2(z * z * -0.7213475204444817), _normal_cdf(z))
+    elif K.value.activation == "gelu_tanh":
+        cdf = _tanh_cdf(z)
+        rate = tl.fma(z * z, 0.21406444881780073, 1.5957691216057308)
+        dy = dy * tl.fma(z * cdf * (1.0 - cdf), rate, cdf)
+    elif K.value.activation == "mish":
+        power, above, share = _mish_terms(z)
+        dy = dy * tl.fma(z, tl.fma(power, power, power) * share * (4.0 * share), above * share)
+    elif K.value.activation == "leaky_relu":
+        dy = tl.where(z > 0, dy, dy * K.value.negative_slope)
     return dy
+
+
+@triton.jit
+def _tanh_cdf(z: tl.tensor) -> tl.tensor:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    return _sigmoid(z * tl.fma(z * z, 0.07135481627260025, 1.5957691216057308))
+
+
+@triton.jit
+def _mish_terms(z: tl.tensor) -> tuple:
+    """e = exp(z), n = e(e + 2) and 1 / (n + 2), where tanh(softplus(z)) is n / (n + 2). That is 1 from z = 20."""
+    power = tl.exp2(tl.minimum(z, 20.0) * 1.4426950408889634)
+    above = power * (power + 2.0)
+    return power, above, reciprocal(above + 2.0)
 
 
 @triton.jit

@@ -26,6 +26,8 @@ def _next_channel(channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
     channel, real = lines_of(place, K)
+    if K.value.per_sample and ptr is not None:
+        ptr += place.sample * K.value.channels
     own = load_vector(ptr, channel, real, ABSENT)
     following = own
     if K.value.snapped:

@@ -21,14 +21,17 @@ INTERPRETED = not isinstance(locate, JITFunction)
 class Fields(NamedTuple):
     """Beside those of the `Tile`. A launch sets only what its kernel reads, since each value is a variant."""
 
-    channels: int = 0  # of a GroupNorm; all rows belong to one sample, so they have none
+    channels: int = 0  # of a GroupNorm; the number of rows is a runtime argument
     interleaved: bool = False
     group: int = 0  # channels in a group
     tile_channels: int = 0  # that one program works on
     slots: int = 0  # groups that those channels can belong to
     reach: int = 0  # tiles that one group can lie in
     merged: int = 0  # room for one group's partials, where a second pass merges them
+
     activation: str = "none"
+    negative_slope: float = 0.0
+    per_sample: bool = False  # of weight and bias
 
     width: int = 0  # of a row
     column_tiles: int = 0
@@ -78,7 +81,17 @@ def constants(tile: Tile, **fields: Any) -> Constants:
 
 def supports(spec: Spec) -> bool:
     """The kernels would take a name that they do not know for no activation, or for fp8."""
-    return spec.activation in (None, "silu", "relu", "gelu") and spec.keep in ("input", "half", "int8", "fp8")
+    activations = (None, "silu", "relu", "gelu", "gelu_tanh", "mish", "leaky_relu")
+    return spec.activation in activations and spec.keep in ("input", "half", "int8", "fp8")
+
+
+def epilogue_fields(spec: Spec) -> dict[str, Any]:
+    """The constants for what follows x̂."""
+    return {
+        "activation": spec.activation or "none",
+        "negative_slope": spec.negative_slope,
+        "per_sample": spec.per_sample,
+    }
 
 
 def storage_fields(spec: Spec, tile: Tile) -> dict[str, Any]:

@@ -176,9 +176,8 @@ def _whole_groups(length: tl.tensor, K: tl.constexpr) -> tuple:
     program = tl.program_id(0).to(tl.uint32)
     first = (program % TILES).to(tl.int32) * K.value.tile_channels
     lines = tl.full((), K.value.tile_channels, tl.int32)
-    tile = Place(
-        (program // TILES).to(tl.int64), first, lines, tl.full((), 0, tl.int64), length, length.to(tl.int64)
-    )
+    zero = tl.full((), 0, tl.int64)
+    tile = Place((program // TILES).to(tl.int64), first, lines, zero, length, length.to(tl.int64), zero)
     return tile, slots_of(tile, K)
 
 

@@ -11,7 +11,13 @@ from torch import Tensor
 from normsurgery.backends import plans
 from normsurgery.backends.contract import new_floats, new_gradients, new_saved, new_source
 from normsurgery.backends.on_triton import group_kernels, merge_kernels, merges, split_kernels
-from normsurgery.backends.on_triton.constants import Constants, constants, storage_fields, supports
+from normsurgery.backends.on_triton.constants import (
+    Constants,
+    constants,
+    epilogue_fields,
+    storage_fields,
+    supports,
+)
 from normsurgery.backends.on_triton.launch import Settings, chip_of, kept_operands, launch
 from normsurgery.backends.on_triton.tuned import tuning_for
 from normsurgery.backends.plans.groups import GroupPlan, holding_blocks, plan_groups, plan_split, reading_two
@@ -62,7 +68,7 @@ def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: O
         merges.sum_columns(_partial_sums(inputs, planned, False)[0], part_rows, found, columns)
     elif plan.merges_itself:
         parts, group_parts = _partial_sums(inputs, planned, True)
-        summers = plans.ceil_div(columns.width, FUSED_COLUMNS)
+        summers = columns.programs_of(FUSED_COLUMNS)
         _input_gradient(
             (*inputs, found.x, None, group_parts, parts, found.weight, found.bias), planned, count, summers
         )
@@ -143,14 +149,14 @@ def _sums(inputs: tuple, found: Operands, planned: _Planned) -> Tensor:
     )
     tensors, scalars = (
         (parts, found.weight, found.bias, group_parts, totals),
-        (part_rows, plan.splits, spans.groups),
+        (part_rows // columns.samples, plan.splits, spans.groups),
     )
     launch(merge_kernels.merge_sums, spans.groups + columns.programs, tensors, scalars, merge)
     return totals
 
 
 def _input_gradient(tensors: tuple, planned: _Planned, count: int, summers: int = 0) -> None:
-    scalars = (*planned.spans.extent, summers, planned.part_rows, 1 / count)
+    scalars = (*planned.spans.extent, summers, planned.part_rows // planned.columns.samples, 1 / count)
     launch(
         split_kernels.group_input_gradient, summers + planned.plan.programs, tensors, scalars, planned.fixed
     )
@@ -165,7 +171,7 @@ def _plan(
     plan = (plan_split if split else plan_groups)(shape, spec.size, spec.itemsize, chip, tuning)
     spans, columns = (
         merges.spans_of(shape, spec.size, plan),
-        merges.columns_of(shape.lines, wanted or _DX_ALONE, chip),
+        merges.columns_of(spec, shape.lines, wanted or _DX_ALONE, chip),
     )
     group, tile = shape.lines // spec.size, plan.tile
     if plan.resident:
@@ -179,10 +185,9 @@ def _plan(
     fixed = constants(
         tile,
         interleaved=shape.interleaved,
-        activation=spec.activation or "none",
         raw=raw,
         **spans.fields | fields,
-        **columns.fields | {"summed_columns": FUSED_COLUMNS},
+        **columns.fields | epilogue_fields(spec) | {"summed_columns": FUSED_COLUMNS},
         **storage_fields(spec, tile),
     )
     merge = constants(merges.MERGE_TILE, **spans.fields, **columns.fields)

@@ -12,10 +12,11 @@ from normsurgery.backends.on_triton import merge_kernels, split_kernels
 from normsurgery.backends.on_triton.constants import Constants, constants
 from normsurgery.backends.on_triton.launch import launch
 from normsurgery.backends.plans.groups import GroupPlan, overlap
-from normsurgery.spec import Operands
+from normsurgery.spec import Operands, Spec
 from normsurgery.spec.geometry import Geometry
 
 MERGE_TILE = plans.Tile(1, 1, 1, 4)  # the merge kernels read only its warps
+PER_SAMPLE_COLUMNS = 64
 
 
 class Spans(NamedTuple):
@@ -37,6 +38,11 @@ class Columns(NamedTuple):
     programs: int
     fields: dict[str, Any]  # the constants that `parameter_sums` reads
     merge: Constants
+    samples: int  # that have sums of their own
+
+    def programs_of(self, columns: int) -> int:
+        """With that many columns for each."""
+        return self.samples * plans.ceil_div(self.width, columns)
 
 
 def spans_of(shape: Geometry, groups: int, plan: GroupPlan) -> Spans:
@@ -54,12 +60,16 @@ def spans_of(shape: Geometry, groups: int, plan: GroupPlan) -> Spans:
     )
 
 
-def columns_of(parameters: int, wanted: Operands, chip: plans.Chip) -> Columns:
+def columns_of(spec: Spec, parameters: int, wanted: Operands, chip: plans.Chip) -> Columns:
     dw, db = bool(wanted.weight), bool(wanted.bias)
-    summed = plans.summed_columns((dw + db) * parameters, chip)
+    width, samples = (dw + db) * parameters, spec.shape[0] if spec.per_sample else 1
+    # A sample has few partial rows, so a program takes many columns, whatever the batch.
+    summed = PER_SAMPLE_COLUMNS if spec.per_sample else plans.summed_columns(width, chip)
     fields = {"parameters": parameters, "sums_dw": int(dw), "sums_db": int(db), "summed_columns": summed}
-    programs = plans.ceil_div((dw + db) * parameters, summed)
-    return Columns((dw + db) * parameters, programs, fields, constants(MERGE_TILE, **fields))
+    fields["per_sample"] = spec.per_sample
+    return Columns(
+        width, samples * plans.ceil_div(width, summed), fields, constants(MERGE_TILE, **fields), samples
+    )
 
 
 def partial_moments(x: Tensor, spans: Spans) -> Tensor:
@@ -84,4 +94,10 @@ def sum_columns(parts: Tensor | None, rows: int, found: Operands, columns: Colum
     """Fill in dW and dB."""
     if parts is not None:
         tensors = (parts, found.weight, found.bias, None, None)
-        launch(merge_kernels.merge_sums, columns.programs, tensors, (rows, 0, 0), columns.merge)
+        launch(
+            merge_kernels.merge_sums,
+            columns.programs,
+            tensors,
+            (rows // columns.samples, 0, 0),
+            columns.merge,
+        )

@@ -29,11 +29,19 @@ def store_partials(
 def sum_columns(
     parts_ptr: Pointer, dw_ptr: Pointer, db_ptr: Pointer, tile: tl.tensor, rows: tl.tensor, K: tl.constexpr
 ) -> None:
-    """Add up one tile of columns, in a fixed order."""
+    """Add up one tile of columns, in a fixed order. Where each sample has its own parameters, it has `rows`."""
     if parts_ptr is not None:
         COLUMNS: tl.constexpr = (K.value.sums_dw + K.value.sums_db) * K.value.parameters
         FIRST_DB: tl.constexpr = K.value.sums_dw * K.value.parameters
         ROWS: tl.constexpr = SUMMED_AT_ONCE // K.value.summed_columns
+        if K.value.per_sample:
+            TILES: tl.constexpr = (COLUMNS + K.value.summed_columns - 1) // K.value.summed_columns
+            sample, tile = (tile // TILES).to(tl.int64), tile % TILES
+            parts_ptr += sample * rows * COLUMNS
+            if dw_ptr is not None:
+                dw_ptr += sample * K.value.parameters
+            if db_ptr is not None:
+                db_ptr += sample * K.value.parameters
         column = tile.to(tl.int64) * K.value.summed_columns + tl.arange(0, K.value.summed_columns)
         total = tl.zeros((ROWS, K.value.summed_columns), tl.float32)
         row = tl.arange(0, ROWS)[:, None]

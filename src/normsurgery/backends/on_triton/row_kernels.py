@@ -1,19 +1,21 @@
 """LayerNorm and RMSNorm kernels. A program's columns are cut into chunks of [rows, columns].
 
 Chunks are added up within each thread first, so that threads exchange a row's sum only once.
+`rows` is the number in each of `samples`, and a program stays within one sample. All rows count as one sample
+unless each has its own weight, or rows run along dimension 1.
 """
 
 import triton
 import triton.language as tl
 
 from normsurgery.backends.on_triton.activation_io import load_trip, store_chunk, widen
-from normsurgery.backends.on_triton.arithmetic import divide
+from normsurgery.backends.on_triton.arithmetic import activate, divide, through_activation
 from normsurgery.backends.on_triton.parameter_sums import store_partials
 from normsurgery.backends.on_triton.storage import keep, normalise, read_normalised
-from normsurgery.backends.on_triton.tiles import Place, Pointer, along, lines_of, load_vector, zero_chunks
+from normsurgery.backends.on_triton.tiles import Place, Pointer, along, lines_of, load_vector
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "samples"])
 def row_forward(
     x_ptr: Pointer,
     weight_ptr: Pointer,
@@ -23,14 +25,25 @@ def row_forward(
     scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
+    residual_ptr: Pointer,  # if given, it is added to the input, and that sum is written too
+    sum_ptr: Pointer,
     rows: tl.int64,
+    samples: tl.int32,
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
     """Whole rows on chip: one read and one write."""
-    tile = _tile(tl.program_id(0), 0, rows, K)
+    sample, program, _ = _in_sample(tl.program_id(0), samples, K)
+    tile = _tile(sample, program, 0, rows, K)
     row, real = lines_of(tile, K)
     xs = load_trip(x_ptr, tile, K)
+    if residual_ptr is not None:
+        residuals = load_trip(residual_ptr, tile, K)
+        sums: tl.tuple = ()
+        for chunk in tl.static_range(K.value.chunks):
+            sums += ((widen(xs[chunk]) + widen(residuals[chunk])).to(x_ptr.dtype.element_ty),)
+            store_chunk(sum_ptr, sums[chunk], along(tile, chunk * K.value.positions), K)
+        xs = sums
     mean = tl.zeros((K.value.lines,), tl.float32)
     if K.value.centred:
         total = widen(xs[0])
@@ -57,7 +70,7 @@ def row_forward(
         _write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight_ptr, bias_ptr, place, K)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "samples"])
 def row_apply(
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
@@ -69,11 +82,12 @@ def row_apply(
     kept_ptr: Pointer,
     scale_ptr: Pointer,
     rows: tl.int64,
+    samples: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """Retraces the first pass from its end, which is the part still in L2."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile = _tile(program // K.value.column_tiles, program % K.value.column_tiles, rows, K)
+    sample, program, _ = _in_sample(tl.num_programs(0) - 1 - tl.program_id(0), samples, K)
+    tile = _tile(sample, program // K.value.column_tiles, program % K.value.column_tiles, rows, K)
     mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
     stored = load_trip(values_ptr, tile, K)
     for chunk in tl.static_range(K.value.chunks):
@@ -82,7 +96,7 @@ def row_apply(
         _write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight_ptr, bias_ptr, place, K)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "samples"])
 def row_partial_sums(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -90,31 +104,36 @@ def row_partial_sums(
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
-    sums_ptr: Pointer,  # (2, rows, splits)
+    bias_ptr: Pointer,
+    sums_ptr: Pointer,  # (2, samples, rows, splits)
     rows: tl.int64,
+    samples: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """For rows too wide for `row_backward` to hold: the sums that dx needs, over every `splits`-th tile."""
-    row_tile, split = tl.program_id(0) // K.value.splits, tl.program_id(0) % K.value.splits
-    first = _tile(row_tile, 0, rows, K)
+    sample, program, _ = _in_sample(tl.program_id(0), samples, K)
+    row_tile, split = program // K.value.splits, program % K.value.splits
+    first = _tile(sample, row_tile, 0, rows, K)
     mean, rstd = _statistics(mean_ptr, rstd_ptr, first, K)
     shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
     slope = shift
     for column_tile in range(split, K.value.column_tiles, K.value.splits):
-        tile = _tile(row_tile, column_tile, rows, K)
+        tile = _tile(sample, row_tile, column_tile, rows, K)
         dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
         for chunk in tl.static_range(K.value.chunks):
             place = along(tile, chunk * K.value.positions)
-            gradient = widen(dys[chunk]) * _weight(weight_ptr, place, K)
+            weight = _weight(weight_ptr, place, K)
+            normalised = read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K)
+            gradient = widen(_before_activation(dys[chunk], normalised, weight, bias_ptr, place, K)) * weight
             shift += gradient
-            slope = tl.fma(gradient, read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K), slope)
+            slope = tl.fma(gradient, normalised, slope)
     row, real = lines_of(first, K)
     tl.store(sums_ptr + row * K.value.splits + split, tl.sum(slope, 1), real)
     if K.value.centred:
-        tl.store(sums_ptr + (rows + row) * K.value.splits + split, tl.sum(shift, 1), real)
+        tl.store(sums_ptr + (samples * rows + row) * K.value.splits + split, tl.sum(shift, 1), real)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "samples"])
 def row_backward(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -122,53 +141,98 @@ def row_backward(
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
+    bias_ptr: Pointer,  # only with an activation
+    onto_ptr: Pointer,  # added to dx
     sums_ptr: Pointer,  # from `row_partial_sums`, or None where a tile holds whole rows
     dx_ptr: Pointer,
     parts_ptr: Pointer,  # partial dW and dB, a row for each stripe
     rows: tl.int64,
+    samples: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """Each program walks its stripe of rows from the end, adding up dW and dB in registers."""
-    column_tile = tl.program_id(0) % K.value.column_tiles
-    stripe = tl.program_id(0) // K.value.column_tiles
-    stripes = tl.num_programs(0) // K.value.column_tiles
+    sample, program, programs = _in_sample(tl.program_id(0), samples, K)
+    column_tile, stripe = program % K.value.column_tiles, program // K.value.column_tiles
+    stripes = programs // K.value.column_tiles
     row_tiles = ((rows + (K.value.lines - 1)) // K.value.lines).to(tl.int32)
-    first = _tile(0, column_tile, rows, K)
+    first = _tile(sample, 0, column_tile, rows, K)
     weights: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
         weights += (_weight(weight_ptr, along(first, chunk * K.value.positions), K),)
-    dws, dbs = zero_chunks(K), zero_chunks(K)
+    dws: tl.tuple = ()
+    for _ in tl.static_range(K.value.chunks):
+        dws += (_within_thread(tl.zeros((K.value.lines, K.value.positions), tl.float32), K),)
+    dbs = dws
     for row_tile in tl.range(stripe, row_tiles, stripes, num_stages=K.value.stages):
-        tile = _tile(row_tiles - 1 - row_tile, column_tile, rows, K)
+        tile = _tile(sample, row_tiles - 1 - row_tile, column_tile, rows, K)
         mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
         shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
         slope = shift
         dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
+        dzs: tl.tuple = ()
         normaliseds: tl.tuple = ()
         new_dws: tl.tuple = ()
         new_dbs: tl.tuple = ()
         for chunk in tl.static_range(K.value.chunks):
             place = along(tile, chunk * K.value.positions)
-            dy = widen(dys[chunk])
             normalised = read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K)
-            new_dws += (tl.fma(dy, normalised, dws[chunk]),)
-            new_dbs += (dbs[chunk] + dy,)
-            shift, slope = tl.fma(dy, weights[chunk], shift), tl.fma(dy * normalised, weights[chunk], slope)
+            dzs += (_before_activation(dys[chunk], normalised, weights[chunk], bias_ptr, place, K),)
+            dz = widen(dzs[chunk])
+            if K.value.interleaved:
+                new_dws += (dws[chunk] + _within_thread(dz * normalised, K),)
+            else:
+                new_dws += (tl.fma(dz, normalised, dws[chunk]),)
+            new_dbs += (dbs[chunk] + _within_thread(dz, K),)
+            shift, slope = tl.fma(dz, weights[chunk], shift), tl.fma(dz * normalised, weights[chunk], slope)
             normaliseds += (normalised,)
         dws, dbs = new_dws, new_dbs
         if dx_ptr is not None:
             row_slope, row_shift = _negated_mean(slope, sums_ptr, 0, tile, K), 0.0
             if K.value.centred:
-                row_shift = _negated_mean(shift, sums_ptr, rows, tile, K)
+                row_shift = _negated_mean(shift, sums_ptr, samples * rows, tile, K)
+            if onto_ptr is not None:
+                ontos = load_trip(onto_ptr, tile, K)
             for chunk in tl.static_range(K.value.chunks):
-                centred = tl.fma(widen(dys[chunk]), weights[chunk], row_shift)
+                centred = tl.fma(widen(dzs[chunk]), weights[chunk], row_shift)
                 dx = tl.fma(normaliseds[chunk], row_slope, centred)
-                store_chunk(dx_ptr, dx * rstd, along(tile, chunk * K.value.positions), K)
+                dx = dx * rstd if onto_ptr is None else tl.fma(dx, rstd, widen(ontos[chunk]))
+                store_chunk(dx_ptr, dx, along(tile, chunk * K.value.positions), K)
     for chunk in tl.static_range(K.value.chunks):
         column, real = _columns(along(first, chunk * K.value.positions), K)
-        store_partials(
-            parts_ptr, stripe.to(tl.int64), column, tl.sum(dws[chunk], 0), tl.sum(dbs[chunk], 0), real, K
+        part = sample * stripes + stripe
+        store_partials(parts_ptr, part, column, tl.sum(dws[chunk], 0), tl.sum(dbs[chunk], 0), real, K)
+
+
+@triton.jit
+def _before_activation(
+    dy: tl.tensor, normalised: tl.tensor, weight: tl.tensor, bias_ptr: Pointer, place: Place, K: tl.constexpr
+) -> tl.tensor:
+    """Without an activation it stays in its own dtype, which takes fewer registers."""
+    if K.value.activation != "none":
+        dy = through_activation(widen(dy), tl.fma(normalised, weight, _parameter(bias_ptr, place, 0.0, K)), K)
+    return dy
+
+
+@triton.jit
+def _within_thread(terms: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Where rows are interleaved, a thread holds a vector of them, and needs only one sum for it."""
+    if K.value.interleaved:
+        terms = tl.sum(
+            tl.reshape(terms, (K.value.lines // K.value.vector, K.value.vector, K.value.positions)), 1
         )
+    return terms
+
+
+@triton.jit
+def _in_sample(program: tl.tensor, samples: tl.tensor, K: tl.constexpr) -> tuple:
+    """The program's sample, its number among that sample's programs, and how many those are."""
+    sample, programs = tl.full((), 0, tl.int64), tl.num_programs(0)
+    if K.value.per_sample or K.value.interleaved:
+        # Unsigned division takes fewer instructions.
+        programs = (programs.to(tl.uint32) // samples.to(tl.uint32)).to(tl.int32)
+        index = (program.to(tl.uint32) // programs.to(tl.uint32)).to(tl.int32)
+        sample, program = index.to(tl.int64), program - index * programs
+    return sample, program, programs
 
 
 @triton.jit
@@ -184,12 +248,15 @@ def _negated_mean(
 
 
 @triton.jit
-def _tile(row_tile: tl.tensor, column_tile: tl.tensor, rows: tl.tensor, K: tl.constexpr) -> Place:
+def _tile(
+    sample: tl.tensor, row_tile: tl.tensor, column_tile: tl.tensor, rows: tl.tensor, K: tl.constexpr
+) -> Place:
     COLUMNS: tl.constexpr = K.value.chunks * K.value.positions
     first, start = tl.cast(row_tile, tl.int64) * K.value.lines, tl.cast(column_tile, tl.int64) * COLUMNS
     width = tl.full((), K.value.width, tl.int64)
     lines, columns = tl.minimum(rows - first, K.value.lines), tl.minimum(width - start, COLUMNS)
-    return Place(tl.full((), 0, tl.int64), first, lines.to(tl.int32), start, columns.to(tl.int32), width)
+    rows = tl.cast(rows, tl.int64)
+    return Place(sample, sample * rows + first, lines.to(tl.int32), start, columns.to(tl.int32), width, rows)
 
 
 @triton.jit
@@ -217,6 +284,8 @@ def _statistics(mean_ptr: Pointer, rstd_ptr: Pointer, place: Place, K: tl.conste
 def _parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     # Loaded in the chunk's shape, parameters arrive in its thread layout and skip shared memory.
     column, real = _columns(place, K)
+    if K.value.per_sample and ptr is not None:
+        ptr += place.sample * K.value.width
     return load_vector(
         ptr, tl.broadcast_to(column[None, :], (K.value.lines, K.value.positions)), real[None, :], ABSENT
     )
@@ -241,10 +310,6 @@ def _write_output(
     place: Place,
     K: tl.constexpr,
 ) -> None:
-    store_chunk(
-        y_ptr,
-        tl.fma(normalised, _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)),
-        place,
-        K,
-    )
+    z = tl.fma(normalised, _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K))
+    store_chunk(y_ptr, activate(z, K), place, K)
     keep(kept_ptr, scale_ptr, normalised, place, K)

@@ -250,7 +250,7 @@ def _span(
     first, start = tile.to(tl.int32) * K.value.lines, split.to(tl.int64) * whole_vectors(span_length, TRIP)
     left = tl.minimum(length - start, span_length).to(tl.int32)
     trips = ((left + (TRIP - 1)).to(tl.uint32) // TRIP).to(tl.int32)
-    place = Place(sample.to(tl.int64), first, K.value.channels - first, start, left, length)
+    place = Place(sample.to(tl.int64), first, K.value.channels - first, start, left, length, length)
     return Span(place, tile.to(tl.int32), split.to(tl.int32), trips)
 
 

@@ -61,7 +61,7 @@ def _locate_scales(place: Place, K: tl.constexpr) -> tuple:
     start = whole_vectors(place.start, K.value.block) // K.value.block
     length = (place.length + (K.value.block - 1)) // K.value.block
     left = (place.positions_left + (K.value.block - 1)) // K.value.block
-    blocks = Place(place.sample, place.first_line, place.lines_left, start, left, length)
+    blocks = Place(place.sample, place.first_line, place.lines_left, start, left, length, place.rows)
     return locate(blocks, K.value.blocks, 1, K)
 
 

@@ -19,18 +19,19 @@ class Place(NamedTuple):
     start: tl.tensor  # int64: the first position
     positions_left: tl.tensor  # int32
     length: tl.tensor  # int64: of a whole line
+    rows: tl.tensor  # int64: in a sample, for a row norm; its `first_line` counts from the first sample
 
 
 @triton.jit
 def along(place: Place, positions: tl.tensor) -> Place:
     start, left = place.start + positions, place.positions_left - positions
-    return Place(place.sample, place.first_line, place.lines_left, start, left, place.length)
+    return Place(place.sample, place.first_line, place.lines_left, start, left, place.length, place.rows)
 
 
 @triton.jit
 def below(place: Place, lines: tl.tensor) -> Place:
     first, left = place.first_line + lines, place.lines_left - lines
-    return Place(place.sample, first, left, place.start, place.positions_left, place.length)
+    return Place(place.sample, first, left, place.start, place.positions_left, place.length, place.rows)
 
 
 @triton.jit
@@ -68,7 +69,13 @@ def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.co
     line = tl.arange(0, K.value.lines)[:, None]
     position = tl.arange(0, POSITIONS)[None, :]
     lines_left, left, length = place.lines_left, place.positions_left, place.length
-    if K.value.interleaved:
+    if K.value.interleaved and K.value.channels == 0:
+        # Rows along dimension 1. One chunk can span more than 32 bits.
+        rows = whole_vectors(place.rows, VECTOR)
+        base = (place.sample * (length - 1) + place.start) * rows + whole_vectors(place.first_line, VECTOR)
+        offsets = position * rows + line
+        lines_left = whole_vectors(lines_left, VECTOR)
+    elif K.value.interleaved:
         base = (place.sample * length + place.start) * K.value.channels + place.first_line
         offsets = position * K.value.channels + line
         lines_left = whole_vectors(lines_left, VECTOR)
@@ -113,14 +120,6 @@ def in_next_channel(place: Place, K: tl.constexpr) -> tl.tensor:
     return (
         tl.arange(0, K.value.positions)[None, :] >= (channel_end - begin - place.start.to(tl.int32))[:, None]
     )
-
-
-@triton.jit
-def zero_chunks(K: tl.constexpr) -> tuple:
-    chunks: tl.tuple = ()
-    for _ in tl.static_range(K.value.chunks):
-        chunks += (tl.zeros((K.value.lines, K.value.positions), tl.float32),)
-    return chunks
 
 
 @triton.jit

@@ -15,10 +15,12 @@ from normsurgery.backends.plans import (
     warps_for,
 )
 from normsurgery.spec.formats import scale_block
+from normsurgery.spec.geometry import Geometry
 
 WIDEST_FORWARD_ROW, WIDEST_BACKWARD_ROW = 20480, 8192
 # Wider rows are cut into column tiles of this many chunks of this size, which pads them by under an eighth.
 WIDE_CHUNKS, WIDE_CHUNK = 4, 256
+PLANAR_CHUNK = 2048  # elements, where rows are interleaved
 # A program's partial weight gradients cost as much as 1.6 rows, so this many rows keep them under 6%.
 ROWS_PER_PROGRAM = 30
 # Backward takes up to 255 registers a thread, at which an SM holds this many warps.
@@ -29,7 +31,8 @@ PREFETCH_BYTES = 80 << 10
 
 class RowPlan(NamedTuple):
     tile: Tile
-    rows: int
+    samples: int
+    rows: int  # in each sample, as are the tiles and stripes
     column_tiles: int
     row_tiles: int
     stripes: int  # programs that share a column tile
@@ -41,44 +44,48 @@ class RowPlan(NamedTuple):
 
     @property
     def programs(self) -> int:
-        return self.column_tiles * self.stripes
+        return self.samples * self.column_tiles * self.stripes
 
 
-def plan_forward(rows: int, width: int, itemsize: int, chip: Chip, tuning: Tuning) -> RowPlan:
+def plan_forward(shape: Geometry, itemsize: int, chip: Chip, tuning: Tuning) -> RowPlan:
     """`itemsize` is that of the narrower of input and output."""
-    tile = _tile(
-        width, itemsize, min(tuning.resident_elements, WIDEST_FORWARD_ROW), tuning.tile_elements, 256, chip
-    )
+    samples, rows, width, _ = shape
+    widest = min(tuning.resident_elements, WIDEST_FORWARD_ROW)
+    tile = _tile(shape, itemsize, widest, tuning.tile_elements, 256, chip)
     row_tiles = ceil_div(rows, tile.lines)
-    return RowPlan(tile, rows, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
+    return RowPlan(tile, samples, rows, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
 
 
-def plan_backward(
-    rows: int, width: int, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning
-) -> RowPlan:
+def plan_backward(shape: Geometry, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning) -> RowPlan:
     """Few, long-lived programs, each with its own partial dW. They read `read_bytes` per element."""
+    samples, rows, width, _ = shape
     # Few rows at once, since a program ends by adding up across them.
-    tile = _tile(width, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048), 8, chip)
+    tile = _tile(shape, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048), 8, chip)
     columns = tile.chunks * tile.positions
     column_tiles, row_tiles = ceil_div(width, columns), ceil_div(rows, tile.lines)
     occupancy = max(1, min(4 * tuning.programs_per_sm, BACKWARD_WARPS_PER_SM) // tile.warps)
-    per_sm = max(1, min(occupancy, rows * column_tiles // (ROWS_PER_PROGRAM * chip.sms)))
+    per_sm = max(1, min(occupancy, samples * rows * column_tiles // (ROWS_PER_PROGRAM * chip.sms)))
     # Rounded down, because a program more than the chip holds would run alone, after all the others.
-    stripes = min(max(1, per_sm * chip.sms // column_tiles), row_tiles)
-    splits = min(ceil_pow2(ceil_div(chip.sms * occupancy, row_tiles)), ceil_pow2(column_tiles), 32)
+    stripes = min(max(1, per_sm * chip.sms // (samples * column_tiles)), row_tiles)
+    splits = min(ceil_pow2(ceil_div(chip.sms * occupancy, samples * row_tiles)), ceil_pow2(column_tiles), 32)
     ahead = min(tuning.prefetch_tiles, PREFETCH_BYTES // (occupancy * tile.lines * columns * read_bytes))
     stages = 1 + ahead if chip.prefetches and tile.vector * itemsize == 16 else 1
-    return RowPlan(
-        tile._replace(stages=stages, occupancy=occupancy), rows, column_tiles, row_tiles, stripes, splits
-    )
+    tile = tile._replace(stages=stages, occupancy=occupancy)
+    return RowPlan(tile, samples, rows, column_tiles, row_tiles, stripes, splits)
 
 
-def _tile(width: int, itemsize: int, widest: int, elements: int, most_lines: int, chip: Chip) -> Tile:
+def _tile(shape: Geometry, itemsize: int, widest: int, elements: int, most_lines: int, chip: Chip) -> Tile:
     """A thread takes eight elements of each chunk, and a chunk has about `elements`."""
+    width = shape.length
     if width <= widest:
         chunks, positions = cut_into_chunks(width, scale_block(width))
     else:
         chunks, positions, elements = WIDE_CHUNKS, WIDE_CHUNK, min(elements, 4 * WIDE_CHUNK)
+    if shape.interleaved:
+        # Those eight lie in eight rows. Neighbouring rows fill a sector of memory, or more if they fit.
+        lines = min(max(PLANAR_CHUNK // positions, 8), 32)
+        warps = warps_for(lines * positions, 16 if lines * positions <= PLANAR_CHUNK else 8, chip)
+        return Tile(lines, positions, math.gcd(shape.lines, 16 // itemsize), warps, chunks)
     lines = max(min(elements // positions, most_lines), 8 * chip.lanes // positions, 1)
     return Tile(
         lines, positions, math.gcd(width, 16 // itemsize), warps_for(lines * positions, 8, chip), chunks

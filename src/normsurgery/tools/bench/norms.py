@@ -18,6 +18,20 @@ from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Ten
 # Relative L2 error against fp32 beyond which a result is wrong, not just rounded.
 TOLERANCE, TOLERANCE_8_BIT = 0.02, 0.1
 
+FUSED = (
+    Workload("layernorm", (4, 4096, 3072), affine=False, modulated=True),
+    Workload("rmsnorm", (16384, 4096), residual=True),
+    Workload("rmsnorm", (1, 96, 4, 480, 832), activation="silu", channels_first=True),
+    Workload("rmsnorm", (1, 384, 4, 120, 208), activation="silu", channels_first=True, channels_last=True),
+    Workload("layernorm", (32, 1024, 1152), affine=False, modulated=True),
+    Workload("rmsnorm", (4, 4096, 2048), modulated=True),
+    Workload("layernorm", (32768, 768), residual=True),
+    Workload("groupnorm", (8, 320, 64, 64), activation="silu", modulated=True),
+    Workload("groupnorm", (2, 32, 128, 128, 128), activation="leaky_relu"),  # an InstanceNorm
+    Workload("groupnorm", (256, 512, 64), 8, "mish"),
+    Workload("layernorm", (16384, 1024), activation="gelu_tanh"),
+)
+
 
 class WrongResult(RuntimeError):
     """normsurgery's own result is wrong, so its time would mean nothing."""
@@ -41,6 +55,7 @@ def workloads(device: str, quick: bool) -> list[Workload]:
             Workload("layernorm", (32768, 768)),
             Workload("layernorm", (16384, 4096)),
             Workload("rmsnorm", (8192, 8192)),
+            *FUSED[:3],
         ]
     images = [image(8, *shape) for shape in UNET_SHAPES]
     images += [image(2, *shape, last) for shape in VAE_SHAPES for last in (False, True)]
@@ -48,7 +63,7 @@ def workloads(device: str, quick: bool) -> list[Workload]:
     residual = [
         Workload("layernorm", (16384, w), dtype=torch.float32, autocast=torch.bfloat16) for w in (768, 4096)
     ]
-    return images + rows + residual
+    return [*images, *rows, *residual, *FUSED]
 
 
 def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normsurgery.core import operators
 from normsurgery.core.recompute import releasing
-from normsurgery.spec import Call, Operands
+from normsurgery.spec import Around, Call, Operands
 from normsurgery.spec.activations import activate
 from normsurgery.tools import baselines
 from normsurgery.tools.memory import TorchLaunches
@@ -26,7 +27,7 @@ MODES: dict[str, dict[str, Any]] = {
     f"{OURS} recompute": {"recompute_output": True},
 }
 EAGER_TORCH = {STOCK, COMPOSER, SAME_DTYPES}
-Method = Callable[[Tensors], Tensor]
+Method = Callable[[Tensors], Any]
 
 
 def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method]:
@@ -34,12 +35,17 @@ def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method
     dtype = workload.out_dtype
 
     def under_autocast(norm: baselines.Method, compile_it: bool = False) -> Method:
-        def run(call: Call, operands: Operands) -> Tensor:
+        def run(call: Call, operands: Operands, around: Around) -> Any:
             with torch.autocast(operands.x.device.type, dtype):
-                return norm(call, operands).to(dtype)
+                if workload.is_plain:
+                    return norm(call, operands).to(dtype)
+                fused = _liger_fused(call, operands, around) if norm is liger else None
+                return _narrowed(
+                    operators.unfused(call, operands, around, norm) if fused is None else fused, dtype
+                )
 
         chosen = torch.compile(run, dynamic=False) if compile_it else run
-        return lambda tensors: chosen(workload.call(), tensors.operands)
+        return lambda tensors: chosen(workload.call(), tensors.operands, tensors.around)
 
     found = {
         OURS: ours(workload, device),
@@ -50,18 +56,25 @@ def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method
         torch.compiler.reset()  # or the limit on recompiles would silently leave later shapes eager
         found |= {name: under_autocast(norm, True) for name, norm in COMPILED.items()}
     if device == "cpu":
-        found[SAME_DTYPES] = lambda tensors: workload.stock(tensors).to(dtype)
+        found[SAME_DTYPES] = lambda tensors: _narrowed(workload.stock(tensors), dtype)
     if not why_no_liger(device):
         found[LIGER] = under_autocast(liger)
     return found | {name: ours(workload, device, **options) for name, options in MODES.items()}
+
+
+def _narrowed(result: Any, dtype: torch.dtype) -> Any:
+    return (result[0].to(dtype), result[1]) if isinstance(result, tuple) else result.to(dtype)
 
 
 def ours(workload: Workload, device: str, **options: Any) -> Method:
     options["backend"] = "torch" if device == "cpu" else "triton"  # never a silent fallback
     mixed = workload.but(autocast=workload.out_dtype)
 
-    def with_consumer(tensors: Tensors) -> Tensor:
-        return releasing(lambda: Consumer.apply(mixed.ours(tensors, **options)))
+    def consumed(result: Any) -> Any:
+        return (Consumer.apply(result[0]), result[1]) if isinstance(result, tuple) else Consumer.apply(result)
+
+    def with_consumer(tensors: Tensors) -> Any:
+        return releasing(lambda: consumed(mixed.ours(tensors, **options)))
 
     return (
         with_consumer if options.get("recompute_output") else lambda tensors: mixed.ours(tensors, **options)
@@ -70,9 +83,9 @@ def ours(workload: Workload, device: str, **options: Any) -> Method:
 
 def is_unfused(method: Method, tensors: Tensors) -> bool:
     """Whether torch builds the norm from elementwise operators, as it does for an RMSNorm on mixed dtypes."""
-    with TorchLaunches() as operators:
+    with TorchLaunches() as launched:
         method(tensors)
-    return not any("norm" in name for name in operators.names)
+    return not any("norm" in name for name in launched.names)
 
 
 def why_no_liger(device: str) -> str:
@@ -87,6 +100,8 @@ def why_no_liger(device: str) -> str:
 
 def liger(call: Call, operands: Operands) -> Tensor:
     x, weight, bias = operands
+    if call.kind == "layernorm" and weight is None:
+        return operators.stock(call, operands)  # Liger's needs parameters
     if call.kind == "groupnorm":
         y = _liger_function("group_norm", "GroupNorm").apply(x, weight, bias, x.shape[1], call.over, call.eps)
     elif call.kind == "layernorm":
@@ -94,7 +109,21 @@ def liger(call: Call, operands: Operands) -> Tensor:
     else:
         # Not in place: by default it overwrites dy, which every method here shares.
         y = _liger_function("rms_norm", "RMSNorm").apply(x, weight, call.eps, 0.0, "gemma", False)
-    return activate(y, call.activation)
+    return activate(y, call)
+
+
+def _liger_fused(call: Call, operands: Operands, around: Around) -> Any:
+    """Liger's own kernel for the whole of it, where it has one."""
+    x, weight, _ = operands
+    if call.kind != "rmsnorm" or call.channels_first or call.activation:
+        return None
+    if around.gain is None:
+        function = _liger_function("fused_add_rms_norm", "FusedAddRMSNorm")
+        return function.apply(x, around.residual, weight, call.eps, 0.0, "gemma", False)
+    if around.residual is not None:
+        return None
+    function = _liger_function("modulated_rms_norm", "ModulatedRMSNorm")
+    return function.apply(x, weight, around.gain, around.shift, call.eps, 0.0, "gemma", False)
 
 
 @functools.cache

@@ -6,8 +6,6 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-
 from normsurgery.backends.on_triton.launch import Launch, recording
 from normsurgery.backends.plans import REGISTERS_PER_SM, ceil_div
 from normsurgery.core.recompute import recomputing
@@ -16,9 +14,9 @@ from normsurgery.tools.inspection import machine_code
 from normsurgery.tools.inspection.driver import Target, compile_only
 from normsurgery.tools.inspection.work import traffic, trips
 from normsurgery.tools.memory import TorchLaunches
-from normsurgery.tools.workloads import Consumer, Workload, kept_by
+from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
-_READ_ACTIVATIONS = {"x_ptr", "values_ptr", "dy_ptr"}
+_READ_ACTIVATIONS = {"x_ptr", "values_ptr", "dy_ptr", "residual_ptr", "onto_ptr"}
 
 
 @dataclass(frozen=True)
@@ -102,14 +100,17 @@ def inspect_workload(workload: Workload, target: str = "sm_90", **options: Any) 
     with compile_only(target) as chosen:
         with recomputing():
             with TorchLaunches() as operators, recording() as phases["forward"]:
-                y = workload.ours(tensors, backend="triton", **options)
-            consumer = Consumer.apply(y) if rebuilds else None
+                result = workload.ours(tensors, backend="triton", **options)
+            consumer = Consumer.apply(output_of(result)) if rebuilds else None
         with recording() as phases["rebuild"]:
             if consumer is not None:
                 kept_by(consumer)
-        kept = sum(t.nbytes for t in kept_by(y)[:4] if t is not None)
+        node: Any = output_of(result).grad_fn
+        while not hasattr(node, "saved_tensors"):  # a channels-last row norm returns a view
+            node = node.next_functions[0][0]
+        kept = sum(t.nbytes for t in node.saved_tensors[:4] if t is not None)
         with operators, recording() as phases["backward"]:
-            torch.autograd.grad(y, tensors.leaves(), tensors.dy)
+            with_gradients(result, tensors)
     launches = [_count(phase, launch, chosen) for phase, made in phases.items() for launch in made]
     floor, elements = workload.floor_bytes(), math.prod(workload.shape)
     return Inspection(

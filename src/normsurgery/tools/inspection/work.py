@@ -34,7 +34,7 @@ def trips(launch: Launch) -> int:
         whole_lines = (launch.programs - scalars.get("summers", 0)) // scalars["splits"]
         return whole_lines * ceil_div(scalars["length"], tile.chunks * tile.positions)
     if "rows" in scalars:
-        return ceil_div(scalars["rows"], tile.lines) * fields.column_tiles
+        return scalars["samples"] * ceil_div(scalars["rows"], tile.lines) * fields.column_tiles
     if launch.name.startswith("merge"):
         groups = scalars.get("groups", launch.programs)
         found = groups * ceil_div(fields.reach * scalars["splits"], LANES.value)

@@ -1,0 +1,82 @@
+"""A gain and a shift for each sample and channel, which the backends get as a weight and a bias for each sample."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normsurgery.core.arguments import DTYPES
+from normsurgery.spec import Around, Call, Operands, changed
+
+
+def by_sample(value: Tensor, call: Call, shape: torch.Size, channels: tuple[int, ...]) -> Tensor | None:
+    """`value`, which broadcasts against the input, as (samples or 1, *channels). None if it varies otherwise."""
+    rank = len(shape)
+    first = 1 if call.kind == "groupnorm" or call.channels_first else rank - len(channels)
+    if value.dim() > rank or first == 0:
+        return None
+    sizes = [1] * (rank - value.dim()) + list(value.shape)
+    for dim in range(rank):
+        may_vary = dim == 0 or first <= dim < first + len(channels)
+        if sizes[dim] != 1 and not (may_vary and sizes[dim] == shape[dim]):
+            return None
+    compact = value.reshape(sizes[0], *sizes[first : first + len(channels)])
+    return compact if compact.shape[1:] == channels else compact.expand(sizes[0], *channels)
+
+
+def checked_modulation(
+    name: str, value: Any, call: Call, x: Tensor, channels: tuple[int, ...]
+) -> Tensor | None:
+    """A function's `scale` or `shift`."""
+    if value is None:
+        return None
+    if not isinstance(value, Tensor) or value.dtype not in DTYPES:
+        given = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a floating-point tensor of 16 bits or more, not {given}.")
+    if value.device != x.device:
+        raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}.")
+    if x.dim() == len(channels):
+        raise ValueError(f"{name} needs an input with a dimension for the samples, not {tuple(x.shape)}.")
+    is_compact = value.dim() > 1 and value.shape[1:] == channels and value.shape[0] in (1, x.shape[0])
+    found = (
+        value if is_compact else by_sample(value, call, x.shape, channels) if value.dim() == x.dim() else None
+    )
+    if found is None:
+        raise ValueError(
+            f"{name} must have one value for each sample and channel: shape {(x.shape[0], *channels)}, or that with "
+            f"ones for the input's other dimensions. It has shape {tuple(value.shape)}."
+        )
+    return found
+
+
+def folded(call: Call, operands: Operands, around: Around) -> tuple[Call, Operands]:
+    """The same norm with gain and shift in its weight and bias. These are small, and autograd unfolds them."""
+    x, weight, bias = operands
+    gain, shift, unit_offset = around.gain, around.shift, call.unit_offset
+    if (
+        gain is not None
+        and weight is None
+        and bias is None
+        and not (around.unit_offset and call.kind == "groupnorm")
+    ):
+        weight, unit_offset = gain, around.unit_offset
+    elif gain is not None:
+        gain = _wide(gain) + 1 if around.unit_offset else _wide(gain)
+        weight = gain if weight is None else gain * (_wide(weight) + 1 if unit_offset else weight)
+        bias, unit_offset = None if bias is None else gain * bias, False
+    if shift is not None:
+        bias = shift if bias is None else _wide(bias) + shift
+    given = gain if shift is None else shift if gain is None or gain.shape[0] == 1 else gain
+    per_sample = bool(given.shape[0] != 1)
+    shape = given.shape if per_sample else given.shape[1:]
+    parameters = [
+        p if p is None or p.shape == shape else p.expand(shape) if per_sample else p.reshape(shape)
+        for p in (weight, bias)
+    ]
+    return changed(call, unit_offset=unit_offset, per_sample=per_sample), Operands(x, *parameters)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
