@@ -27,7 +27,7 @@ from normsurgery.spec.formats import EIGHT_BIT, scale_block
 __all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild", "sums", "supports"]
 
 # Columns for each program that adds up dW and dB beside the second pass, which keeps the SMs busy anyway.
-FUSED_COLUMNS = 32
+FUSED_COLUMNS, FUSED_COLUMNS_PER_SAMPLE = 32, 256
 _DX_ALONE = Operands(True)
 
 
@@ -68,7 +68,7 @@ def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: O
         merges.sum_columns(_partial_sums(inputs, planned, False)[0], part_rows, found, columns)
     elif plan.merges_itself:
         parts, group_parts = _partial_sums(inputs, planned, True)
-        summers = columns.programs_of(FUSED_COLUMNS)
+        summers = columns.programs_of(fixed.fields.summed_columns)
         _input_gradient(
             (*inputs, found.x, None, group_parts, parts, found.weight, found.bias), planned, count, summers
         )
@@ -187,7 +187,9 @@ def _plan(
         interleaved=shape.interleaved,
         raw=raw,
         **spans.fields | fields,
-        **columns.fields | epilogue_fields(spec) | {"summed_columns": FUSED_COLUMNS},
+        **columns.fields
+        | epilogue_fields(spec)
+        | {"summed_columns": FUSED_COLUMNS_PER_SAMPLE if spec.per_sample else FUSED_COLUMNS},
         **storage_fields(spec, tile),
     )
     merge = constants(merges.MERGE_TILE, **spans.fields, **columns.fields)

@@ -84,8 +84,14 @@ def _tile(shape: Geometry, itemsize: int, widest: int, elements: int, most_lines
     if shape.interleaved:
         # Those eight lie in eight rows. Neighbouring rows fill a sector of memory, or more if they fit.
         lines = min(max(PLANAR_CHUNK // positions, 8), 32)
-        warps = warps_for(lines * positions, 16 if lines * positions <= PLANAR_CHUNK else 8, chip)
-        return Tile(lines, positions, math.gcd(shape.lines, 16 // itemsize), warps, chunks)
+        vector = math.gcd(shape.lines, 16 // itemsize)
+        # A thread takes two such vectors if it has the registers, which halves the exchange between threads.
+        has_room = (
+            vector * itemsize == 16 and lines * positions <= PLANAR_CHUNK and (chunks < 4 or lines < 32)
+        )
+        return Tile(
+            lines, positions, vector, warps_for(lines * positions, 16 if has_room else 8, chip), chunks
+        )
     lines = max(min(elements // positions, most_lines), 8 * chip.lanes // positions, 1)
     return Tile(
         lines, positions, math.gcd(width, 16 // itemsize), warps_for(lines * positions, 8, chip), chunks
