@@ -36,7 +36,7 @@ def scoped(base: type) -> type:
 def revived(module: Any, derivations: tuple) -> Any:
     """Such a parent now keeps its class, and gets our `forward` on the instance."""
     if fusing in derivations or scoped in derivations:
-        importlib.import_module("normsurgery.surgery.parents").equip(module)
+        importlib.import_module("normsurgery.surgery.parents").equip(module, is_empty=True)
     return module
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normsurgery.core import operators
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
 from normsurgery.patches import computes_as
@@ -20,7 +19,7 @@ __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNor
 class LowPrecision:
     """The mark of a norm that surgery has taken. `low_precision` holds its options."""
 
-    __jit_ignored_attributes__ = ("low_precision",)
+    __jit_ignored_attributes__ = ("low_precision", "low_precision_probed")
     low_precision = ComputeOptions()
 
 
@@ -59,7 +58,7 @@ class LowPrecisionGroupNorm(_TakesOptions, nn.GroupNorm):
         if torch.jit.is_scripting():
             return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         else:
-            return _stock_forward(self, input) if is_patched(self) else group_norm_module(self, input, None)
+            return _run(self, input)
 
 
 class LowPrecisionLayerNorm(_TakesOptions, nn.LayerNorm):
@@ -69,10 +68,7 @@ class LowPrecisionLayerNorm(_TakesOptions, nn.LayerNorm):
         if torch.jit.is_scripting():
             return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         else:
-            if is_patched(self):
-                return _stock_forward(self, input)
-            call = Call("layernorm", self.normalized_shape, self.eps)
-            return _run(self, call, Operands(input, self.weight, self.bias))
+            return _run(self, input)
 
 
 class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
@@ -82,9 +78,7 @@ class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
         if torch.jit.is_scripting():
             return torch.rms_norm(x, self.normalized_shape, self.weight, self.eps)
         else:
-            if is_patched(self):
-                return _stock_forward(self, x)
-            return _run(self, Call("rmsnorm", self.normalized_shape, self.eps), Operands(x, self.weight))
+            return _run(self, x)
 
 
 def is_patched(norm: Any) -> bool:
@@ -94,24 +88,21 @@ def is_patched(norm: Any) -> bool:
     )
 
 
-def _stock_forward(norm: Any, x: Tensor) -> Tensor:
-    return norm.low_precision_base.forward(norm, x)
+def call_of(norm: Any, x: Tensor) -> tuple[Call, Operands]:
+    if isinstance(norm, nn.GroupNorm):
+        return Call("groupnorm", norm.num_groups, norm.eps), Operands(x, norm.weight, norm.bias)
+    if isinstance(norm, nn.LayerNorm):
+        return Call("layernorm", norm.normalized_shape, norm.eps), Operands(x, norm.weight, norm.bias)
+    return Call("rmsnorm", norm.normalized_shape, norm.eps), Operands(x, norm.weight)
 
 
-def group_norm_module(norm: nn.GroupNorm, x: Tensor, activation: str | None) -> Tensor:
-    """A swapped GroupNorm, and `activation` after it in the same kernel."""
-    return _run(
-        norm, Call("groupnorm", norm.num_groups, norm.eps, activation), Operands(x, norm.weight, norm.bias)
-    )
-
-
-def _run(norm: nn.Module, call: Call, operands: Operands) -> Tensor:
-    # A wrapper such as accelerate's may still hold this `forward` after the class was restored.
-    return (
-        dispatch(call, operands, norm.low_precision)
-        if isinstance(norm, LowPrecision)
-        else operators.stock(call, operands)
-    )
+def _run(norm: Any, x: Tensor) -> Tensor:
+    # A wrapper such as accelerate's may still hold our `forward` after the class was restored.
+    if not isinstance(norm, LowPrecision):
+        return type(norm).forward(norm, x)
+    if is_patched(norm):
+        return norm.low_precision_base.forward(norm, x)  # type: ignore[attr-defined]
+    return dispatch(*call_of(norm, x), norm.low_precision)
 
 
 SWAPS: dict[type, type] = {

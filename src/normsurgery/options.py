@@ -23,7 +23,15 @@ CHOICES = {
     "scale_dtype": tuple(SCALE_DTYPES),
     "apply_at": ("init", "before_load", "after_load"),
 }
-SWITCHES = ("enabled", "groupnorm", "layernorm", "rmsnorm", "fuse_activation", "recompute_output")
+SWITCHES = (
+    "enabled",
+    "groupnorm",
+    "layernorm",
+    "rmsnorm",
+    "instancenorm",
+    "fuse_activation",
+    "recompute_output",
+)
 PATTERNS = ("include", "exclude")
 
 
@@ -59,6 +67,7 @@ class Options(ComputeOptions):
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] | None = None
     apply_at: str = "init"  # read by the Composer Algorithm alone, but any recipe may hold it
+    instancenorm: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:

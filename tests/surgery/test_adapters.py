@@ -118,11 +118,10 @@ def test_diffusers_adaptive_layers_and_fp32_layer_norm(backend):
         torch.randn(ROWS, device=DEVICE),
     )
     assert [(e.name, e.status) for e in summary(model)] == [
-        ("0.norm", "taken"),
-        ("1.norm", "taken"),
-        ("2", "skipped"),
+        ("0.norm", "fused"),
+        ("1.norm", "fused"),
+        ("2", "taken"),
     ]
-    assert "fp32" in summary(model)["2"].reason
     for index, condition in enumerate((x[:, 0, :4], x[:, 0])):
         assert_same(step(model[index], x, condition), step(stock[index], x, condition))
 

@@ -30,7 +30,9 @@ class LeakySiLU(nn.SiLU):
         (nn.SiLU(), "silu"),
         (nn.ReLU(True), "relu"),
         (nn.GELU(), "gelu"),
-        (nn.GELU("tanh"), "none"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.Mish(), "mish"),
+        (nn.LeakyReLU(0.3, True), "leaky_relu"),
         (LeakySiLU(), "none"),
         (nn.Tanh(), "none"),
     ],
@@ -57,7 +59,9 @@ def test_a_sequential_that_is_edited_after_surgery(kernels):
     for each in (stock, model):
         each.insert(1, nn.Softplus())
     assert_same(step(model, images()), step(stock, images()))
-    assert "not a plain SiLU" in summary(model)[0].reason
+    assert "not go straight to an activation" in summary(model)[0].reason
+    del model[1]
+    assert summary(model)[0].status == "fused" and fused_in_kernels(model, images()) == ["silu"]
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -97,10 +101,10 @@ class Reversed(nn.Sequential):
         return self[0](self[1](x))
 
 
-def test_a_parent_with_its_own_forward_is_left_alone():
+def test_a_parent_with_nothing_to_fuse_is_left_alone():
     model = swapped_copy(randomised(Reversed(nn.GroupNorm(2, 8), nn.SiLU())))
     assert fused_in_kernels(model, images()) == ["none"]
-    assert "forward of Reversed is not one that fusion recognises" in summary(model)[0].reason
+    assert "not go straight to an activation" in summary(model)[0].reason and "forward" not in vars(model)
 
 
 @pytest.fixture
@@ -113,8 +117,8 @@ def resnet():
     ("settings", "fused"),
     [
         ({}, ["silu", "silu"]),
-        ({"time_embedding_norm": "scale_shift"}, ["silu", "none"]),
-        ({"non_linearity": "mish"}, ["none", "none"]),
+        ({"time_embedding_norm": "scale_shift"}, ["silu", "silu"]),
+        ({"non_linearity": "mish"}, ["mish", "mish"]),
         ({"non_linearity": "relu", "up": True}, ["relu", "relu"]),
     ],
     ids=str,
@@ -144,13 +148,13 @@ def other_forward(self, x, temb):
     return self.nonlinearity(h) + h
 
 
-def test_versions_of_a_block_that_are_not_recognised(resnet, monkeypatch):
+def test_versions_of_a_block_that_read_the_norms_output_twice(resnet, monkeypatch):
     cls = type(resnet())
     subclassed = resnet(type("Other", (cls,), {"forward": other_forward}))
     monkeypatch.setattr(cls, "forward", other_forward)
     for stock in (subclassed, resnet()):
         model = swapped_copy(stock)
-        assert "not one that fusion recognises" in summary(model)["norm1"].reason
+        assert summary(model)["norm1"].status == "taken"
         assert_same(step(model, images(), None), step(stock, images(), None))
 
 
@@ -161,9 +165,10 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.act = nn.GroupNorm(2, 8), nn.SiLU()
     def forward(self, x):
+        g = x
         h = self.norm(x)
         {} = self.act(h)
-        return g + h if "g" in locals() else h
+        return g + h
 """
 
 
@@ -171,12 +176,13 @@ class Block(nn.Module):
     ("running", "on_disk", "fused"), [("h", "h", "silu"), ("g", "g", "none"), ("g", "h", "none")]
 )
 def test_only_the_source_that_is_running_counts_as_proof(running, on_disk, fused, tmp_path):
-    path, names = tmp_path / "block.py", {"__name__": "diffusers.future"}
+    path, names = tmp_path / "block.py", {"__name__": "block"}
     path.write_text(SOURCE.format(on_disk))
     exec(compile(SOURCE.format(running), str(path), "exec"), names)
     stock = randomised(names["Block"]())
     model = swapped_copy(stock)
     assert fused_in_kernels(model, images()) == [fused]
+    assert ("source of Block.forward is not available" in summary(model)[0].reason) == (running != on_disk)
     assert_same(step(model, images()), step(stock, images()))
 
 

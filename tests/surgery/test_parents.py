@@ -274,7 +274,7 @@ def test_peft(surgery_first, backend):
     model = (
         adapted(operate(copy.deepcopy(stock))) if surgery_first else operate(adapted(copy.deepcopy(stock)))
     )
-    assert set(summary(model).counts) == {"taken"}
+    assert set(summary(model).counts) == {"taken", "fused"}
     assert_same(step(model, tokens), step(adapted(stock), tokens))
 
 
@@ -291,7 +291,7 @@ def test_liger_replaces_the_norms_and_the_summary_says_so(surgery_first):
         "skipped",
         "its forward was replaced on the instance, by liger_kernel",
     )
-    assert summary(model).counts == {"taken": 16, "skipped": 1}
+    assert summary(model).counts == {"taken": 8, "fused": 8, "skipped": 1}
     assert restore_torch_norms(model).norm.forward is ligers
 
 

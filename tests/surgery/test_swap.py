@@ -177,9 +177,9 @@ def test_a_norm_as_the_root_called_by_keyword(norm, keyword, backend):
         assert norm(x).dtype == torch.bfloat16
 
 
-class ChannelsFirst(nn.LayerNorm):
+class Clamped(nn.LayerNorm):
     def forward(self, x):
-        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+        return super().forward(x.clamp(-1e6, 1e6))
 
 
 class ThirtyTwoWide(nn.LayerNorm):
@@ -189,7 +189,7 @@ class ThirtyTwoWide(nn.LayerNorm):
 
 def test_what_is_not_the_stock_norm_is_skipped_with_the_reason():
     model = nn.Sequential(
-        ChannelsFirst(32),
+        Clamped(32),
         nn.LayerNorm(32),
         nn.LayerNorm(32),
         torch.jit.script(nn.LayerNorm(32)),

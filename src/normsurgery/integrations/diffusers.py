@@ -8,7 +8,21 @@ from normsurgery.surgery.adapters import Describe, NormSpec
 
 
 def descriptions(cls: type) -> tuple[Describe, ...]:
-    return (_rms_norm,) if cls.__name__ == "RMSNorm" else ()
+    if cls.__name__.endswith(("RMS_norm", "VAERMSNorm")):
+        return (_unit_length,)
+    if cls.__name__ in ("PerChannelRMSNorm", "LTX2AudioPixelNorm"):
+        return (_pixel_norm,)
+    return (_rms_norm,) if cls.__name__ in ("RMSNorm", "MochiRMSNorm") else ()
+
+
+def _unit_length(module: Any) -> NormSpec:
+    """`F.normalize` times √C. It divides by no less than 1e-12, which this eps stands for."""
+    eps, first = 1e-24 / module.scale**2, getattr(module, "channel_first", True)
+    return NormSpec("rmsnorm", eps, module.gamma, getattr(module, "bias", None), channels_first=first)
+
+
+def _pixel_norm(module: Any) -> NormSpec:
+    return NormSpec("rmsnorm", module.eps, channels_first=True)
 
 
 def _rms_norm(module: Any) -> NormSpec:

@@ -1,33 +1,96 @@
-"""Which activation modules a kernel can stand in for, and when."""
+"""Which modules and functions a kernel can stand in for, and when. They are known by identity, never by name."""
 
 from __future__ import annotations
 
-from torch import nn
+from typing import Any
 
-from normsurgery._compat import has_hooks
+import torch
+from torch import nn
+from torch.nn import functional
+
+from normsurgery._compat import constant_while_compiling, has_hooks
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import has_own_call, is_forward_of
 from normsurgery.spec.activations import ACTIVATIONS
 
+# Each function's activation, and its parameters after the input with their defaults.
+_FUNCTIONS: list[tuple[Any, str, dict[str, Any]]] = [
+    (functional.silu, "silu", {"inplace": False}),
+    (functional.mish, "mish", {"inplace": False}),
+    (functional.gelu, "gelu", {"approximate": "none"}),
+    (functional.relu, "relu", {"inplace": False}),
+    (functional.leaky_relu, "leaky_relu", {"negative_slope": 0.01, "inplace": False}),
+    (functional.leaky_relu_, "leaky_relu_", {"negative_slope": 0.01}),
+    (torch.relu, "relu", {}),
+    (torch.relu_, "relu_", {}),
+]
+Activation = tuple[str, float, bool]  # its name, its negative slope, and whether it works in place
 
-def activation_name(module: object) -> str | None:
-    """By exact class: a subclass, or a patched class, may compute anything."""
-    for name, row in ACTIVATIONS.items():
-        if type(module) is row.module and all(getattr(module, key) == value for key, value in row.settings):
-            return name if is_forward_of(row.module.forward, row.module) else None
-    return None
+
+def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activation | None:
+    """What `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
+    if isinstance(callee, nn.Module):
+        for name, row in ACTIVATIONS.items():
+            if type(callee) is row.module and all(
+                getattr(callee, key) == value for key, value in row.settings
+            ):
+                if args or kwargs or not is_forward_of(row.module.forward, row.module):
+                    return None
+                return _checked(
+                    name, getattr(callee, "negative_slope", 0.01), getattr(callee, "inplace", False)
+                )
+        return None
+    index = _function_index(callee)
+    if index < 0:
+        return None
+    _, name, defaults = _FUNCTIONS[index]
+    given = {**defaults, **dict(zip(defaults, args)), **(kwargs or {})}
+    if len(given) != len(defaults) or len(args) + len(kwargs or ()) > len(defaults):
+        return None
+    if given.get("approximate", "none") != "none":
+        return _checked("gelu_tanh", 0.01, False) if given["approximate"] == "tanh" else None
+    in_place = name.endswith("_") or given.get("inplace", False)
+    return _checked(name.rstrip("_"), given.get("negative_slope", 0.01), in_place)
 
 
-def why_unfusible(module: object, options: ComputeOptions) -> str:
+def _checked(name: str, slope: Any, in_place: Any) -> Activation | None:
+    return (name, slope, bool(in_place)) if isinstance(slope, (int, float)) else None
+
+
+@constant_while_compiling
+def _function_index(callee: Any) -> int:
+    return next((index for index, row in enumerate(_FUNCTIONS) if row[0] is callee), -1)
+
+
+def is_sigmoid(callee: Any) -> bool:
+    if isinstance(callee, nn.Module):
+        return is_plain(callee, nn.Sigmoid)
+    return _is_sigmoid_function(callee)
+
+
+@constant_while_compiling
+def _is_sigmoid_function(callee: Any) -> bool:
+    return callee is torch.sigmoid or callee is functional.sigmoid or callee is torch.special.expit
+
+
+def why_unfusible(callee: object, activation: Activation | None, options: ComputeOptions) -> str:
     """Why a norm with these options cannot run the activation in its kernel, or nothing."""
-    name = activation_name(module)
     if not options.fuse_activation:
         return "fuse_activation is off"
-    if name is None:
-        return "what follows is not a plain SiLU, ReLU or exact GELU"
-    if not ACTIVATIONS[name].is_smooth and options.save_format != "half":
+    if activation is None:
+        return "what follows is not a plain SiLU, ReLU, LeakyReLU, GELU or Mish"
+    if not ACTIVATIONS[activation[0]].is_smooth and options.save_format != "half":
         return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
-    return "its activation has hooks or is wrapped" if is_observed(module) else ""  # type: ignore[arg-type]
+    return (
+        "its activation has hooks or is wrapped"
+        if isinstance(callee, nn.Module) and is_observed(callee)
+        else ""
+    )
+
+
+def is_plain(module: Any, cls: Any) -> bool:
+    """Whether calling the module runs torch's own `forward` of `cls`, and nothing else."""
+    return type(module) is cls and is_forward_of(cls.forward, cls) and not is_observed(module)
 
 
 def is_observed(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,18 +13,19 @@ from torch import Tensor, nn
 
 from normsurgery.core.arguments import DTYPES, autocast_dtype
 from normsurgery.core.routes import is_exporting
-from normsurgery.dispatch import dispatch
+from normsurgery.dispatch import dispatch, dispatch_around
 from normsurgery.modules import LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_forward_of
-from normsurgery.spec import Call, Operands
-from normsurgery.surgery.activations import activation_name, is_observed, why_unfusible
-from normsurgery.surgery.classes import derivations_of, scripting_as, subclass
+from normsurgery.spec import Around, Call, Operands, changed
+from normsurgery.surgery.activations import Activation, activation_of, is_plain, why_unfusible
+from normsurgery.surgery.classes import scripting_as, subclass
 
 LIBRARIES = ("diffusers", "timm", "transformers")
 # Each MPT checkpoint on the hub brings a copy of these, so their module has no fixed name.
 FOUNDRY_CLASSES = ("LPLayerNorm", "LPRMSNorm")
+INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 class NormSpec(NamedTuple):
@@ -36,9 +38,25 @@ class NormSpec(NamedTuple):
     num_groups: int = 1
     normalized_shape: Sequence[int] | None = None  # by default the weight's shape, or else the last dimension
     unit_offset: bool = False  # a LayerNorm or RMSNorm that scales by 1 + weight
-    channels_first: bool = False  # a LayerNorm or RMSNorm over C of (N, C, H, W)
+    channels_first: bool = (
+        False  # a LayerNorm or RMSNorm over C of (N, C, ...), whose weight may be (C, 1, ...)
+    )
     then: tuple[nn.Module, ...] = ()  # modules that the result goes through
     casts_back: bool = False  # under autocast too, the result has the input's dtype
+
+
+class Probed(NamedTuple):
+    """What the probe found out about one module, which holds it as a plain tuple."""
+
+    ranks: tuple[int, ...] = ()  # of the inputs that the description holds for; empty for 0.1.0's rule
+    output: str = ""  # "input" or "float32" for a class that computes in fp32, and returns that dtype
+    keeps_layout: bool = False  # a channels-first norm returns contiguous output for contiguous input
+
+
+class Prepared(NamedTuple):
+    call: Call
+    operands: Operands
+    dims: tuple[int, ...] | None = None  # that the result is permuted by
 
 
 Describe = Callable[[Any], NormSpec]
@@ -71,27 +89,64 @@ def descriptions(cls: type) -> tuple[Describe, ...]:
         if base in _registered:
             return _registered[base]
     library = "llmfoundry" if owner.__name__ in FOUNDRY_CLASSES else owner.__module__.partition(".")[0]
-    if library not in (*LIBRARIES, "llmfoundry"):
-        return ()
-    return importlib.import_module(f"normsurgery.integrations.{library}").descriptions(owner)
+    if library in (*LIBRARIES, "llmfoundry"):
+        if known := importlib.import_module(f"normsurgery.integrations.{library}").descriptions(owner):
+            return known
+    return importlib.import_module("normsurgery.integrations.torch").descriptions(cls)
 
 
-def run_spec(
-    spec: NormSpec, x: Tensor, options: ComputeOptions, run: Callable[..., Tensor] = dispatch
-) -> Tensor:
-    activation = fused_activation(spec, options)[0] if spec.then else None
-    if spec.channels_first:
-        x = x.permute(0, 2, 3, 1)
-    over = spec.num_groups if spec.kind == "groupnorm" else row_shape(spec) or x.shape[-1:]
-    y = run(
-        Call(spec.kind, over, spec.eps, activation, spec.unit_offset),
-        Operands(x, spec.weight, spec.bias),
-        options,
+def is_registered(description: Describe) -> bool:
+    return (description,) in _registered.values()
+
+
+def prepare(spec: NormSpec, x: Tensor, probed: Probed) -> Prepared:
+    """The call in our terms, without what follows the norm."""
+    weight, bias, dims, rank = (
+        spec.weight,
+        spec.bias if isinstance(spec.bias, Tensor) else None,
+        None,
+        x.dim(),
     )
-    if spec.kind == "rmsnorm" and not x.is_contiguous():
-        y = _laid_out_like(x, y)
-    if spec.channels_first:
-        y = y.permute(0, 3, 1, 2)
+    if spec.channels_first or spec.kind == "groupnorm":
+        weight, bias = (p if p is None or p.dim() == 1 else p.flatten() for p in (weight, bias))
+    planar = spec.channels_first and probed.keeps_layout
+    over: Any = row_shape(spec) or (x.shape[1:2] if spec.channels_first else x.shape[-1:])
+    if spec.channels_first and not planar:
+        x, dims = x.movedim(1, -1), (0, rank - 1, *range(1, rank - 1))
+    elif spec.kind == "rmsnorm" and not planar and len(over) == 1 and rank > 2 and not x.is_contiguous():
+        # RMSNorm classes are written elementwise, so they keep the layout that a `movedim` has left.
+        if x.movedim(-1, 1).is_contiguous():
+            x, dims, planar = x.movedim(-1, 1), (0, *range(2, rank), 1), True
+    call = Call(
+        spec.kind,
+        spec.num_groups if spec.kind == "groupnorm" else over,
+        spec.eps,
+        unit_offset=spec.unit_offset,
+        channels_first=planar,
+        out_dtype=torch.float32 if probed.output == "float32" else None,
+        in_fp32=bool(probed.output),
+    )
+    return Prepared(call, Operands(x, weight, bias), dims)
+
+
+def run_spec(spec: NormSpec, x: Tensor, probed: Probed, options: ComputeOptions, run: Any = None) -> Tensor:
+    """`run` stands in for the backends."""
+    call, operands, dims = prepare(spec, x, probed)
+    activation = fused_activation(spec, options)[0] if spec.then else None
+    if activation is not None:
+        call = changed(call, activation=activation[0], negative_slope=activation[1])
+    if run is not None:
+        y = run(call, operands, options)
+    else:
+        y = (
+            dispatch_around(call, operands, Around(), options)
+            if call.channels_first
+            else dispatch(call, operands, options)
+        )
+    if _needs_laying_out(call, operands.x):
+        laid_out = torch.empty_like(operands.x, dtype=y.dtype)
+        y = y if laid_out.is_contiguous() else laid_out.copy_(y)
+    y = y if dims is None else y.permute(dims)
     if spec.casts_back:
         y = y.to(x.dtype)
     for module in spec.then if activation is None else ():
@@ -99,39 +154,37 @@ def run_spec(
     return y
 
 
-def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
-    """RMSNorm classes are written elementwise, so they keep a permuted layout, and a later view may need it."""
-    laid_out = torch.empty_like(x, dtype=y.dtype)
-    return y if laid_out.is_contiguous() else laid_out.copy_(y)
+def _needs_laying_out(call: Call, x: Tensor) -> bool:
+    """An RMSNorm class keeps any other permuted layout too, and a later view may need it."""
+    return call.kind == "rmsnorm" and not call.channels_first and not x.is_contiguous()
 
 
 def row_shape(spec: NormSpec) -> tuple[int, ...]:
     """Empty where the module takes rows of any width."""
     if spec.normalized_shape is not None:
         return tuple(spec.normalized_shape)
-    return () if spec.weight is None else tuple(spec.weight.shape)
+    if spec.weight is None:
+        return ()
+    return (spec.weight.numel(),) if spec.channels_first else tuple(spec.weight.shape)
 
 
-def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[str | None, str]:
+def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[Activation | None, str]:
     """The activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
-    acting = [module for module in spec.then if not _is_identity(module)]
-    if spec.kind != "groupnorm" or len(acting) != 1:
+    acting = [module for module in spec.then if not is_plain(module, nn.Identity)]
+    if len(acting) != 1:
         return None, "its output does not go straight to an activation"
-    reason = why_unfusible(acting[0], options)
-    return None if reason else activation_name(acting[0]), reason
+    activation = activation_of(acting[0])
+    reason = why_unfusible(acting[0], activation, options)
+    return None if reason else activation, reason
 
 
-def _is_identity(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Identity
-        and is_forward_of(nn.Identity.forward, nn.Identity)
-        and not is_observed(module)
-    )
+def is_adapted(module: Any) -> bool:
+    return isinstance(module, _Adapted)
 
 
 def spec_of(module: Any) -> NormSpec | None:
     """Of a module that surgery has adapted."""
-    if adapted not in derivations_of(module):
+    if not is_adapted(module):
         return None
     return module.low_precision_descriptions[module.low_precision_description](module)
 
@@ -179,11 +232,18 @@ def _adapted(base: Any, methods: Methods, known: tuple[Describe, ...]) -> type:
         y = run(self, args, kwargs, input_name)
         return base.forward(self, *args, **kwargs) if y is None else y
 
-    members = {"low_precision_methods": methods, "low_precision_descriptions": known}
-    return subclass(base, adapted, _Adapted, forward=scripting_as(base.forward, forward), **members)
+    ours = scripting_as(base.forward, forward)
+    members = {
+        "low_precision_methods": methods,
+        "low_precision_descriptions": known,
+        "low_precision_forward": (ours,),
+    }
+    return subclass(base, adapted, _Adapted, forward=ours, **members)
 
 
 class _Adapted(LowPrecision):
+    low_precision_probed: tuple = ((), "", False)
+
     def __prepare_scriptable__(self) -> Any:
         return ready_to_script(self, is_patched(self))
 
@@ -192,22 +252,42 @@ def _run_adapted(norm: Any, args: tuple, kwargs: dict[str, Any], input_name: str
     """None for a call that the class's own `forward` has to take."""
     x = args[0] if args else kwargs.get(input_name)
     # A wrapper may still hold our `forward` after the class was restored.
-    if not isinstance(norm, _Adapted) or len(args) + len(kwargs) != 1 or not isinstance(x, Tensor):
+    if not is_adapted(norm) or len(args) + len(kwargs) != 1 or not isinstance(x, Tensor):
         return None
-    if is_exporting(x) or is_patched(norm):
-        return None
-    spec = norm.low_precision_descriptions[norm.low_precision_description](norm)  # type: ignore[attr-defined]
-    return run_spec(spec, x, norm.low_precision) if _is_as_probed(spec, x) else None
+    spec = _spec_for(norm, x, x.dtype)
+    return None if spec is None else run_spec(spec, x, Probed(*norm.low_precision_probed), norm.low_precision)
 
 
-def _is_as_probed(spec: NormSpec, x: Tensor) -> bool:
-    if (spec.channels_first and x.dim() != 4) or x.dtype not in DTYPES:
-        return False
+def prepared_for_fusion(norm: Any, x: Tensor, dtype: torch.dtype) -> Prepared | None:
+    """For an input like `x`, of that dtype. None unless the norm is one call, and a permutation."""
+    spec = _spec_for(norm, x, dtype)
+    if spec is None or spec.then or (spec.casts_back and autocast_dtype(x) not in (None, dtype)):
+        return None
+    prepared = prepare(spec, x, Probed(*norm.low_precision_probed))
+    return None if _needs_laying_out(prepared.call, prepared.operands.x) else prepared
+
+
+def _spec_for(norm: Any, x: Tensor, dtype: torch.dtype) -> NormSpec | None:
+    """None unless the probe has covered such an input."""
+    if (
+        is_exporting(x)
+        or is_patched(norm)
+        or dtype not in DTYPES
+        or getattr(norm, "track_running_stats", False)
+    ):
+        return None
+    spec = norm.low_precision_descriptions[norm.low_precision_description](norm)
+    ranks, output, _ = norm.low_precision_probed
+    if ranks and not (x.dim() in ranks or (x.dim() > 5 and 5 in ranks and 4 in ranks)):
+        return None
+    if (not ranks and spec.channels_first and x.dim() != 4) or (output and dtype is torch.float64):
+        return None
+    # torch's InstanceNorm has its own answers to other channel counts, and to a single position.
+    if isinstance(norm, INSTANCE_NORMS) and (x.shape[1] != norm.num_features or math.prod(x.shape[2:]) < 2):
+        return None
     # Each class has its own rule for the output's dtype when input and weight differ, and later layers
     # rely on it. Under autocast they do not.
     weight = spec.weight
-    return (
-        weight is None
-        or weight.dtype == x.dtype
-        or (weight.dtype in DTYPES and autocast_dtype(x) is not None)
-    )
+    if weight is None or weight.dtype == dtype:
+        return spec
+    return spec if weight.dtype in DTYPES and (output or autocast_dtype(x) is not None) else None

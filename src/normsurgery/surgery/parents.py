@@ -22,20 +22,24 @@ from normsurgery.surgery.classes import scripting_as
 
 # The ways to copy a module's attributes wholesale. A copy needs a `forward` that is bound to itself.
 _COPIERS = {REPLICATE: "replicate", "__reduce_ex__": "reduce"}
-_functions: dict[Callable, Callable] = {}  # for each class's `forward`, ours
+_functions: dict[
+    tuple[Callable, Callable | None], Callable
+] = {}  # ours, by the class's `forward` and its fused form
+_made_from: dict[int, tuple[Callable, fusion.Fusion]] = {}  # by the id of ours
 
 
-def equip(module: nn.Module) -> None:
+def equip(module: nn.Module, is_empty: bool = False) -> None:
     if is_wrapped(module):
         # Ours stays under another library's, or else goes around it without fusing.
-        if not (_is_around(found := vars(module)["forward"]) or runs_ours(module)):
+        if not (_is_around(found := vars(module)["forward"]) or running_fusion(module) is not None):
             vars(module)["forward"] = functools.update_wrapper(functools.partial(releasing, found), found)
     elif (
         REPLICATES
         and isinstance(type(module).forward, FunctionType)
         and not isinstance(module, fx.GraphModule)
     ):
-        forward = Forward(module)  # not for a GraphModule, which makes its own class and copies
+        # Not for a GraphModule, which makes its own class and its own copies.
+        forward = Forward(module, None if is_empty else _function_for(module))
         vars(module)["forward"] = forward
 
 
@@ -50,10 +54,11 @@ def unequip(module: nn.Module) -> None:
         object.__setattr__(module, "__dict__", {k: v for k, v in attributes.items() if k not in dropped})
 
 
-def runs_ours(module: nn.Module) -> bool:
-    """Whether a call of the module reaches our `forward` for its class as it now is."""
-    ours = _functions.get(type(module).forward)
-    return ours is not None and "forward" in vars(module) and wrappers.reaches(module, ours)
+def running_fusion(module: nn.Module) -> fusion.Fusion | None:
+    """What our `forward` fuses, if a call of the module reaches one for its class as it now is."""
+    ours = wrappers.find(module, lambda value: id(value) in _made_from) if "forward" in vars(module) else None
+    own, found = _made_from.get(id(ours), (None, None))
+    return found if own is type(module).forward else None
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -73,9 +78,11 @@ def _ours_among(attributes: dict[str, Any]) -> list[str]:
     return [*names, "forward"] if type(attributes.get("forward")) is Forward else names
 
 
-def _function_for(own: Callable) -> Callable:
-    if own not in _functions:
-        fused, run, bound_like_a_method = fusion.fused_forward(own) or own, releasing, FunctionType
+def _function_for(module: nn.Module) -> Callable:
+    own, found = type(module).forward, fusion.fusion_of(module)
+    key = own, found.forward
+    if key not in _functions:
+        fused, run, bound_like_a_method = found.forward or own, releasing, FunctionType
 
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             current = self.__class__.forward
@@ -85,9 +92,10 @@ def _function_for(own: Callable) -> Callable:
                 return run(current, self, *args, **kwargs)
             return run(current, *args, **kwargs)
 
-        _functions[own] = scripting_as(own, forward)
-        _functions[own].__signature__ = inspect.signature(own)  # type: ignore[attr-defined]
-    return _functions[own]
+        ours = _functions[key] = scripting_as(own, forward)
+        ours.__signature__ = inspect.signature(own)
+        _made_from[id(ours)] = own, found
+    return _functions[key]
 
 
 class _Attributes(dict):
@@ -106,10 +114,12 @@ class Forward:
     __slots__ = ("__weakref__", "_attributes", "_function", "_module", "_remains")
     __class__ = MethodType  # type: ignore[assignment]
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, function: Callable | None = None) -> None:
         if type(vars(module)) is not _Attributes:
             object.__setattr__(module, "__dict__", _Attributes(vars(module)))
-        self._function, self._remains = _function_for(type(module).forward), None
+        # Without one, it is chosen on first use: pickle and `copy` have yet to fill the module.
+        self._function: Any = function
+        self._remains = None
         self._attributes = weakref.ref(vars(module))
         vars(module).update({name: getattr(self, method) for name, method in _COPIERS.items()})
         self._module: Callable[[], Any] = weakref.ref(module, functools.partial(self._outlive, type(module)))
@@ -137,8 +147,11 @@ class Forward:
 
     @property
     def __func__(self) -> Callable:
-        current = type(self.__self__).forward
-        return _function_for(current) if type(current) is FunctionType else self._function
+        module, function = self.__self__, self._function
+        current = type(module).forward
+        if function is None or (current is not function.__wrapped__ and type(current) is FunctionType):
+            function = self._function = _function_for(module)
+        return function
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
@@ -164,7 +177,7 @@ class Forward:
         for name in (ours := _ours_among(vars(module))):
             del vars(replica)[name]
         if "forward" in ours:
-            equip(replica)
+            vars(replica)["forward"] = Forward(replica, self.__func__)
         return replica
 
     def reduce(self, protocol: int) -> Any:
@@ -185,5 +198,5 @@ for _property in (Forward.__self__, Forward.__func__):
 def equipped(make: Callable[..., nn.Module], arguments: tuple) -> nn.Module:
     """An empty parent for pickle or `copy` to fill. Pickles name this."""
     module = make(*arguments)
-    equip(module)
+    equip(module, is_empty=True)
     return module

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -25,11 +25,14 @@ class Verdict(NamedTuple):
     replacement: type | None = None
     description: int | None = None  # for an adapted class, which of its descriptions holds
     obstacle: str = ""
+    probed: tuple = ()
 
 
 def kind_of(module: nn.Module) -> str | None:
     """Cheap: runs no probe."""
     cls = original_class(module)
+    if issubclass(cls, adapters.INSTANCE_NORMS):
+        return "instancenorm"
     for stock in SWAPS:
         if issubclass(cls, stock):
             return stock.__name__.lower()
@@ -51,7 +54,8 @@ def kind_of(module: nn.Module) -> str | None:
     return f"{named.group(1).lower()}norm"
 
 
-def recognise(module: nn.Module, kind: str) -> Verdict:
+def recognise(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> Verdict:
+    """`known` collects the probe's verdicts, so that equal modules are probed once."""
     cls = original_class(module)
     if isinstance(module, ScriptModule):
         return Verdict(kind, obstacle="it is already scripted")
@@ -66,15 +70,25 @@ def recognise(module: nn.Module, kind: str) -> Verdict:
         return Verdict(kind, SWAPS.get(cls) or stock_subclass(cls))
     if owner in SWAPS.values():
         return Verdict(kind, cls)
-    if owner.__name__ == "FP32LayerNorm":
-        return Verdict(kind, obstacle="it asks for fp32")
-    obstacle = f"{cls.__name__} has its own forward (see register_norm)"
-    for index, description in enumerate(adapters.descriptions(cls)):
-        difference = probe.mismatch(module, description)
-        if difference is None:
-            return Verdict(kind, adapters.adapted(cls, is_probed=True), index)
-        obstacle = obstacle if index else difference
-    return Verdict(kind, obstacle=obstacle)
+    if getattr(module, "track_running_stats", False):
+        return Verdict(kind, obstacle="it tracks running statistics")
+    key = probe.signature(module)
+    if key not in known:
+        known[key] = _probed(module, kind)
+    return known[key]
+
+
+def _probed(module: nn.Module, kind: str) -> Verdict:
+    cls, problems = original_class(module), []
+    descriptions = adapters.descriptions(cls)
+    for index, description in enumerate(descriptions):
+        found = probe.probe(module, description)
+        if not isinstance(found, str):
+            return Verdict(kind, adapters.adapted(cls, is_probed=True), index, probed=tuple(found))
+        problems.append(found)
+    if descriptions and descriptions[0].__module__ != "normsurgery.integrations.torch":
+        return Verdict(kind, obstacle=problems[0])
+    return Verdict(kind, obstacle=f"{cls.__name__} has its own forward (see register_norm)")
 
 
 def replaced(module: nn.Module) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,10 +11,12 @@ from torch import nn
 
 from normsurgery import modules
 from normsurgery.core.arguments import DTYPES
+from normsurgery.patches import is_forward_of
 from normsurgery.surgery import adapters, fusion, parents, wrappers
-from normsurgery.surgery.activations import activation_name
 from normsurgery.surgery.classes import original_class
-from normsurgery.surgery.recognise import recognise, replaced
+from normsurgery.surgery.fusion import sites
+from normsurgery.surgery.fusion.source import source_of
+from normsurgery.surgery.recognise import Verdict, recognise, replaced
 from normsurgery.surgery.selection import Found, find_norms, require_module
 from normsurgery.surgery.swap import skip_reasons
 from normsurgery.tables import Table
@@ -24,7 +25,7 @@ from normsurgery.tables import Table
 class NormEntry(NamedTuple):
     name: str
     type: str  # the original class
-    kind: str  # "groupnorm", "layernorm" or "rmsnorm"
+    kind: str  # "groupnorm", "layernorm", "rmsnorm" or "instancenorm"
     status: str  # "taken", "fused" or "skipped"
     reason: str  # why it was skipped or not fused, or what it is fused with; and when it falls back
 
@@ -75,7 +76,19 @@ def summary(model: nn.Module) -> Summary:
 class _Reader:
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.followers = functools.cache(self._followers)
+        self.known: dict[Any, Verdict] = {}
+        self.outcomes: dict[int, list[sites.Outcome]] = {}
+        for parent in model.modules():
+            running, possible = parents.running_fusion(parent), fusion.fusion_of(parent)
+            runs = running is not None and running.forward is not None
+            # A Sequential's loop fuses whatever it holds now. Rewritten code has the sites that it was given.
+            is_loop = is_forward_of(type(parent).forward, nn.Sequential)
+            for norm, outcome in sites.outcomes(
+                parent, running if running and runs and not is_loop else possible
+            ):
+                if not runs:
+                    outcome = sites.Outcome((), outcome.obstacle or _why_parent_does_not_fuse(parent))
+                self.outcomes.setdefault(id(norm), []).append(outcome)
         sizes: Counter[Any] = Counter()
         for parameter in model.parameters():
             if parameter.dim() > 1 and parameter.dtype in DTYPES:
@@ -84,14 +97,14 @@ class _Reader:
 
     def entry(self, norm: Found) -> NormEntry:
         module = norm.module
-        status, notes = "skipped", [_why_skipped(module, norm.kind)]
+        status, notes = "skipped", [_why_skipped(module, norm.kind, self.known)]
         if not notes[0]:
-            status, fused = self._fusion(norm) if norm.kind == "groupnorm" else ("taken", "")
+            status, fused = self._fusion(norm)
             notes = [fused, self._fallback(module)]
         name = original_class(module).__name__
         return NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
 
-    def _fallback(self, norm: nn.Module) -> str:
+    def _fallback(self, norm: Any) -> str:
         spec = adapters.spec_of(norm)
         weight: Any = norm.weight if spec is None else spec.weight
         if weight is None:
@@ -99,7 +112,11 @@ class _Reader:
         dtype = str(weight.dtype).removeprefix("torch.")
         if weight.dtype not in DTYPES:
             return f"falls back to its own forward while its weight is {dtype}"
-        if spec is not None and self.usual_dtype not in (None, weight.dtype):
+        if (
+            spec is not None
+            and not norm.low_precision_probed[1]
+            and self.usual_dtype not in (None, weight.dtype)
+        ):
             usual = str(self.usual_dtype).removeprefix("torch.")
             return (
                 f"falls back to its own forward for {usual} input outside autocast, as its weight is {dtype}"
@@ -111,40 +128,42 @@ class _Reader:
         spec = adapters.spec_of(norm)
         if spec is not None and spec.then:
             activation, reason = adapters.fused_activation(spec, norm.low_precision)
-            return ("fused", f"with {activation}") if activation else ("taken", f"not fused: {reason}")
-        if not norm.low_precision.fuse_activation:
-            return "taken", "not fused: fuse_activation is off"
-        reason = "it has no parent"
-        for parent in (self.modules[name.rpartition(".")[0]] for name in found.names if name):
-            reason = "its output does not go straight to an activation"
-            if fusion.fused_forward(type(parent).forward) is None:
-                reason = f"the forward of {type(parent).__name__} is not one that fusion recognises"
-            for follower in self.followers(parent).get(id(norm), ()):
-                reason = fusion.obstacle(norm, follower) or _why_parent_does_not_fuse(parent)
-                if not reason:
-                    return "fused", f"with {activation_name(follower)}"
-        return "taken", f"not fused: {reason}"
+            return ("fused", f"with {activation[0]}") if activation else ("taken", f"not fused: {reason}")
+        outcomes = self.outcomes.get(id(norm), [])
+        if fused := max((outcome.fused for outcome in outcomes), key=len, default=()):
+            return "fused", "with " + " and ".join(filter(None, (", ".join(fused[:-1]), fused[-1])))
+        reason = outcomes[0].obstacle if outcomes else self._why_no_site(found)
+        return "taken", reason and f"not fused: {reason}"
 
-    @staticmethod
-    def _followers(parent: nn.Module) -> dict[int, list[Any]]:
-        found: dict[int, list[Any]] = {}
-        for first, second in fusion.pairs(parent):
-            found.setdefault(id(first), []).append(second)
-        return found
+    def _why_no_site(self, found: Found) -> str:
+        """Most row norms have nothing to fuse with, so that alone needs no note."""
+        name, is_grouped = found.names[0], found.kind in ("groupnorm", "instancenorm")
+        if not found.module.low_precision.fuse_activation:  # type: ignore[union-attr]
+            return "fuse_activation is off" * is_grouped
+        while name:
+            name = name.rpartition(".")[0]
+            cls = type(self.modules[name])
+            if cls.forward is not nn.Module.forward:
+                if source_of(cls.forward) is None:
+                    return f"the source of {cls.__name__}.forward is not available, or is not what runs"
+                return "its output does not go straight to an activation" * is_grouped
+        return "it has no parent" * is_grouped
 
 
-def _why_skipped(module: nn.Module, kind: str) -> str:
+def _why_skipped(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> str:
     if not isinstance(module, modules.LowPrecision):
-        return skip_reasons.get(module) or recognise(module, kind).obstacle or "surgery has not selected it"
-    if "forward" in vars(module) and not wrappers.reaches(module, type(module).forward):
+        return (
+            skip_reasons.get(module)
+            or recognise(module, kind, known).obstacle
+            or "surgery has not selected it"
+        )
+    if "forward" in vars(module) and not wrappers.find(module, lambda value: value is type(module).forward):
         return replaced(module)
     is_patched = modules.is_patched if adapters.spec_of(module) is None else adapters.is_patched
     return f"{original_class(module).__name__} was patched after surgery" if is_patched(module) else ""
 
 
 def _why_parent_does_not_fuse(parent: nn.Module) -> str:
-    if parents.runs_ours(parent):
-        return ""
     if parents.is_wrapped(parent):
         return f"its parent's forward was replaced on the instance, by {wrappers.author(parent)}"
     return "its parent could not be fused when surgery was applied"

@@ -32,11 +32,11 @@ def apply_low_precision_norm(model: Model, **options: Any) -> Model:
     require_module(model)
     target = resolve(model, parsed.attribute)
     selector, found = Selector(target, parsed), find_norms(target)
-    decisions = {}
+    decisions, known = {}, dict[Any, Verdict]()
     for norm in found:
         objection = selector.objection(norm)
         decisions[norm.module] = (
-            Verdict(norm.kind, obstacle=objection) if objection else recognise(norm.module, norm.kind)
+            Verdict(norm.kind, obstacle=objection) if objection else recognise(norm.module, norm.kind, known)
         )
     if parsed.enabled:
         for message in [*selector.idle_patterns(found), *_nothing_taken(target, list(decisions.values()))]:
@@ -52,6 +52,7 @@ def apply_low_precision_norm(model: Model, **options: Any) -> Model:
         vars(module)["low_precision"] = compute
         if decision.description is not None:
             vars(module)["low_precision_description"] = decision.description
+            vars(module)["low_precision_probed"] = decision.probed
     _equip_parents(target)
     return model
 
@@ -66,6 +67,7 @@ def restore_torch_norms(model: Model) -> Model:
         if isinstance(vars(module).get("low_precision"), ComputeOptions):
             del module.low_precision
             vars(module).pop("low_precision_description", None)
+            vars(module).pop("low_precision_probed", None)
     return model
 
 
@@ -78,16 +80,14 @@ def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
     ]
 
 
-def _equip_parents(module: nn.Module) -> bool:
-    """For fusion and recompute. Returns whether `module` is or holds a norm that recomputes."""
-    recomputes = sum(_equip_parents(child) for child in module.children()) > 0
+def _equip_parents(module: nn.Module) -> tuple[bool, bool]:
+    """Returns whether `module` is or holds a norm that may fuse, and one that recomputes."""
+    below = [_equip_parents(child) for child in module.children()]
     if isinstance(module, LowPrecision):
-        return module.low_precision.recompute_output
-    fuses = any(isinstance(child, LowPrecision) for child in module.children()) and any(
-        not fusion.obstacle(*pair) for pair in fusion.pairs(module)
-    )
+        return module.low_precision.fuse_activation, module.low_precision.recompute_output
+    may_fuse, recomputes = (any(flags[index] for flags in below) for index in range(2))
     # A container is never called, and a wrapper has its own rules for attributes.
-    is_called = type(module).forward is not nn.Module.forward and not is_wrapper(module)
-    if (recomputes and is_called) or (fuses and not parents.is_wrapped(module)):
-        parents.equip(module)
-    return recomputes
+    if type(module).forward is not nn.Module.forward and not is_wrapper(module):
+        if recomputes or (may_fuse and not parents.is_wrapped(module) and fusion.fusion_of(module).forward):
+            parents.equip(module)
+    return may_fuse, recomputes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,16 +14,16 @@ from torch import Tensor, nn
 MOST_OBJECTS = 2000
 
 
-def reaches(module: nn.Module, function: object) -> bool:
-    """Whether the module's own `forward` holds `function`, as a wrapper does and a replacement does not."""
+def find(module: nn.Module, is_wanted: Callable[[Any], bool]) -> Any:
+    """Among what the module's own `forward` holds. A wrapper holds the old `forward`, and a replacement does not."""
     found, seen = [vars(module)["forward"]], set()
     for value in found:
-        if value is function:
-            return True
+        if is_wanted(value):
+            return value
         if id(value) not in seen and len(found) < MOST_OBJECTS:
             seen.add(id(value))
             found += _held_by(value, module)
-    return False
+    return None
 
 
 def author(module: nn.Module) -> str:

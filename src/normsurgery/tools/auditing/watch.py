@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery._compat import without_dispatch_modes
+from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.surgery import NormEntry, adapters
 from normsurgery.tools.auditing.passes import NUDGE
 
@@ -82,11 +83,13 @@ class WatchedNorm:
     def in_stock(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
         self.bytes_saved += _kept_bytes(self.module.forward, x) - _kept_bytes(self.twin.forward, x)
         if self.entry.status == "fused" and not self.spec.then and y.requires_grad:
-            self.bytes_saved += y.nbytes  # what the activation would keep
+            # A product with the scale would keep its input, and so would the activation.
+            words = self.entry.reason.replace(",", "").split()
+            self.bytes_saved += y.nbytes * sum(word == "scale" or word in ACTIVATIONS for word in words)
 
     def _note_input(self, x: Tensor) -> None:
         self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
-        if self.entry.kind == "groupnorm":
+        if self.spec.kind == "groupnorm":
             rows = x.reshape(len(x) * getattr(self.module, "num_groups", self.spec.num_groups), -1)
         else:
             row = getattr(self.module, "normalized_shape", None) or adapters.row_shape(self.spec) or (0,)

@@ -1,0 +1,268 @@
+"""Fusion rewrites other people's code. On seeded random `forward`s, nothing that they can observe may change."""
+
+import copy
+import importlib.util
+import random
+
+import pytest
+import torch
+
+from normsurgery import apply_low_precision_norm
+from normsurgery.surgery.fusion import pending
+from support import DEVICE, assert_same, flat, randomised
+
+PRELUDE = """
+import contextlib, functools
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+def modulate(x, shift, scale):
+    return x * (1 + scale.unsqueeze(1)) + shift.unsqueeze(1)
+
+def swish(x):
+    return x * torch.sigmoid(x)
+
+def twice(x):
+    return F.silu(x) + x
+
+def doubling(function):
+    @functools.wraps(function)
+    def wrapper(self, *args):
+        self.log.append("decorator")
+        return 2 * function(self, *args)
+    return wrapper
+
+class Meddler(nn.Module):
+    "Has the name of a harmless method, and changes its argument."
+    def view(self, x):
+        return x.mul_(0.5)
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.rms, self.groups = nn.LayerNorm(8), nn.RMSNorm(8), nn.GroupNorm(2, 4)
+        self.norms = nn.ModuleList([nn.LayerNorm(8, elementwise_affine=False), nn.GroupNorm(1, 4)])
+        self.act, self.in_place, self.gate = nn.GELU(), nn.SiLU(True), nn.Sigmoid()
+        self.tail = nn.Sequential(nn.GroupNorm(2, 4), nn.Identity(), nn.Mish(), nn.Linear(8, 8))
+        self.linear, self.meddler, self.log, self.kept = nn.Linear(8, 8), Meddler(), [], []
+
+    def note(self, x):
+        self.log.append(round(float(x.detach().sum()), 2))
+        return x
+
+    def keep(self, x):
+        self.kept.append(x)
+
+    def inner(self, x):
+        return self.act(self.rms(x))
+"""
+NORMS = [
+    "self.rows({})",
+    "self.rms({})",
+    "self.groups({})",
+    "self.norms[0]({})",
+    "self.norms[flag]({})",
+    "self.rows({}.float())",
+]
+STEPS = [
+    *(
+        "self.act({})",
+        "self.in_place({})",
+        "F.silu({})",
+        "F.mish({}, inplace=True)",
+        "F.gelu({}, approximate='tanh')",
+    ),
+    *(
+        "F.leaky_relu({}, 0.9)",
+        "swish({})",
+        "twice({})",
+        "silu({})",
+        "self.tail[1:]({})",
+        "self.tail[:3]({})",
+    ),
+    *(
+        "modulate({}, t, s)",
+        "{} * (1 + s[:, None])",
+        "({} * (1 + s.unsqueeze(1)) + t[:, None])",
+        "(t[:, None] + (s + 1)[:, None] * {})",
+    ),
+    *("({} * (1 + s[:, :4, None]) + t[:, :4, None])", "{}.float()", "{}.to(s.dtype)", "{}.contiguous()"),
+    *("{}.transpose(1, 2).movedim(1, -1)", "({}.permute(0, 2, 1) * (1 + s[..., None])).permute(0, 2, 1)"),
+    *("self.linear({})", "self.note({})", "self.inner({})", "{}.tanh()", "{} * 0.5", "({} if flag else a)"),
+]
+WITH_A_VARIABLE = [
+    "({} + {v})",
+    "({v} + {})",
+    "({} * {v}.tanh())",
+    "{}.type_as({v})",
+    "({} + self.meddler.view({v}))",
+    "({} * (1 + self.note({v})[:, :1].tanh()))",
+]
+TWICE_READ = [
+    "{v} * torch.sigmoid({v})",
+    "self.gate({v}) * {v}",
+    "{v} * {v}.sigmoid()",
+    "{v} * torch.sigmoid({w})",
+]
+EFFECTS = [
+    *(
+        "{v}.mul_(0.9)",
+        "{v} += 0.1",
+        "{v}[:, 0] = 0.5",
+        "self.in_place({v})",
+        "self.act({v})",
+        "self.note({v})",
+    ),
+    *(
+        "self.keep({v})",
+        "{v} = {w}",
+        "{v}, {w} = {w}, {v}",
+        "s, t = torch.cat([t, s], 1).chunk(2, 1)",
+        "silu = F.tanh",
+    ),
+    *(
+        "later = lambda: {v}",
+        "{v} = later() * 1",
+        "{v} = sum([{w} for _ in range(2)]) / 2",
+        "self.log.append({v}.shape)",
+    ),
+    *("_ = self.meddler.view({v})", "self.last = {v}", "assert {v}.dim() == 3", "pass"),
+]
+
+
+class Writer:
+    def __init__(self, seed):
+        self.random, self.last = random.Random(seed), "a"
+
+    def variable(self):
+        """Mostly the last one written, so that chains form."""
+        return self.last if self.random.random() < 0.6 else self.random.choice("abc")
+
+    def expression(self, depth):
+        choose, roll = self.random.choice, self.random.random()
+        if depth == 0:
+            return (
+                self.variable()
+                if roll < 0.85
+                else f"({choose(TWICE_READ).format(v=self.variable(), w=choose('abc'))})"
+            )
+        inner = self.expression(depth - 1)
+        template = choose(NORMS if roll < 0.35 else STEPS if roll < 0.82 else WITH_A_VARIABLE)
+        return "(" + template.format(inner, v=choose("abc")) + ")"
+
+    def block(self, depth, in_loop=False):
+        return [line for _ in range(self.random.randint(2, 5)) for line in self.statement(depth, in_loop)]
+
+    def statement(self, depth, in_loop):
+        choose, roll = self.random.choice, self.random.random()
+
+        def nested(head, looping=in_loop):
+            return [head, *(f"    {line}" for line in self.block(depth - 1, looping))]
+
+        if roll < 0.62:
+            value = self.expression(choose([1, 1, 1, 2, 3]))
+            self.last = self.variable()
+            return [f"{self.last} = {value}"]
+        if roll < 0.8 or depth == 0:
+            return [choose(EFFECTS).format(v=self.variable(), w=choose("abc"))]
+        test = choose(["flag", "not flag", "self.training", f"{self.variable()}.sum() > 0"])
+        return choose(
+            [
+                lambda: nested(f"if {test}:"),
+                lambda: nested(f"if {test}:") + nested("else:"),
+                lambda: nested("for i in range(2):", True),
+                lambda: [
+                    "for norm in self.norms:",
+                    f"    {self.last} = norm({self.last})",
+                    f"    {self.last} = self.act({self.last})",
+                ],
+                lambda: [
+                    f"if {test}:",
+                    f"    {choose(['break', 'continue']) if in_loop else 'return ' + self.expression(1)}",
+                ],
+                lambda: nested(
+                    "with torch.no_grad():"
+                    if self.random.random() < 0.3
+                    else "with contextlib.suppress(ZeroDivisionError):"
+                ),
+                lambda: [
+                    *nested("try:"),
+                    f"    {self.last} = F.silu({self.last}) * (1 / flag)",
+                    *nested("except ZeroDivisionError:"),
+                ],
+            ]
+        )()
+
+    def cls(self, index):
+        body = [
+            "a, b, c, silu, later = x * 1, x.sin(), x.flip(1), outer, lambda: x",
+            *self.block(2),
+            *self.block(1),
+        ]
+        body.append(f"return {self.expression(2)} + {self.random.choice(['0', '0', 'a + b + c'])}")
+        lines = [
+            f"def make{index}(outer):",
+            "    class Block(Base):",
+            *["        @doubling"] * (self.random.random() < 0.2),
+        ]
+        lines += [
+            "        def forward(self, x, s, t, flag):",
+            *(f"            {line}" for line in body),
+            "    return Block",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def observed(model, inputs, flag):
+    """The output, the log, and the gradients of the inputs, the parameters and each tensor that was kept."""
+    model.log.clear(), model.kept.clear()
+    # Hooks turn off autograd's check for in-place changes, and keep the values that it would have needed.
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        y = model(*inputs, flag)
+    leaves = [*inputs, *model.parameters(), *(t for t in model.kept if t.requires_grad)]
+    loss = (y * torch.arange(y.numel(), device=DEVICE).view(y.shape).cos()).sum() + sum(
+        t.sum() for t in inputs
+    )
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    assert all(type(t) is torch.Tensor for t in (y, *model.kept, vars(model).get("last", y)))
+    return [flat([y.detach(), *(t.detach() for t in model.kept)]) + 1, *gradients], list(model.log)
+
+
+@pytest.mark.parametrize(
+    ("seed", "count", "name"), [*((seed, 60, "torch") for seed in range(5)), (5, 12, "triton")]
+)
+def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
+    writer, path = Writer(seed), tmp_path / f"random_{seed}.py"
+    sources = [writer.cls(index) for index in range(count)]
+    path.write_text(PRELUDE + "".join(sources))
+    found = importlib.util.spec_from_file_location(path.stem, path)
+    found.loader.exec_module(module := importlib.util.module_from_spec(found))
+    fused, compute = set(), pending.WaitingNorm.compute
+
+    def noting(norm):
+        fused.update(
+            kind
+            for kind, part in zip(
+                ("sum", "gain", "shift", "activation"), (*norm.parts[1:], norm.call.activation)
+            )
+            if part is not None
+        )
+        return compute(norm)
+
+    monkeypatch.setattr(pending.WaitingNorm, "compute", noting)
+    inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((2, 4, 8), (2, 8), (2, 8))]
+    for index, source in enumerate(sources):
+        stock = randomised(getattr(module, f"make{index}")(torch.nn.functional.silu)())
+        model = apply_low_precision_norm(copy.deepcopy(stock), backend=name)
+        for each in (stock, model) * (index % 4 == 0):
+            for part in (each.rms, each.act):
+                part.register_forward_hook(lambda part, args, y, each=each: each.note(y) + 0.25)
+        for flag in (0, 1):
+            (ours, our_log), (expected, log) = (observed(each, inputs, flag) for each in (model, stock))
+            print(source)  # shown if it fails
+            assert_same(ours, expected, 1e-3)
+            assert our_log == [
+                pytest.approx(entry, 1e-3, 0.02) if isinstance(entry, float) else entry for entry in log
+            ]
+    assert fused >= ({"sum", "gain", "shift", "activation"} if count > 20 else {"activation"})
