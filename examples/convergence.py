@@ -74,6 +74,45 @@ class Diffusion:
         )
 
 
+class AdaptiveBlock(nn.Module):
+    """Attention and an MLP, each after a LayerNorm whose scale and shift come from the time."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.norm1, self.norm2 = (nn.LayerNorm(width, elementwise_affine=False) for _ in range(2))
+        self.attention = nn.MultiheadAttention(width, 4, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.modulation = nn.Linear(width, 6 * width)
+
+    def forward(self, x, time):
+        scale1, shift1, gate1, scale2, shift2, gate2 = self.modulation(time)[:, None].chunk(6, -1)
+        h = self.norm1(x) * (1 + scale1) + shift1
+        x = x + gate1 * self.attention(h, h, h, need_weights=False)[0]
+        return x + gate2 * self.mlp(self.norm2(x) * (1 + scale2) + shift2)
+
+
+class DiT(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.patches, self.pixels = nn.Conv2d(1, width, 2, 2), nn.ConvTranspose2d(width, 1, 2, 2)
+        self.positions = nn.Parameter(0.1 * torch.randn(16, width))
+        self.time = nn.Sequential(nn.Linear(1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+        self.blocks = nn.ModuleList(AdaptiveBlock(width) for _ in range(2))
+
+    def forward(self, images, time):
+        x, time = self.patches(images).flatten(2).mT + self.positions, self.time(time[:, None] / 250 - 2)
+        for block in self.blocks:
+            x = block(x, time)
+        return self.pixels(x.mT.unflatten(2, (4, 4)))
+
+
+class DiffusionTransformer(Diffusion):
+    name = "diffusion transformer"
+
+    def model(self):
+        return DiT()
+
+
 class Language:
     name, steps, batch, rate, methods = "transformer", 500, 16, 4e-3, METHODS
 
@@ -145,7 +184,7 @@ def table(results):
 
 
 def plot(results):
-    figure = new_figure(13, 7)
+    figure = new_figure(16, 7)
     for (top, bottom), (task, methods) in zip(
         figure.subplots(2, len(results["tasks"]), squeeze=False).T, results["tasks"].items()
     ):
@@ -162,7 +201,10 @@ def plot(results):
 
 
 def main(seeds, out):
-    backend, tasks = "triton" if DEVICE == "cuda" else "torch", (Classifier(), Diffusion(), Language())
+    backend, tasks = (
+        "triton" if DEVICE == "cuda" else "torch",
+        (Classifier(), Diffusion(), DiffusionTransformer(), Language()),
+    )
     results = {"format": 1, **environment(DEVICE), "backend": backend, "tasks": {}}
     progress = Progress(seeds * sum(len(task.methods) for task in tasks))
     for task in tasks:

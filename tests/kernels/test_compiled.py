@@ -1,5 +1,6 @@
 """The kernels compiled for real GPUs, and held to the targets that need no GPU."""
 
+import dataclasses
 import math
 
 import pytest
@@ -177,6 +178,14 @@ VARIANTS = [
     ),
     (Workload("layernorm", (4096, 768), dtype=FP32, autocast=BF16), {}),
     (Workload("rmsnorm", (64, 32768), weight_dtype=BF16), {}),
+    (
+        Workload(
+            "layernorm", (4, 1024, 320), activation="gelu_tanh", affine=False, modulated=True, residual=True
+        ),
+        {},
+    ),
+    (Workload("rmsnorm", (2, 96, 64, 64), activation="mish", channels_first=True), {}),
+    (Workload("groupnorm", (2, 32, 32, 32), activation="leaky_relu"), {}),
 ]
 
 
@@ -262,3 +271,40 @@ def test_a_cuda_graph_captures_forward_and_backward(workload, kernels):
             captured.detach().copy_(other)
         graph.replay()
         assert_identical(found, run(workload, others))
+
+
+def adaln(*shape):
+    return Workload("layernorm", shape, affine=False, modulated=True)
+
+
+def video(channels, *shape, channels_last=False):
+    return Workload("rmsnorm", (1, channels, *shape), 1, "silu", channels_last, channels_first=True)
+
+
+@pytest.mark.parametrize(
+    ("workload", "most_bytes", "most_instructions"),
+    [
+        *((adaln(*shape), 1.10, 55) for shape in ((4, 1024, 1152), (1, 4096, 3072), (32, 1024, 5120))),
+        (Workload("layernorm", (4096, 768), residual=True), 1.10, 60),
+        (Workload("rmsnorm", (4096, 8192), residual=True), 1.10, 60),
+        *((video(channels, 4, 120, 208), 1.15, 70) for channels in (96, 128, 512)),
+        (video(192, 256, 256, channels_last=True), 1.15, 70),
+    ],
+    ids=str,
+)
+def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload)
+    assert_clean(inspection, 128)
+    assert (
+        inspection.bytes_over_floor <= most_bytes and inspection.instructions_per_element <= most_instructions
+    )
+
+
+@pytest.mark.parametrize("plain", [image(8, 320, 64, 64), image(8, 1280, 16, 16)], ids=str)
+def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpreted):
+    found, expected = (uninterpreted(inspect_workload, w) for w in (plain.but(modulated=True), plain))
+    assert_clean(
+        dataclasses.replace(found, torch_operators=[]), 128
+    )  # those fold (N, C) tensors into the weights
+    assert found.bytes_over_floor < expected.bytes_over_floor + 0.01
+    assert found.instructions_per_element < 1.1 * expected.instructions_per_element

@@ -109,7 +109,8 @@ FUSED = [
         "silu",
     ),
     (
-        "first, rest = self.layers[0], self.layers[1:]\nh = first(x) * (1 + s[:, :4, None]) + t[:, :4, None]\nreturn rest(h)",
+        "first, rest = self.layers[0], self.layers[1:]\n"
+        "h = first(x) * (1 + s[:, :4, None]) + t[:, :4, None]\nreturn rest(h)",
         "adaptive+silu",
     ),
     ("head, tail = self.layers[:-1], self.layers[-1]\nreturn tail(head(x))", "silu"),

@@ -96,6 +96,7 @@ WITH_A_VARIABLE = [
     "({v} + {})",
     "({} * {v}.tanh())",
     "{}.type_as({v})",
+    "({} * (1 + s.to({v}.device)[:, None]))",
     "({} + self.meddler.view({v}))",
     "({} * (1 + self.note({v})[:, :1].tanh()))",
 ]
@@ -166,7 +167,7 @@ class Writer:
             return [f"{self.last} = {value}"]
         if roll < 0.8 or depth == 0:
             return [choose(EFFECTS).format(v=self.variable(), w=choose("abc"))]
-        test = choose(["flag", "not flag", "self.training", f"{self.variable()}.sum() > 0"])
+        test = choose(["flag", "not flag", "self.training", f"{self.variable()}[0, 0, 0] > 0.01"])
         return choose(
             [
                 lambda: nested(f"if {test}:"),

@@ -113,9 +113,9 @@ def prepare(spec: NormSpec, x: Tensor, probed: Probed) -> Prepared:
     over: Any = row_shape(spec) or (x.shape[1:2] if spec.channels_first else x.shape[-1:])
     if spec.channels_first and not planar:
         x, dims = x.movedim(1, -1), (0, rank - 1, *range(1, rank - 1))
-    elif spec.kind == "rmsnorm" and not planar and len(over) == 1 and rank > 2 and not x.is_contiguous():
+    elif spec.kind == "rmsnorm" and not planar and len(over) == 1 and rank > 2 and not _is_in_order(x):
         # RMSNorm classes are written elementwise, so they keep the layout that a `movedim` has left.
-        if x.movedim(-1, 1).is_contiguous():
+        if _is_in_order(x.movedim(-1, 1)):
             x, dims, planar = x.movedim(-1, 1), (0, *range(2, rank), 1), True
     call = Call(
         spec.kind,
@@ -156,7 +156,15 @@ def run_spec(spec: NormSpec, x: Tensor, probed: Probed, options: ComputeOptions,
 
 def _needs_laying_out(call: Call, x: Tensor) -> bool:
     """An RMSNorm class keeps any other permuted layout too, and a later view may need it."""
-    return call.kind == "rmsnorm" and not call.channels_first and not x.is_contiguous()
+    return call.kind == "rmsnorm" and not call.channels_first and not _is_in_order(x)
+
+
+def _is_in_order(x: Tensor) -> bool:
+    """Whether it is contiguous, or a slice of something that is."""
+    if x.is_contiguous():
+        return True
+    strides = [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
+    return all(strides[index] >= strides[index + 1] > 0 for index in range(len(strides) - 1))
 
 
 def row_shape(spec: NormSpec) -> tuple[int, ...]:

@@ -111,15 +111,17 @@ class Forward:
     It passes for a real one, because TorchScript, Dynamo and `inspect` accept nothing else. Pickles name it.
     """
 
-    __slots__ = ("__weakref__", "_attributes", "_function", "_module", "_remains")
+    __slots__ = ("__dict__", "__weakref__", "_attributes", "_function", "_module", "_remains")
     __class__ = MethodType  # type: ignore[assignment]
 
     def __init__(self, module: nn.Module, function: Callable | None = None) -> None:
         if type(vars(module)) is not _Attributes:
             object.__setattr__(module, "__dict__", _Attributes(vars(module)))
         # Without one, it is chosen on first use: pickle and `copy` have yet to fill the module.
-        self._function: Any = function
+        self._function: Any = None
         self._remains = None
+        if function is not None:
+            self._choose(function)
         self._attributes = weakref.ref(vars(module))
         vars(module).update({name: getattr(self, method) for name, method in _COPIERS.items()})
         self._module: Callable[[], Any] = weakref.ref(module, functools.partial(self._outlive, type(module)))
@@ -150,13 +152,13 @@ class Forward:
         module, function = self.__self__, self._function
         current = type(module).forward
         if function is None or (current is not function.__wrapped__ and type(current) is FunctionType):
-            function = self._function = _function_for(module)
-        return function
+            self._choose(_function_for(module))
+        return self._function
 
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        """What `functools.wraps` copies. Our function's signature would give the wrapper a `self`."""
-        return {k: v for k, v in vars(self.__func__).items() if k not in ("__signature__", "__wrapped__")}
+    def _choose(self, function: Callable) -> None:
+        self._function = function
+        # What `functools.wraps` copies. Our function's signature would give the wrapper a `self`.
+        self.__dict__ = {k: v for k, v in vars(function).items() if k not in ("__signature__", "__wrapped__")}
 
     @property
     def __doc__(self) -> str | None:  # type: ignore[override]

@@ -79,15 +79,16 @@ def recognise(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> Verdic
 
 
 def _probed(module: nn.Module, kind: str) -> Verdict:
-    cls, problems = original_class(module), []
+    cls = original_class(module)
     descriptions = adapters.descriptions(cls)
-    for index, description in enumerate(descriptions):
-        found = probe.probe(module, description)
-        if not isinstance(found, str):
-            return Verdict(kind, adapters.adapted(cls, is_probed=True), index, probed=tuple(found))
-        problems.append(found)
+    outcomes = [probe.probe(module, description) for description in descriptions]
+    holding = {index: found for index, found in enumerate(outcomes) if not isinstance(found, str)}
+    if holding:
+        # For two dimensions, a norm over the last is also one over dimension 1.
+        index = max(holding, key=lambda index: len(holding[index].ranks))
+        return Verdict(kind, adapters.adapted(cls, is_probed=True), index, probed=tuple(holding[index]))
     if descriptions and descriptions[0].__module__ != "normsurgery.integrations.torch":
-        return Verdict(kind, obstacle=problems[0])
+        return Verdict(kind, obstacle=str(outcomes[0]))
     return Verdict(kind, obstacle=f"{cls.__name__} has its own forward (see register_norm)")
 
 

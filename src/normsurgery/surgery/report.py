@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from normsurgery import modules
 from normsurgery.core.arguments import DTYPES
@@ -78,7 +79,7 @@ class _Reader:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.known: dict[Any, Verdict] = {}
         self.outcomes: dict[int, list[sites.Outcome]] = {}
-        for parent in model.modules():
+        for parent in (module for module in model.modules() if not isinstance(module, ScriptModule)):
             running, possible = parents.running_fusion(parent), fusion.fusion_of(parent)
             runs = running is not None and running.forward is not None
             # A Sequential's loop fuses whatever it holds now. Rewritten code has the sites that it was given.

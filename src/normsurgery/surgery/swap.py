@@ -7,6 +7,7 @@ import weakref
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
@@ -82,6 +83,8 @@ def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
 
 def _equip_parents(module: nn.Module) -> tuple[bool, bool]:
     """Returns whether `module` is or holds a norm that may fuse, and one that recomputes."""
+    if isinstance(module, ScriptModule):
+        return False, False
     below = [_equip_parents(child) for child in module.children()]
     if isinstance(module, LowPrecision):
         return module.low_precision.fuse_activation, module.low_precision.recompute_output

@@ -61,7 +61,13 @@ class Deferred:
             self.flush()
         return value
 
+    def device(self, value: Any) -> Any:
+        return (value.parts[0].x if _is_open(value) else self.read(value)).device
+
     def add(self, left: Any, right: Any) -> Any:
+        if isinstance(left, Pending) and left.value is None:
+            self.flush()  # a norm may be about to compute it
+        left = self.read(left)
         return self._wait(Sum(left, right)) if Sum.takes(left, right) else left + right
 
     def widen(self, value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +155,7 @@ _SILU, _RELU = ("silu", 0.01, False), ("relu", 0.01, False)
 def function_of(callee: Any) -> tuple[Any, Any]:
     """The function that a call runs, and what that is bound to, if anything."""
     if isinstance(callee, nn.Module):
-        return type(callee).forward, callee
+        return None if isinstance(callee, torch.jit.ScriptModule) else type(callee).forward, callee
     return (callee.__func__, callee.__self__) if isinstance(callee, MethodType) else (callee, None)
 
 

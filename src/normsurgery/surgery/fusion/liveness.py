@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 # Uses of a tensor that give nobody the tensor itself, and so no way to ask for its gradient.
-_DESCRIBING = {"shape", "ndim", "dtype", "device", "size", "dim", "squeeze"}
+_DESCRIBING = {"shape", "ndim", "dtype", "size", "dim", "squeeze"}
 
 
 class Liveness:
@@ -110,8 +110,17 @@ def assigned(statement: ast.stmt) -> Iterator[str]:
 
 
 def _reads(name: str, tree: ast.AST) -> Iterator[ast.AST]:
+    """Asking for its device does not count, since no fused step changes that."""
+    asked = {
+        node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == "device"
+    }
     for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
+        if (
+            isinstance(node, ast.Name)
+            and node.id == name
+            and isinstance(node.ctx, ast.Load)
+            and node not in asked
+        ):
             yield node
         elif isinstance(node, ast.AugAssign) and getattr(node.target, "id", None) == name:
             yield node.target

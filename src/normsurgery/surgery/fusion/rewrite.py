@@ -118,6 +118,7 @@ class _Function:
         self.live: dict[str, Chains] = {}  # the variables that may hold something that waits
         self.is_waiting = False  # anything at all
         self.holders: set[str] = set()  # that ever do
+        self.sums: set[str] = set()  # that have held a sum. In `h + f(norm(h))`, the first `h` is read last.
 
     def whole(self) -> Callable | None:
         start = ast.parse(f"{RUNTIME} = {RUNTIME}()").body[0]
@@ -181,7 +182,7 @@ class _Function:
         chains = self.live.get(node.id) if isinstance(node, ast.Name) else None
         if name in self.liveness.declared:
             return self.ended(self.tensor(node), ()) if self.is_waiting else self.tensor(node)
-        if chains and all(chain.names == ["sum"] for chain in chains):
+        if self.is_sum(node):
             found = _raw(node)  # as in `residual = h`
         else:
             found, chains = self.prologue(node, patterns.SUM) or self.value(node)
@@ -189,6 +190,7 @@ class _Function:
         if chains is not None:
             self.live[name] = chains
             self.holders.add(name)
+            self.sums.update([name] * self.is_sum(ast.Name(name)))
         return found
 
     def branches(self, node: ast.If) -> ast.stmt:
@@ -290,8 +292,7 @@ class _Function:
         )
 
     def is_norm_variable(self, node: Any) -> bool:
-        chains = self.live.get(node.id) if isinstance(node, ast.Name) else None
-        return chains is not None and not (chains and all(chain.names == ["sum"] for chain in chains))
+        return isinstance(node, ast.Name) and node.id in self.live and not self.is_sum(node)
 
     def starts_or_continues(self, node: ast.Call) -> bool:
         role, path = self.role_of(node), self.path_of(node)
@@ -344,14 +345,22 @@ class _Function:
         return patterns.replacement(pattern, parts, node), found
 
     def norm_input(self, node: Any, role: Role) -> Value:
-        chains = self.live.get(node.id) if isinstance(node, ast.Name) else None
-        if chains and role.kind == "rows" and not self.is_norm_variable(node):
-            aliases = self.aliases(node.id)
-            if not any(self.liveness.escapes(name, node) for name in aliases):
-                self.live = {name: held for name, held in self.live.items() if name not in aliases}
+        if role.kind == "rows" and self.is_sum(node):
+            if not any(self.liveness.escapes(name, node) for name in self.aliases(node.id)):
+                chains = self.live[node.id]
+                self.forget(node)
                 return _raw(node), chains
         summed = self.prologue(node, patterns.SUM) if role.kind == "rows" else None
         return summed or self.prologue(node, patterns.WIDEN) or (self.tensor(node), None)
+
+    def is_sum(self, node: Any) -> bool:
+        chains = self.live.get(node.id) if isinstance(node, ast.Name) else None
+        return bool(chains) and all(chain.names == ["sum"] for chain in chains or ())
+
+    def forget(self, node: ast.expr) -> None:
+        """A variable that has been read no longer waits."""
+        aliases = self.aliases(node.id) if isinstance(node, ast.Name) else ()
+        self.live = {name: chains for name, chains in self.live.items() if name not in aliases}
 
     def aliases(self, name: str) -> set[str]:
         origins = {chain.steps for chain in self.live.get(name, ())}
@@ -360,7 +369,11 @@ class _Function:
     def prologue(self, node: Any, pattern: Pattern) -> Value | None:
         for _, parts in patterns.matches(node, (pattern,), self.role_of):
             if self.program.may_wait(self.path_of(node)) and not self.may_be_norm(node, node):
-                parts |= {key: self.tensor(parts[key]) for key in ("V", "E") if key in parts}
+                is_late = pattern is patterns.SUM and getattr(parts["V"], "id", None) in self.sums
+                parts["V"] = _raw(parts["V"]) if is_late else self.tensor(parts["V"])
+                if "E" in parts:
+                    parts["E"] = self.tensor(parts["E"])
+                    self.forget(node.left)
                 if "..." in parts:
                     parts["..."] = (
                         [self.tensor(a) for a in node.args],
@@ -373,11 +386,14 @@ class _Function:
 
     def plain(self, node: Any) -> Any:
         """An expression that is no step itself."""
-        if isinstance(node, ast.Name):
-            aliases = self.aliases(node.id)
-            self.live = {name: chains for name, chains in self.live.items() if name not in aliases}
         if isinstance(node, ast.Name | ast.Constant):
+            self.forget(node)
             return node
+        match node:
+            case ast.BinOp(ast.Name(name), ast.Add(), right) if name in self.sums:
+                return self.ended(runtime_call("add", node, _raw(node.left), self.tensor(right)), ())
+            case ast.Attribute(ast.Name(name), "device") if name in self.live:
+                return runtime_call("device", node, _raw(node.value))
         if isinstance(node, ast.Attribute) and (role := self.role_of(node)).kind == "method":
             if function := _Function(self.program, role, self.path_of(node), self.conditions).whole():
                 self.program.table.append(Rewritten(role.function, -1, function))  # type: ignore[arg-type]

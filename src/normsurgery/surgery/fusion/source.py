@@ -28,7 +28,7 @@ class Source(NamedTuple):
 @functools.cache
 def source_of(decorated: Callable) -> Source | None:
     """None unless the text on file compiles to the very code that is running."""
-    function = inspect.unwrap(decorated)
+    function = inspect.unwrap(decorated) if type(decorated) is FunctionType else None
     if type(function) is not FunctionType:
         return None
     code = function.__code__

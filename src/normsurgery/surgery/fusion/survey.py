@@ -174,6 +174,7 @@ class _Names:
 
     def __init__(self, source: Source, owner: Any) -> None:
         self.function, self.owner, self.first = source.function, owner, _first_parameter(source)
+        self.class_name = source.class_name
 
     def resolve(self, node: ast.expr, seen: tuple[str, ...] = ()) -> list[Any]:
         """Every object that it may stand for, as far as can be told."""
@@ -181,6 +182,8 @@ class _Names:
             case ast.Name(name) if name not in seen:
                 return self._name(name, (*seen, name))
             case ast.Attribute(value, name):
+                if name.startswith("__") and not name.endswith("__"):
+                    name = f"_{self.class_name.lstrip('_')}{name}"
                 return [found for each in self.resolve(value, seen) for found in _attribute(each, name)]
             case ast.Subscript(value, index):
                 return [found for each in self.resolve(value, seen) for found in _items(each, index)]
