@@ -88,6 +88,21 @@ def is_faking() -> bool:
     return _SEES_MODES and _count_modes() > 0 and _mode(_FAKE) is not None
 
 
+_count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer", lambda: 1)
+_is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.jit.is_tracing)
+
+
+def is_watched() -> bool:
+    """Whether any compiler, tracer, transform or mode may be looking on. A pre-dispatch make_fx is a function mode."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _count_modes()
+        or _count_function_modes()
+        or _is_tracing()
+        or is_transforming()
+    )
+
+
 def has_storage(tensor: Tensor) -> bool:
     """Not so for a batch of gradients under vmap, or for the zeros that autograd makes up."""
     return _has_storage(tensor) and not _is_zero_tensor(tensor)

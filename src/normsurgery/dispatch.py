@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from normsurgery import backends
 from normsurgery._compat import eager_unless_inlined
-from normsurgery.core import operators, routes
+from normsurgery.core import operators, repeats, routes
 from normsurgery.core.arguments import describe
+from normsurgery.core.layouts import dense
 from normsurgery.core.modulation import folded
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Around, Call, Operands, changed
@@ -17,7 +21,14 @@ from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
 
 @eager_unless_inlined
 def dispatch(call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
+    key = None if torch.compiler.is_dynamo_compiling() else repeats.signature(call, operands, options)
+    if key is not None and (seen := repeats.known.get(key)) is not None:
+        return routes.on_backend(
+            backends.choose(options.backend, seen[0], operands.x), seen[0], operands, options, key[-1]
+        )
     route, spec = routes.choose(call, operands, options)
+    if key is not None and route == "backend" and all(map(operator.is_, dense(spec, operands), operands)):
+        repeats.remember(key, spec, options)
     if route == "dtensor":
         from normsurgery.distributed.dtensor import run_on_dtensor
 

@@ -100,7 +100,8 @@ def new_saved(spec: Spec, source: Saved) -> Saved:
 
 
 def new_gradients(spec: Spec, operands: Operands, saved: Saved, wanted: Operands) -> Operands:
-    found = [torch.empty_like(saved.values, dtype=spec.in_dtype) if wanted.x else None]
-    for operand, is_wanted in zip(operands[1:], wanted[1:]):
-        found.append(torch.empty_like(operand) if is_wanted else None)
-    return Operands(*found)
+    return Operands(
+        torch.empty_like(saved.values, dtype=spec.in_dtype) if wanted.x else None,
+        torch.empty_like(operands.weight) if wanted.weight else None,
+        torch.empty_like(operands.bias) if wanted.bias else None,
+    )

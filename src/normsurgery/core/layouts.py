@@ -10,6 +10,8 @@ from torch import Tensor
 
 from normsurgery.spec import Operands, Saved, Spec
 
+_NAMES = Operands._fields[1:]
+
 
 def dense(spec: Spec, operands: Operands) -> Operands:
     return Operands(laid_out(operands.x, spec), *map(_contiguous, operands[1:]))
@@ -23,15 +25,17 @@ def packed(saved: Saved, operands: Operands) -> tuple[Tensor | None, ...]:
 def unpacked(spec: Spec, tensors: Sequence[Any]) -> tuple[Operands, Saved]:
     """The reverse of `packed`. Hooks and compilers may have handed the tensors back with other strides."""
     scales, mean, rstd, *others = map(_contiguous, tensors[1:])
-    operands, size = Operands(None, *others), math.prod(spec.parameter_shape)
-    for name, operand in zip(Operands._fields, operands):
+    size = math.prod(spec.parameter_shape)
+    for name, operand in zip(_NAMES, others):
         # Autograd does not notice a new `.data`, and a kernel would run past its end.
         if operand is not None and operand.numel() != size:
             raise RuntimeError(
                 f"the {name} of a {spec.kind} had shape {tuple(spec.parameter_shape)} in forward, "
                 f"but has shape {tuple(operand.shape)} in backward."
             )
-    return operands, Saved(laid_out(tensors[0], spec), scales, mean, rstd, spec.keep == "input")
+    return Operands(None, *others), Saved(
+        laid_out(tensors[0], spec), scales, mean, rstd, spec.keep == "input"
+    )
 
 
 def laid_out(activation: Tensor, spec: Spec) -> Tensor:

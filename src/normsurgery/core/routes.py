@@ -65,7 +65,10 @@ def run(route: Route, spec: Spec, call: Call, operands: Operands, options: Compu
             return FusibleNorm.apply(x.contiguous(), *others, *fields)
         return custom_ops.run(spec, operands, options.backend)
     backend: Any = on_fake if route == "fake" else backends.choose(options.backend, spec, operands.x)
-    operands = dense(spec, operands)
+    return on_backend(backend, spec, dense(spec, operands), options, trains)
+
+
+def on_backend(backend: Any, spec: Spec, operands: Operands, options: ComputeOptions, trains: bool) -> Tensor:
     if not trains:
         return backend.forward(spec, operands)[0]
     if options.recompute_output:

@@ -97,14 +97,15 @@ def launch(kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple,
     # Scalars have fixed types and are never specialised, so this key is all that Triton's own dispatch
     # would work out, at a fraction of its cost.
     types, present = [kernel.fn], None
+    note = types.append
     for t in tensors:  # quicker than a comprehension before Python 3.12
         if t is None:
-            types.append(None)
+            note(None)
             continue
         address, present = t.data_ptr(), t
         if address < _LARGEST_OFFSET and not Settings.compiles_only and not has_memory(t):
             _refuse(kernel.arg_names[len(types) - 1], t)
-        types.append((t.dtype,) if address & 15 else t.dtype)
+        note((t.dtype,) if address & 15 else t.dtype)
     device = present.get_device()  # type: ignore[union-attr]
     if INTERPRETED:
         from normsurgery.backends.on_triton.interpreter import interpret

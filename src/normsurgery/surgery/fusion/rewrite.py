@@ -392,7 +392,7 @@ class _Function:
         match node:
             case ast.BinOp(ast.Name(name), ast.Add(), right) if name in self.sums:
                 return self.ended(runtime_call("add", node, _raw(node.left), self.tensor(right)), ())
-            case ast.Attribute(ast.Name(name), "device") if name in self.live:
+            case ast.Attribute(ast.Name(name), "device") if name in self.holders:
                 return runtime_call("device", node, _raw(node.value))
         if isinstance(node, ast.Attribute) and (role := self.role_of(node)).kind == "method":
             if function := _Function(self.program, role, self.path_of(node), self.conditions).whole():
