@@ -38,7 +38,7 @@ def case_of(spec: Spec) -> Case:
         return Case(
             spec.kind, shape.lines, spec.size, shape.length, shape.interleaved, spec.itemsize, shape.samples
         )
-    return Case(spec.kind, 0, 0, shape.length, False, spec.itemsize, shape.lines)
+    return Case(spec.kind, 0, 0, shape.length, shape.interleaved, spec.itemsize, spec.statistics)
 
 
 def tuning_for(spec: Spec, chip: Chip) -> Tuning:
