@@ -14,7 +14,7 @@ from torch.nn import functional
 from normsurgery.tables import Table
 from normsurgery.tools.accuracy import relative_error
 from normsurgery.tools.bench.peers import COMPOSER, OURS, STOCK
-from normsurgery.tools.bench.steps import using
+from normsurgery.tools.bench.steps import OUR_MODES, using
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOPICS = ("objects", "naming", "exceptions", "compound", "function", "class", "import", "types")
@@ -104,3 +104,10 @@ if __name__ == "__main__":
             )
         )
     print(Table(("model", f"{OURS}, fp32", STOCK, COMPOSER, OURS), rows))
+    model, loss_fn = unet()
+    exact = loss_and_gradient(model, loss_fn)[1]
+    errors = {
+        mode: relative_error(loss_and_gradient(model, loss_fn, mode, torch.bfloat16)[1], exact)
+        for mode in OUR_MODES
+    }
+    print(Table(("the UNet in bf16", "error"), [(mode, f"{error:.2%}") for mode, error in errors.items()]))

@@ -158,7 +158,8 @@ def _dynamo_is_exporting() -> bool:
 
 _VERSION = _find("torch:Tensor._version", "recompute_output does nothing")
 _SavedTensor = _find("torch._C._autograd:SavedTensor", "recompute_output does nothing")
-REPLACES_SAVED_TENSORS = None not in (_VERSION, _SavedTensor)
+_METADATA = _find("torch._C:_FunctionBase._input_metadata", "recompute_output does nothing")
+REPLACES_SAVED_TENSORS = None not in (_VERSION, _SavedTensor, _METADATA)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -180,6 +181,19 @@ def saved_by(node: Any) -> Iterator[tuple[Any, Tensor]]:
         except RuntimeError:  # freed by a backward pass, changed in place, or under a hook
             continue
         yield from ((slot, tensor) for slot, tensor in zip(slots, tensors) if tensor is not None)
+
+
+def saved_attribute(node: Any, name: str) -> Any:
+    """An integer argument of the node's operator, or a list of them. torch hands negative ones back unsigned."""
+    value = getattr(node, f"_saved_{name}")
+    signed = [n - 2**64 if n is not None and n >= 2**63 else n for n in _listed(value)]
+    return signed if isinstance(value, tuple) else signed[0]
+
+
+def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
+    """The shape and dtype of one of the results of the node's operator."""
+    found = node._input_metadata[index]
+    return found.shape, found.dtype
 
 
 @functools.cache

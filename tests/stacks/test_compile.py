@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import compiled_bytes
-from normsurgery import NormSurgeryWarning, apply_low_precision_norm, functional
+from normsurgery import apply_low_precision_norm, functional
 from normsurgery.tools.workloads import Workload, with_gradients
 from support import (
     DEVICE,
@@ -106,15 +106,14 @@ def test_inductor_may_change_the_layout_of_what_a_convolutional_model_saves(chan
     )
 
 
-def test_recompute_steps_aside_without_a_graph_break():
+def test_recompute_has_no_graph_break_and_the_same_results():
     model = apply_low_precision_norm(small_net(), backend="torch")
     compiled = torch.compile(
         apply_low_precision_norm(copy.deepcopy(model), backend="torch", recompute_output=True),
         fullgraph=True,
         backend="aot_eager",
     )
-    with pytest.warns(NormSurgeryWarning, match="under torch.compile"):
-        assert_identical(step(compiled, small_images(), dtype=BF16), step(model, small_images(), dtype=BF16))
+    assert_identical(step(compiled, small_images(), dtype=BF16), step(model, small_images(), dtype=BF16))
 
 
 def test_surgery_after_compiling(kernels):

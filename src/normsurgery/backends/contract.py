@@ -96,7 +96,7 @@ def new_saved(spec: Spec, source: Saved) -> Saved:
         scales = x.new_empty(
             samples, *((blocks, lines) if interleaved else (lines, blocks)), dtype=spec.scale_dtype
         )
-    return Saved(torch.empty_like(x, dtype=kept.stored_as), scales, None, source.rstd, False)
+    return Saved(torch.empty_like(x, dtype=kept.stored_as), scales, None, source.rstd, False, source.mean)
 
 
 def new_gradients(spec: Spec, operands: Operands, saved: Saved, wanted: Operands) -> Operands:

@@ -39,10 +39,17 @@ _library.define(
     f"str backend, {_SPEC}) -> ({', '.join(['Tensor'] * _COUNT)})",
     tags=_TAGS,
 )
+_library.define(f"rebuild(Tensor values, Tensor rstd, {_OTHERS}, str backend, {_SPEC}) -> Tensor", tags=_TAGS)
 
 
-def run(spec: Spec, operands: Operands, backend: str) -> Tensor:
-    return torch.ops.normsurgery.forward(*operands, backend, *spec, revision=_REVISION)[0]
+def run(spec: Spec, operands: Operands, backend: str) -> tuple:
+    """The output, then what backward keeps."""
+    return torch.ops.normsurgery.forward(*operands, backend, *spec, revision=_REVISION)
+
+
+def rebuild(spec: Spec, tensors: Sequence[Any], backend: str) -> Tensor:
+    """From x̂ in fp16, rstd and the parameters."""
+    return torch.ops.normsurgery.rebuild(*tensors, backend, *spec)
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Sequence[Any], str, Spec]:
@@ -71,6 +78,12 @@ def _backward(is_fake: bool, *arguments: Any) -> tuple:
     )
 
 
+def _rebuild(is_fake: bool, *arguments: Any) -> Tensor:
+    (values, rstd, *others), name, spec = _split(arguments)
+    backend = on_fake if is_fake else backends.choose(name, spec, values)
+    return backend.rebuild(spec, *unpacked(spec, (values, None, None, rstd, *others)))
+
+
 def _setup_context(ctx: Any, inputs: tuple, keyword_only_inputs: dict, output: tuple) -> None:
     (x, *others), ctx.backend, ctx.spec = _split(inputs)
     _, kept, scales, mean, rstd = output
@@ -94,7 +107,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
     )
 
 
-for _name, _function in (("forward", _forward), ("backward", _backward)):
+for _name, _function in (("forward", _forward), ("backward", _backward), ("rebuild", _rebuild)):
     _library.impl(_name, functools.partial(_function, False), "CompositeExplicitAutograd")
     torch.library.register_fake(f"normsurgery::{_name}", functools.partial(_function, True), lib=_library)
 torch.library.register_autograd(

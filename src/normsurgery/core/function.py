@@ -16,17 +16,20 @@ from normsurgery.core.layouts import laid_out, packed, unpacked
 from normsurgery.spec import Operands, Saved, Spec
 
 
-def differentiable(spec: Spec, operands: Operands, backend: Backend) -> Tensor:
+def differentiable(spec: Spec, operands: Operands, backend: Backend, keeps_mean: bool = False) -> Tensor:
+    """With `keeps_mean`, the input can be rebuilt from 8 bits."""
     anchor = _Anchor.apply(operands.x) if spec.keep != "input" and operands.x.requires_grad else None
-    return NormFunction.apply((spec, backend, anchor), *operands)
+    return NormFunction.apply((spec, backend, anchor, keeps_mean), *operands)
 
 
 class NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, how: tuple[Spec, Backend, Tensor | None], *tensors: Tensor | None) -> Tensor:
-        spec, backend, _ = ctx.how = how
+    def forward(ctx: Any, how: tuple[Spec, Backend, Tensor | None, bool], *tensors: Tensor | None) -> Tensor:
+        spec, backend, _, keeps_mean = ctx.how = how
         operands = Operands(*tensors)
         y, saved = backend.forward(spec, operands)
+        if keeps_mean:
+            ctx.mean = saved.centre
         ctx.save_for_backward(*packed(saved, operands))
         return y
 
@@ -71,7 +74,7 @@ class SumNormFunction(torch.autograd.Function):
 
 def _gradients(ctx: Any, dy: Tensor, wanted: Operands, onto: Tensor | None = None) -> Operands:
     """`onto` is added to dx."""
-    spec, backend, anchor = ctx.how
+    spec, backend, anchor = ctx.how[:3]
     tensors = _saved_tensors(ctx, spec)
     operands, saved = unpacked(spec, tensors)
     is_readable = _is_readable(dy) and (onto is None or _is_readable(onto))

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from normsurgery import _compat, backends
 from normsurgery.backends import on_fake
 from normsurgery.backends.contract import PLAIN_TYPES
-from normsurgery.core import custom_ops, operators, recompute
+from normsurgery.core import compiled, operators, recompute
 from normsurgery.core.arguments import describe, needs_gradients, refusal
 from normsurgery.core.function import differentiable, differentiable_sum
-from normsurgery.core.fusible import FusibleNorm
 from normsurgery.core.layouts import dense
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Around, Call, Operands, Spec
+from normsurgery.spec.formats import EIGHT_BIT
 
-Route = Literal["stock", "dtensor", "operators", "fusible", "custom op", "fake", "backend"]
+Route = Literal["stock", "dtensor", "operators", "compiled", "fake", "backend"]
 _REAL = (*PLAIN_TYPES, type(None))
 
 
@@ -40,9 +40,7 @@ def choose(call: Call, operands: Operands, options: ComputeOptions) -> tuple[Rou
     if is_opaque or _compat.is_transforming() or spec.in_dtype is torch.float64 or x.numel() == 0:
         return "operators", spec
     if torch.compiler.is_compiling():
-        # Fused with the residual sum beside it, a row norm moves fewer bytes than any opaque kernel can.
-        is_fusible = spec.kind != "groupnorm" and options.backend == "auto" and spec.keep in ("input", "half")
-        return "fusible" if is_fusible else "custom op", spec
+        return "compiled", spec
     if _compat.is_under_make_fx():
         return "operators", spec
     return "fake" if subclasses or _compat.is_faking() else "backend", spec
@@ -55,15 +53,10 @@ def run(route: Route, spec: Spec, call: Call, operands: Operands, options: Compu
     if route == "operators":
         return operators.composite(spec, operands)
     trains = needs_gradients(operands)
-    if route in ("fusible", "custom op"):
-        if options.recompute_output and trains:
-            recompute.step_aside("under torch.compile, which makes its own choice of what to keep")
-        if route == "fusible":
-            x, *others = operands
-            # Without the shape, whose symbols Dynamo 2.7 cannot hand to backward.
-            fields = [() if name == "shape" else value for name, value in zip(Spec._fields, spec)]
-            return FusibleNorm.apply(x.contiguous(), *others, *fields)
-        return custom_ops.run(spec, operands, options.backend)
+    if route == "compiled":
+        if options.recompute_output and trains and torch.compiler.is_dynamo_compiling():
+            return compiled.recomputed(spec, operands, options.backend)
+        return compiled.run(spec, operands, options.backend)
     backend: Any = on_fake if route == "fake" else backends.choose(options.backend, spec, operands.x)
     return on_backend(backend, spec, dense(spec, operands), options, trains)
 
@@ -73,7 +66,10 @@ def on_backend(backend: Any, spec: Spec, operands: Operands, options: ComputeOpt
         return backend.forward(spec, operands)[0]
     if options.recompute_output:
         return recompute.rebuildable(
-            lambda: differentiable(spec, operands, backend), backend.rebuild, spec, operands.x
+            lambda: differentiable(spec, operands, backend, spec.keep in EIGHT_BIT),
+            backend.rebuild,
+            spec,
+            operands.x,
         )
     return differentiable(spec, operands, backend)
 

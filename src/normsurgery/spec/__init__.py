@@ -123,3 +123,4 @@ class Saved(NamedTuple):
     mean: Tensor | None  # flat fp32, one per row or group; None where nothing is to be subtracted
     rstd: Tensor
     raw: bool  # `values` is the input itself, still to be normalised
+    centre: Tensor | None = None  # the mean that was subtracted, where it is not; only forward returns it

@@ -23,9 +23,17 @@ def live_bytes(forward: Callable[[], Result]) -> tuple[Result, int]:
     return result, sum(size for storage, size in allocations.sizes.items() if not storage.expired())
 
 
+def peak_bytes(step: Callable[[], object]) -> int:
+    """The most that the storage which `step` allocates takes at once."""
+    with _Allocations(tracks_peak=True) as allocations:
+        step()
+    return allocations.peak
+
+
 class _Allocations(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, tracks_peak: bool = False) -> None:
         super().__init__()
+        self.tracks_peak, self.peak = tracks_peak, 0
         # Python's own weak references to a storage can be cleared while it is still alive.
         self.sizes: dict[StorageWeakRef, int] = {}
 
@@ -33,6 +41,9 @@ class _Allocations(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         for storage in _storages(result) - _storages((args, kwargs)):
             self.sizes[StorageWeakRef(storage)] = storage.nbytes()
+            if self.tracks_peak:
+                self.sizes = {known: size for known, size in self.sizes.items() if not known.expired()}
+                self.peak = max(self.peak, sum(self.sizes.values()))
         return result
 
 

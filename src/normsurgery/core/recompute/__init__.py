@@ -1,8 +1,7 @@
 """`recompute_output`: whoever has saved a norm's output for backward gets a way to rebuild it instead.
 
-Each output is noted by its storage. Later, `release` walks the autograd graph back from some result, and
-replaces the saved tensors that lie in such storage. It touches no other, and visits each node once.
-Nothing here has a finaliser, which would swallow a KeyboardInterrupt.
+`release` walks the autograd graph back from some result, and replaces the saved tensors that can be rebuilt. It
+touches no other, and visits each node once. Nothing here has a finaliser, which would swallow a KeyboardInterrupt.
 """
 
 from __future__ import annotations
@@ -12,24 +11,25 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normsurgery import _compat
 from normsurgery._compat import eager_unless_inlined, version_of
+from normsurgery.core.recompute import steps
+from normsurgery.core.recompute.sources import Rebuild, Source
 from normsurgery.notices import warn_once
-from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.spec import Spec
 
-Rebuild = Callable[[Spec, Operands, Saved], Tensor]
 _VISITED = "normsurgery"  # in a node's metadata
 _DEEPEST_RESULT = 4  # levels of containers around a tensor
 
 
 class _State(threading.local):
     # By the id of their storage. None unless something further up the stack will release its result.
-    outputs: dict[int, _Output] | None = None
+    outputs: dict[int, Source] | None = None
 
 
 _state = _State()
@@ -109,7 +109,7 @@ def rebuildable(run: Callable[[], Any], rebuild: Rebuild, spec: Spec, inputs: An
     elif y.numel() and _compat.REPLACES_SAVED_TENSORS:
         for key in [key for key, output in outputs.items() if output.storage() is None]:
             del outputs[key]
-        outputs[id(y.untyped_storage())] = _Output(y, rebuild, spec)
+        outputs[id(y.untyped_storage())] = Source(y, rebuild, spec, inputs)
     return result
 
 
@@ -125,8 +125,8 @@ def release(result: Any) -> None:
         node.metadata[_VISITED] = True
         nodes += [earlier for earlier, _ in node.next_functions]
         for slot, tensor in _compat.saved_by(node):
-            if (view := _view_of_output(tensor)) is not None:
-                slot.register_hooks(lambda _, view=view: view, _unpack)
+            if (remake := _way_to_rebuild(tensor, node)) is not None:
+                slot.register_hooks(lambda _, remake=remake: remake, _unpack)
 
 
 def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
@@ -140,81 +140,29 @@ def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
     return [tensor for item in value for tensor in _tensors_in(item, depth - 1)]
 
 
-def _view_of_output(tensor: Tensor) -> _View | None:
+def _way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None:
     is_plain = type(tensor) in (Tensor, _compat.FakeTensor) and tensor.layout == torch.strided
-    if not is_plain or tensor.is_nested or not _compat.has_storage(tensor):
+    if not is_plain or tensor.is_nested or tensor.is_neg() or not _compat.has_storage(tensor):
         return None
     storage = tensor.untyped_storage()
-    output = (_state.outputs or {}).get(id(storage))
-    if output is None or output.storage() is not storage:
-        return None
-    if tensor.dtype != output.spec.out_dtype or tensor.is_neg():
-        return None
-    if version_of(tensor) != output.version:
+    source = (_state.outputs or {}).get(id(storage))
+    if source is None or source.storage() is not storage:
+        return steps.way_to_rebuild(tensor, consumer)
+    if version_of(tensor) != source.version:
         step_aside("to an output that is changed in place")
         return None
-    if (rebuilder := output.rebuilder()) is None:
+    if tensor.dtype != source.spec.out_dtype or (kept := source.kept()) is None:
         return None
-    rebuilder.consumers += 1
-    return _View(rebuilder, tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-class _Output:
-    """It holds nothing large, since `recomputing` may stay open long after backward."""
-
-    def __init__(self, y: Tensor, rebuild: Rebuild, spec: Spec) -> None:
-        self.rebuild, self.spec, self.version = rebuild, spec, version_of(y)
-        # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
-        others = y.grad_fn.saved_tensors[4:]  # type: ignore[union-attr]
-        self.operands = Operands(None, *(t if t is None else t.detach().clone() for t in others))
-        self.storage = weakref.ref(y.untyped_storage())
-        self.node: Any = weakref.ref(y.grad_fn)
-        self.shared: Callable[[], _Rebuilder | None] = lambda: None
-
-    def rebuilder(self) -> _Rebuilder | None:
-        found, node = self.shared(), self.node()
-        if found is None and node is not None:
-            # Unless backward has freed them, or the norm's input has changed in place.
-            with contextlib.suppress(RuntimeError):
-                found = _Rebuilder(self, *node.saved_tensors[:4])
-                self.shared = weakref.ref(found)
-        return found
-
-
-class _Rebuilder:
-    """Rebuilds one output, once for all the consumers in a backward pass."""
-
-    def __init__(self, source: _Output, values: Tensor, *statistics: Any) -> None:
-        self.source, self.version = source, version_of(values)
-        self.saved = Saved(values.detach(), *statistics, raw=source.spec.keep == "input")  # type: ignore[misc]
-        self.consumers = self.served = 0
-        self.output: Tensor | None = None
-
-    def get(self) -> Tensor:
-        output, source = self.output, self.source
-        if output is None:
-            if version_of(self.saved.values) != self.version:
-                raise RuntimeError(
-                    f"the input of a low-precision {source.spec.kind}, which is needed to rebuild its output, has "
-                    "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
-                )
-            with torch.no_grad():
-                output = source.rebuild(source.spec, source.operands, self.saved)
-        self.served += 1
-        self.output = output if self.served % self.consumers else None
-        return output
-
-
-class _View(NamedTuple):
-    rebuilder: _Rebuilder
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: Any
+    if steps.reads_only_the_shape(consumer):
+        return steps.blank_like(tensor)
+    kept.consumers += 1
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return lambda: kept.shared_output().as_strided(*layout)
 
 
 @eager_unless_inlined
-def _unpack(view: _View) -> Tensor:
-    return view.rebuilder.get().as_strided(view.shape, view.strides, view.offset)
+def _unpack(remake: Callable[[], Tensor]) -> Tensor:
+    return remake()
 
 
 def _hooks_are_set() -> bool:

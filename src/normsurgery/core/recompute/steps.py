@@ -1,0 +1,233 @@
+"""Rebuilding a saved tensor that cheap steps have made from a norm's output or input.
+
+The steps are read from the tensor's own autograd nodes. All of them only move values, or cast them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normsurgery._compat import output_of_node, saved_attribute, version_of
+from normsurgery.core.recompute.circular import circular_padding
+from normsurgery.core.recompute.sources import Source, source_of_input
+
+MOST_STEPS = 12
+MOST_REBUILT = 8  # elements that norms rebuild, for each element that is freed
+MOST_KEPT = 0.7  # of a joined tensor's bytes, in pieces that cannot be rebuilt
+# These read their input only for their weight's gradient, where an error averages out as it does in the norm's own.
+# Anything else, such as a ReLU's mask, would pass an 8-bit error on to every layer before it.
+_LINEAR = {"ConvolutionBackward0", "AddmmBackward0", "MmBackward0"}
+_PADDING_MODES = {"Replication": "replicate", "Reflection": "reflect"}
+
+
+class Recipe(NamedTuple):
+    make: Callable[[], Tensor]
+    version: int  # that the result has, unless something has changed it in place
+    rebuilt: int  # elements
+    kept: int = 0  # bytes
+
+    def then(self, step: Callable[[Tensor], Tensor], is_view: bool) -> Recipe:
+        make = self.make
+        return self._replace(make=lambda: step(make()), version=self.version if is_view else 0)
+
+
+def way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None:
+    if tensor.grad_fn is None or not tensor.numel() or 0 in tensor.stride():
+        return None
+    takes_input = reads_only_the_shape(consumer) or (
+        type(consumer).__name__ in _LINEAR and _has_weight(consumer)
+    )
+    recipe = _Reader(tensor, takes_input).recipe(
+        tensor.grad_fn, tensor.output_nr, tensor.detach(), MOST_STEPS
+    )
+    if recipe is None or recipe.version != version_of(tensor):
+        return None
+    if recipe.rebuilt > MOST_REBUILT * tensor.numel() or recipe.kept > MOST_KEPT * tensor.nbytes:
+        return None
+    blank, make, strides = blank_like(tensor), recipe.make, tensor.stride()
+
+    def remake() -> Tensor:
+        with torch.no_grad(), torch.autocast(device, enabled=False):
+            made = make()
+            # Other strides could send the consumer to another kernel, with other last bits.
+            return made if made.stride() == strides else blank().copy_(made)
+
+    device = "cpu" if tensor.is_meta else tensor.device.type
+    return blank if reads_only_the_shape(consumer) else remake
+
+
+def reads_only_the_shape(node: Any) -> bool:
+    return type(node).__name__.partition("Pad")[0] in _PADDING_MODES
+
+
+def blank_like(tensor: Tensor) -> Callable[[], Tensor]:
+    shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _has_weight(node: Any) -> bool:
+    """Whether one factor is a parameter, so that the other is read for no activation's gradient."""
+    factor = node.next_functions[2 if type(node).__name__ == "AddmmBackward0" else 1][0]
+    while type(factor).__name__ in ("TBackward0", "ToCopyBackward0", "ViewBackward0"):
+        factor = factor.next_functions[0][0]
+    # A frozen convolution saves its input too, though it reads only the shape.
+    return type(factor).__name__ == "AccumulateGrad" or (
+        factor is None and type(node).__name__ == "ConvolutionBackward0"
+    )
+
+
+class _Reader:
+    """`actual` is the part of the saved tensor that a node's output became, where that is known."""
+
+    def __init__(self, saved: Tensor, takes_input: bool) -> None:
+        self.device, self.dtype, self.takes_input = saved.device, saved.dtype, takes_input
+
+    def recipe(self, edge: tuple[Any, int], actual: Tensor | None, depth: int) -> Recipe | None:
+        node, index = edge
+        if node is None or depth == 0:
+            return None
+        name = type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+        found = self._from_output(node, index)
+        if found is None and name in _SIMPLE:
+            found = self._simple(name, node, actual, depth - 1)
+        elif found is None and name == "Cat":
+            found = self._joined(node, actual, depth - 1)
+        elif found is None and (name in ("ConstantPadNd", "CopySlices") or reads_only_the_shape(node)):
+            found = self._padded(name, node, actual, depth - 1)
+        # An output is rebuilt more exactly than an input, unless pieces of it would have to be kept.
+        return found if found is not None and not found.kept else self._from_input(node, index) or found
+
+    def _from_output(self, node: Any, index: int) -> Recipe | None:
+        source = getattr(node, "source", None)
+        if (
+            not isinstance(source, Source)
+            or index
+            or source.device != self.device
+            or not source.is_output_unchanged
+        ):
+            return None
+        kept = source.kept()
+        return None if kept is None else Recipe(kept.output, source.version, math.prod(source.spec.shape))
+
+    def _from_input(self, node: Any, index: int) -> Recipe | None:
+        source, dims = source_of_input(node, index) if self.takes_input else (None, None)
+        if source is None or source.device != self.device or not source.is_input_unchanged:
+            return None
+        if (kept := source.kept()) is None:
+            return None
+        found = Recipe(kept.input, source.input_version, math.prod(source.spec.shape))
+        return found if dims is None else found.then(lambda x: x.permute(dims), True)
+
+    def _simple(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Recipe | None:
+        step, attributes, is_view = _SIMPLE[name]
+        shape, dtype = output_of_node(node, 0)
+        # A piece can be taken from the saved tensor only if the last cast has left it as it is.
+        keeps_place = name in ("Clone", "Alias") or (name == "ToCopy" and dtype == self.dtype)
+        before = self.recipe(node.next_functions[0], actual if keeps_place else None, depth)
+        if before is None:
+            return None
+        values = [saved_attribute(node, attribute) for attribute in attributes]
+        return before.then(lambda t: step(t, shape, dtype, *values), is_view)
+
+    def _padded(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Recipe | None:
+        edge, mode, version = node.next_functions[0], _PADDING_MODES.get(name.partition("Pad")[0]), 0
+        if name == "CopySlices":
+            if (found := circular_padding(node)) is None:
+                return None
+            (edge, widths, version), mode = found, "circular"
+        else:
+            widths = saved_attribute(node, "padding" if mode else "pad")
+        inside, corner = actual if min(widths, default=0) >= 0 else None, None
+        for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2]) if inside is not None else ()):
+            assert inside is not None
+            if left or right:
+                corner = inside.select(-1 - dim, 0 if left else -1)
+            inside = inside.narrow(-1 - dim, left, inside.shape[-1 - dim] - left - right)
+        before = self.recipe(edge, inside, depth)
+        if before is None:
+            return None
+        if mode is not None or max(widths, default=0) <= 0:
+            return before.then(lambda t: functional.pad(t, widths, mode or "constant"), False)._replace(
+                version=version
+            )
+        if corner is None:
+            return None
+        value = corner[(0,) * corner.dim()].clone()  # autograd does not keep it
+        return before.then(lambda t: _pad_with(t, widths, value), False)
+
+    def _joined(self, node: Any, actual: Tensor | None, depth: int) -> Recipe | None:
+        (shape, dtype), dim = output_of_node(node, 0), saved_attribute(node, "dim")
+        shapes = [
+            None if earlier is None else output_of_node(earlier, index)[0]
+            for earlier, index in node.next_functions
+        ]
+        if any(each is not None and len(each) != len(shape) for each in shapes):
+            return None
+        sizes = [None if each is None else each[dim] for each in shapes]
+        unknown = [position for position, size in enumerate(sizes) if size is None]
+        if unknown and unknown[-1] - unknown[0] >= len(unknown):
+            return None
+        # Neighbours without gradients count as one piece.
+        rest = shape[dim] - sum(size or 0 for size in sizes)
+        lengths = [
+            size if size is not None else rest * (position == unknown[0])
+            for position, size in enumerate(sizes)
+        ]
+        pieces: Any = [None] * len(sizes) if actual is None else actual.split(lengths, dim)
+        recipes = [self.recipe(edge, piece, depth) for edge, piece in zip(node.next_functions, pieces)]
+        if not any(recipes) or (actual is None and not all(recipes)):
+            return None
+        if (
+            sum(piece.nbytes for recipe, piece in zip(recipes, pieces) if not recipe)
+            > MOST_KEPT * math.prod(shape) * self.dtype.itemsize
+        ):
+            return None
+        parts = [recipe or _copy_of(piece) for recipe, piece in zip(recipes, pieces)]
+        return Recipe(
+            lambda: torch.cat([part.make().to(dtype) for part in parts], dim),
+            0,
+            sum(part.rebuilt for part in parts),
+            sum(part.kept for part in parts),
+        )
+
+
+def _copy_of(piece: Tensor) -> Recipe:
+    copy = piece.clone()
+    return Recipe(lambda: copy, 0, 0, copy.nbytes)
+
+
+def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
+    """Without reading `value` on the host, which would wait for the device."""
+    padded = inside = functional.pad(tensor, widths)
+    for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2])):
+        size = inside.shape[-1 - dim]
+        inside.narrow(-1 - dim, 0, left).copy_(value)
+        inside.narrow(-1 - dim, size - right, right).copy_(value)
+    return padded
+
+
+def _sliced(tensor: Tensor, shape: Any, dtype: Any, dim: int, start: int, end: int, step: int) -> Tensor:
+    return torch.ops.aten.slice(tensor, dim, start, end, step)
+
+
+_RESHAPE = (lambda t, shape, dtype: t.reshape(shape), (), True)
+# By the name of a node: its forward, the attributes that this takes, and whether it shares its input's version.
+_SIMPLE: dict[str, tuple[Callable[..., Tensor], tuple[str, ...], bool]] = {
+    **dict.fromkeys(("View", "ReshapeAlias", "Unsqueeze", "Squeeze", "Alias"), _RESHAPE),
+    "UnsafeView": (*_RESHAPE[:2], False),
+    "Clone": (lambda t, shape, dtype: t, (), False),
+    "ToCopy": (lambda t, shape, dtype: t.to(dtype), (), False),
+    "Expand": (lambda t, shape, dtype: t.expand(shape), (), True),
+    "T": (lambda t, shape, dtype: t.t(), (), True),
+    "Transpose": (lambda t, shape, dtype, first, second: t.transpose(first, second), ("dim0", "dim1"), True),
+    "Permute": (lambda t, shape, dtype, dims: t.permute(dims), ("dims",), True),
+    "Select": (lambda t, shape, dtype, dim, index: t.select(dim, index), ("dim", "index"), True),
+    "Slice": (_sliced, ("dim", "start", "end", "step"), True),
+    "Repeat": (lambda t, shape, dtype, repeats: t.repeat(repeats), ("repeats",), False),
+}
