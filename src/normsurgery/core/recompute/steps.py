@@ -44,7 +44,7 @@ def way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None
         type(consumer).__name__ in _LINEAR and _has_weight(consumer)
     )
     recipe = _Reader(tensor, takes_input).recipe(
-        tensor.grad_fn, tensor.output_nr, tensor.detach(), MOST_STEPS
+        (tensor.grad_fn, tensor.output_nr), tensor.detach(), MOST_STEPS
     )
     if recipe is None or recipe.version != version_of(tensor):
         return None
