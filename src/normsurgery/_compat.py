@@ -214,7 +214,7 @@ def _unpack_without_hooks(node: Any, name: str) -> Any:
     """
     restore, collects = functools.partial(sys.settrace, sys.gettrace()), gc.isenabled()
     steps = functools.partial(sys.settrace, _refuse_to_run), functools.partial(getattr, node, name), restore
-    with without_dispatch_modes() if _count_modes() else contextlib.nullcontext():
+    with outside_any_mode():
         try:
             gc.disable()
             return list(map(operator.methodcaller("__call__"), steps))[1]
@@ -298,3 +298,8 @@ def members(module: nn.Module, kind: str) -> dict[str, Any]:
 TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", _NO_TOOLS, _Absent)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _NO_TOOLS, _unavailable)
 tree_leaves = _find("torch.utils._pytree:tree_leaves", _NO_TOOLS, _unavailable)
+
+
+def outside_any_mode() -> contextlib.AbstractContextManager:
+    is_needed = _count_modes() and without_dispatch_modes is not _unavailable
+    return without_dispatch_modes() if is_needed else contextlib.nullcontext()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import members
+from normsurgery._compat import members, outside_any_mode
 from normsurgery.core import operators
 from normsurgery.core.arguments import checked
 from normsurgery.options import ComputeOptions, suggest
@@ -49,6 +49,7 @@ def probe(module: nn.Module, description: Describe) -> Probed | str:
     """What holds for the module, or how it differs from its description. It and all random state stay as they are."""
     generator = torch.Generator().manual_seed(0)
     with (
+        outside_any_mode(),  # fake tensors would have no values to compare
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
