@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from normsurgery.integrations.composer import LowPrecisionNorm as LowPrecisionNorm
     from normsurgery.recipe import RecipeError, load_recipe
     from normsurgery.tools.auditing import audit
+    from normsurgery.tools.estimating import estimate
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ __all__ = [
     "RecipeError",
     "apply_low_precision_norm",
     "audit",
+    "estimate",
     "functional",
     "load_recipe",
     "recomputing",
@@ -48,6 +50,7 @@ _LAZY = {
     "load_recipe": "recipe",
     "RecipeError": "recipe",
     "audit": "tools.auditing",
+    "estimate": "tools.estimating",
 }
 
 

@@ -248,8 +248,12 @@ _has_kernel = _find(
 )
 
 
-def cuda_autocast_widens(operator: str) -> bool:
-    return _has_kernel is None or _has_kernel(operator, "AutocastCUDA")
+def has_autocast_rule(operator: str, device: str) -> bool:
+    """For the name of an operator of aten, and "CUDA" or "CPU"."""
+    return _has_kernel is None or _has_kernel(f"aten::{operator}", f"Autocast{device}")
+
+
+FUSES_RMS_NORM = hasattr(torch, "_fused_rms_norm")  # on CUDA, from torch 2.9
 
 
 # Modules
@@ -297,7 +301,14 @@ def members(module: nn.Module, kind: str) -> dict[str, Any]:
 
 TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", _NO_TOOLS, _Absent)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _NO_TOOLS, _unavailable)
+without_function_modes = _find("torch._C:DisableTorchFunction", _NO_TOOLS, _unavailable)
 tree_leaves = _find("torch.utils._pytree:tree_leaves", _NO_TOOLS, _unavailable)
+tree_map = _find("torch.utils._pytree:tree_map", _NO_TOOLS, _unavailable)
+FakeTensorMode = _find("torch._subclasses:FakeTensorMode", _NO_TOOLS, _unavailable)
+NEEDS_VALUES = tuple(
+    _find(f"torch._subclasses.fake_tensor:{name}", "estimate's errors are less clear", NotImplementedError)
+    for name in ("DataDependentOutputException", "DynamicOutputShapeException")
+)
 
 
 def outside_any_mode() -> contextlib.AbstractContextManager:

@@ -102,12 +102,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results (default: out/bench)")
 
-    add = command("audit", _audit)
-    add("factory", help="package.module:function, which returns (model, loss_fn)")
-    add("--recipe", type=Path, help="a YAML file with the options to audit")
-    add("--dtype", type=dtype, choices=("bf16", "fp16"), default="bf16", help="the autocast dtype")
-    add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
-    add("--plot", type=Path, metavar="FILE", help="also write a plot")
+    for name, run, dtypes in (
+        ("audit", _audit, ("bf16", "fp16")),
+        ("estimate", _estimate, ("bf16", "fp16", "none")),
+    ):
+        add = command(name, run)
+        add("factory", help="package.module:function, which returns (model, loss_fn)")
+        add("--recipe", type=Path, help=f"a YAML file with the options to {name}")
+        add("--dtype", type=dtype, choices=dtypes, default="bf16", help="the autocast dtype (default: bf16)")
+        add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+        add("--plot", type=Path, metavar="FILE", help="also write a plot")
     return parser
 
 
@@ -199,12 +203,21 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _audit(arguments: argparse.Namespace) -> int:
     """Find out whether surgery is safe for a model."""
+    return _report(normsurgery.audit, arguments)
+
+
+def _estimate(arguments: argparse.Namespace) -> int:
+    """Count what surgery would save in a model's training step on a GPU. It needs none."""
+    return _report(normsurgery.estimate, arguments)
+
+
+def _report(tool: Any, arguments: argparse.Namespace) -> int:
     module, _, name = arguments.factory.partition(":")
     if not (module and name):
         raise ValueError(f"expected package.module:function, not {arguments.factory!r}.")
     module = module.removesuffix(".py").replace("/", ".")
     options = normsurgery.load_recipe(arguments.recipe) if arguments.recipe else {}
-    # Find out now, not after the audit, whether its results can be written.
+    # Find out now, not afterwards, whether the results can be written.
     for path in filter(None, (arguments.json, arguments.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
     if arguments.plot:
@@ -216,7 +229,7 @@ def _audit(arguments: argparse.Namespace) -> int:
     built = factory()
     if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], torch.nn.Module)):
         raise ValueError(f"{arguments.factory} must return (model, loss_fn), not {type(built).__name__}.")
-    report = normsurgery.audit(built[0], built[1], autocast_dtype=DTYPES[arguments.dtype], **options)
+    report = tool(*built, autocast_dtype=DTYPES.get(arguments.dtype), **options)
     print(report)
     if arguments.json:
         report.to_json(arguments.json)

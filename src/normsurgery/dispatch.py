@@ -14,6 +14,7 @@ from normsurgery.core import operators, repeats, routes
 from normsurgery.core.arguments import describe
 from normsurgery.core.layouts import dense
 from normsurgery.core.modulation import folded
+from normsurgery.listeners import LISTENERS
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Around, Call, Operands, changed
 from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
@@ -52,6 +53,8 @@ def dispatch_around(call: Call, operands: Operands, around: Around, options: Com
     if around.gain is not None or around.shift is not None:
         describe(call, operands, options)  # folding would broadcast a weight of the wrong shape
         call, operands = folded(call, operands, around)
+        for listener in LISTENERS:
+            listener.fusing(options)
     if residual is None:
         return dispatch(call, operands, options)
     fused = routes.run_on_sum(call, operands, residual, options)

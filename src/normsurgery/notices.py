@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 
 from normsurgery._compat import constant_while_compiling
 
@@ -18,3 +20,19 @@ def warn_once(message: str) -> None:
     if message not in _given:
         _given.add(message)
         warnings.warn(message, NormSurgeryWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[str]]:
+    """Our warnings go into the list when the block ends. Those that are given once are not used up."""
+    messages: list[str] = []
+    before = set(_given)
+    _given.clear()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", NormSurgeryWarning)
+            yield messages
+    finally:
+        _given.clear()
+        _given.update(before)
+    messages += dict.fromkeys(str(w.message) for w in caught if w.category is NormSurgeryWarning)

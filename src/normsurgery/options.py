@@ -6,9 +6,9 @@ import dataclasses
 import difflib
 import enum
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 
@@ -91,13 +91,33 @@ NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
 
 class ComputeKeywords(TypedDict, total=False):
-    """The options that the functions take."""
+    """The options that the functions and the modules take."""
 
-    backend: str
-    save_format: str
-    scale_rounding: str
-    scale_dtype: str | torch.dtype
+    backend: Literal["auto", "triton", "torch"]
+    save_format: Literal["half", "int8", "fp8"]
+    scale_rounding: Literal["up", "down", "none"]
+    scale_dtype: Literal["bfloat16", "float16", "float32"] | torch.dtype
     recompute_output: bool
+
+
+class AlgorithmKeywords(ComputeKeywords, total=False):
+    """Every option but `apply_at`, for which the Composer Algorithm also takes an `Event`."""
+
+    enabled: bool
+    groupnorm: bool
+    layernorm: bool
+    rmsnorm: bool
+    instancenorm: bool
+    attribute: str | None
+    include: str | Collection[str] | None
+    exclude: str | Collection[str] | None
+    fuse_activation: bool
+
+
+class SurgeryKeywords(AlgorithmKeywords, total=False):
+    """The fields of `Options`, as editors and type checkers see them."""
+
+    apply_at: Literal["init", "before_load", "after_load"]
 
 
 KEYWORDS = tuple(ComputeKeywords.__annotations__)

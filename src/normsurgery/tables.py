@@ -25,3 +25,24 @@ class Table(NamedTuple):
         return (
             "<table>" + line(self.header, "th") + "".join(line(row, "td") for row in self.rows) + "</table>"
         )
+
+
+class Printed:
+    """A report that prints its `sections` in a terminal and in a notebook."""
+
+    def sections(self) -> list[Table | str]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.sections()))
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            s.html() if isinstance(s, Table) else f"<pre>{html.escape(s)}</pre>" for s in self.sections()
+        )
+
+
+def size_text(count: float) -> str:
+    if abs(count) >= 2**30:
+        return f"{count / 2**30:.2f} GiB"
+    return f"{count / 2**20:.1f} MiB" if abs(count) >= 2**20 else f"{count / 2**10:.1f} KiB"

@@ -16,6 +16,7 @@ from normsurgery.core import compiled, operators, recompute
 from normsurgery.core.arguments import describe, needs_gradients, refusal
 from normsurgery.core.function import differentiable, differentiable_sum
 from normsurgery.core.layouts import dense
+from normsurgery.listeners import LISTENERS
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Around, Call, Operands, Spec
 from normsurgery.spec.formats import EIGHT_BIT
@@ -48,6 +49,10 @@ def choose(call: Call, operands: Operands, options: ComputeOptions) -> tuple[Rou
 
 def run(route: Route, spec: Spec, call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
     """Any route on one device."""
+    for listener in LISTENERS:
+        if call.activation is not None:
+            listener.fusing(options)
+        listener.called(options, _why_no_kernel(route, call, operands))
     if route == "stock":
         return _stock(call, operands)
     if route == "operators":
@@ -92,14 +97,19 @@ def run_on_sum(call: Call, operands: Operands, residual: Tensor, options: Comput
         return None
     operands = operands._replace(x=x)
     route, spec = choose(call, operands, options)
-    if route != "backend" or not backends.is_triton(options.backend, x) or residual.dtype is torch.float64:
+    is_fake = route == "fake" and options.backend != "torch"  # counted as on a GPU
+    on_triton = route == "backend" and backends.is_triton(options.backend, x)
+    if not (is_fake or on_triton) or residual.dtype is torch.float64:
         return None
     trains = needs_gradients(operands)
     if not (x.is_contiguous() and residual.is_contiguous()) or (
         not trains and needs_gradients(Operands(residual))
     ):
         return None
-    backend: Any = backends.choose(options.backend, spec, x)
+    for listener in LISTENERS:
+        listener.fusing(options)
+        listener.called(options, "")
+    backend: Any = on_fake if is_fake else backends.choose(options.backend, spec, x)
     operands, residual = dense(spec, operands), residual.resolve_neg()
     if not trains:
         return backend.forward_of_sum(spec, operands, residual)[:2]
@@ -113,6 +123,16 @@ def is_exporting(x: object) -> bool:
     """Whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
     may_be_strict = torch.compiler.is_dynamo_compiling() or type(x) is _compat.FakeTensor
     return _compat.is_exporting(may_be_strict) or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
+
+
+def _why_no_kernel(route: Route, call: Call, operands: Operands) -> str:
+    if route not in ("stock", "operators"):
+        return ""
+    if refused := refusal(call, operands):
+        return refused[1].rstrip(".")
+    if operands.x.dtype is torch.float64:
+        return "its input is float64"
+    return "its input is empty or not a plain tensor, or a transform is active"
 
 
 def _stock(call: Call, operands: Operands) -> Tensor:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
-from normsurgery.options import Options
+from normsurgery.options import AlgorithmKeywords, Options
 from normsurgery.surgery import apply_low_precision_norm, summary
 from normsurgery.surgery.recognise import is_composers
 from normsurgery.surgery.selection import Selector, find_norms, resolve
@@ -23,6 +23,9 @@ except ModuleNotFoundError as error:
         "with its `composer` extra. Without Composer, call apply_low_precision_norm(model)."
     ) from error
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 log = logging.getLogger(__name__)
 
 # Composer's own low-precision algorithms, listed or restored from a checkpoint, have run by these.
@@ -35,7 +38,7 @@ class LowPrecisionNorm(Algorithm):
     Takes the options of `apply_low_precision_norm`. `apply_at` is "init", "before_load" or "after_load".
     """
 
-    def __init__(self, *, apply_at: str | Event = "init", **options: Any) -> None:
+    def __init__(self, *, apply_at: str | Event = "init", **options: Unpack[AlgorithmKeywords]) -> None:
         self.options = Options.parse({**options, "apply_at": apply_at})
         self.apply_at = Event(self.options.apply_at)
         self._applied = False

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from normsurgery.core.arguments import DTYPES, autocast_dtype
 from normsurgery.core.routes import is_exporting
 from normsurgery.dispatch import dispatch, dispatch_around
+from normsurgery.listeners import LISTENERS
 from normsurgery.modules import LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
@@ -258,44 +259,57 @@ class _Adapted(LowPrecision):
 
 def _run_adapted(norm: Any, args: tuple, kwargs: dict[str, Any], input_name: str) -> Tensor | None:
     """None for a call that the class's own `forward` has to take."""
-    x = args[0] if args else kwargs.get(input_name)
+    x: Any = args[0] if args else kwargs.get(input_name)
     # A wrapper may still hold our `forward` after the class was restored.
-    if not is_adapted(norm) or len(args) + len(kwargs) != 1 or not isinstance(x, Tensor):
+    if not is_adapted(norm):
         return None
-    spec = _spec_for(norm, x, x.dtype)
-    return None if spec is None else run_spec(spec, x, Probed(*norm.low_precision_probed), norm.low_precision)
+    is_plain_call = len(args) + len(kwargs) == 1 and isinstance(x, Tensor)
+    spec = (
+        _spec_for(norm, x, x.dtype) if is_plain_call else "it is called with other arguments than one tensor"
+    )
+    if not isinstance(spec, str):
+        return run_spec(spec, x, Probed(*norm.low_precision_probed), norm.low_precision)
+    for listener in LISTENERS:
+        listener.called(norm.low_precision, spec)
+    return None
 
 
 def prepared_for_fusion(norm: Any, x: Tensor, dtype: torch.dtype) -> Prepared | None:
     """For an input like `x`, of that dtype. None unless the norm is one call, and a permutation."""
     spec = _spec_for(norm, x, dtype)
-    if spec is None or spec.then or (spec.casts_back and autocast_dtype(x) not in (None, dtype)):
+    if isinstance(spec, str) or spec.then or (spec.casts_back and autocast_dtype(x) not in (None, dtype)):
         return None
     prepared = prepare(spec, x, Probed(*norm.low_precision_probed))
     return None if _needs_laying_out(prepared.call, prepared.operands.x) else prepared
 
 
-def _spec_for(norm: Any, x: Tensor, dtype: torch.dtype) -> NormSpec | None:
-    """None unless the probe has covered such an input."""
-    if (
-        is_exporting(x)
-        or is_patched(norm)
-        or dtype not in DTYPES
-        or getattr(norm, "track_running_stats", False)
-    ):
-        return None
+def _spec_for(norm: Any, x: Tensor, dtype: torch.dtype) -> NormSpec | str:
+    """If the probe has covered such an input; or else why the class's own `forward` has to run."""
+    if is_exporting(x):
+        return "the model is being exported"
+    if is_patched(norm) or getattr(norm, "track_running_stats", False):
+        return "it was changed after surgery"
     spec = norm.low_precision_descriptions[norm.low_precision_description](norm)
     ranks, output, _ = norm.low_precision_probed
-    if ranks and not (x.dim() in ranks or (x.dim() > 5 and 5 in ranks and 4 in ranks)):
-        return None
-    if (not ranks and spec.channels_first and x.dim() != 4) or (output and dtype is torch.float64):
-        return None
-    # torch's InstanceNorm has its own answers to other channel counts, and to a single position.
+    if dtype not in DTYPES or (output and dtype is torch.float64):
+        return "no kernel takes its input's dtype"
+    if ranks:
+        is_probed = x.dim() in ranks or (x.dim() > 5 and 5 in ranks and 4 in ranks)
+    else:
+        is_probed = not spec.channels_first or x.dim() == 4
+    if not is_probed:
+        return "its class was not confirmed for input with this many dimensions"
     if isinstance(norm, INSTANCE_NORMS) and (x.shape[1] != norm.num_features or math.prod(x.shape[2:]) < 2):
-        return None
+        return "torch's InstanceNorm has its own answer to other channel counts, and to a single position"
     # Each class has its own rule for the output's dtype when input and weight differ, and later layers
     # rely on it. Under autocast they do not.
     weight = spec.weight
     if weight is None or weight.dtype == dtype:
         return spec
-    return spec if weight.dtype in DTYPES and (output or autocast_dtype(x) is not None) else None
+    if weight.dtype not in DTYPES:
+        return "no kernel takes its weight's dtype"
+    return (
+        spec
+        if output or autocast_dtype(x) is not None
+        else "its input and weight differ in dtype, outside autocast"
+    )

@@ -32,6 +32,10 @@ def is_wrapper(module: nn.Module) -> bool:
     return isinstance(module, _PARALLEL) or any(name in members(module, "modules") for name in WRAPPED_NAMES)
 
 
+def is_distributed(module: nn.Module) -> bool:
+    return isinstance(module, _PARALLEL) or "_fsdp_wrapped_module" in members(module, "modules")
+
+
 def find_norms(model: nn.Module) -> list[Found]:
     found: dict[int, Found] = {}
     for name, module in model.named_modules(remove_duplicate=False):

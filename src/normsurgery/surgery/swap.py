@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 from torch.jit import ScriptModule
 
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
-from normsurgery.options import ComputeOptions, Options
+from normsurgery.options import ComputeOptions, Options, SurgeryKeywords
 from normsurgery.surgery import fusion, parents
 from normsurgery.surgery.classes import original_class, set_class
 from normsurgery.surgery.recognise import Verdict, recognise
 from normsurgery.surgery.selection import Selector, find_norms, is_wrapper, require_module, resolve
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,11 +26,11 @@ Model = TypeVar("Model", bound=nn.Module)
 skip_reasons: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
-def apply_low_precision_norm(model: Model, **options: Any) -> Model:
+def apply_low_precision_norm(model: Model, **options: Unpack[SurgeryKeywords]) -> Model:
     """Swap the model's norms for low-precision ones, in place, and return it.
 
     Only the norms' classes change, so parameters, hooks and optimizers stay valid. Applying again replaces the
-    options. See `normsurgery.options.Options` for them; a bad one is refused before anything changes.
+    options. docs/options.md describes them; a bad one is refused before anything changes.
     """
     parsed = Options.parse(options)
     require_module(model)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import cuda_autocast_widens
+from normsurgery._compat import has_autocast_rule
 from normsurgery.core import operators
 from normsurgery.core.arguments import autocast_dtype
 from normsurgery.modules import SWAPS, LowPrecision
 from normsurgery.spec import Call, Operands
 
-_WIDENS_RMS_NORM = cuda_autocast_widens("aten::rms_norm")
+_WIDENS_RMS_NORM = has_autocast_rule("rms_norm", "CUDA")
 Method = Callable[[Call, Operands], Tensor]
 
 

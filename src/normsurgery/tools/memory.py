@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,50 +18,65 @@ Result = TypeVar("Result")
 def live_bytes(forward: Callable[[], Result]) -> tuple[Result, int]:
     """The result of `forward`, and the bytes of storage that it allocated and that anything still holds.
 
-    It works on fake tensors too, which makes full-size models cheap to count.
+    It counts this machine's operators. `normsurgery.estimate` counts those of a GPU.
     """
-    with _Allocations() as allocations:
+    with Allocations() as allocations:
         result = forward()
-    return result, sum(size for storage, size in allocations.sizes.items() if not storage.expired())
+    return result, allocations.alive()
 
 
-def peak_bytes(step: Callable[[], object]) -> int:
-    """The most that the storage which `step` allocates takes at once."""
-    with _Allocations(tracks_peak=True) as allocations:
-        step()
-    return allocations.peak
+class Allocations(TorchDispatchMode):
+    """Follows the storage that operators allocate inside it. `peak` is the most that was alive at once."""
 
-
-class _Allocations(TorchDispatchMode):
-    def __init__(self, tracks_peak: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.tracks_peak, self.peak = tracks_peak, 0
-        # Python's own weak references to a storage can be cleared while it is still alive.
-        self.sizes: dict[StorageWeakRef, int] = {}
+        self.peak = self._bytes = 0
+        # Python's reference to a storage can be cleared while the storage is alive, so it only says when to look.
+        self._storages: dict[weakref.ref, tuple[StorageWeakRef, int]] = {}
+        self._maybe_freed: collections.deque[weakref.ref] = collections.deque()
+
+    def alive(self) -> int:
+        for _ in range(len(self._maybe_freed)):
+            reference = self._maybe_freed.popleft()
+            if self._storages[reference][0].expired():
+                self._bytes -= self._storages.pop(reference)[1]
+            else:
+                self._maybe_freed.append(reference)
+        return self._bytes
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         for storage in _storages(result) - _storages((args, kwargs)):
-            self.sizes[StorageWeakRef(storage)] = storage.nbytes()
-            if self.tracks_peak:
-                self.sizes = {known: size for known, size in self.sizes.items() if not known.expired()}
-                self.peak = max(self.peak, sum(self.sizes.values()))
+            reference = weakref.ref(storage, self._maybe_freed.append)
+            if reference not in self._storages:
+                self._storages[reference] = StorageWeakRef(storage), storage.nbytes()
+                self._bytes += storage.nbytes()
+                self.peak = max(self.peak, self.alive())
         return result
 
 
+def dense_tensors(values: Any) -> list[torch.Tensor]:
+    return [t for t in tree_leaves(values) if isinstance(t, torch.Tensor) and t.layout == torch.strided]
+
+
 def _storages(values: Any) -> set[torch.UntypedStorage]:
-    tensors = (value for value in tree_leaves(values) if isinstance(value, torch.Tensor))
-    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
+    return {tensor.untyped_storage() for tensor in dense_tensors(values)}
+
+
+def launches_work(operator: Any) -> bool:
+    """All do but allocations, views and questions about a tensor."""
+    name = operator.__name__
+    return not (operator.is_view or operator.namespace == "prim" or "empty" in name or "_unsafe_view" in name)
 
 
 class TorchLaunches(TorchDispatchMode):
-    """Notes the torch operators that would launch work: all but allocations and views."""
+    """Notes the torch operators that would launch work."""
 
     def __init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if not (operator.is_view or "empty" in operator.__name__):
+        if launches_work(operator):
             self.names.append(operator.__name__)
         return operator(*args, **(kwargs or {}))

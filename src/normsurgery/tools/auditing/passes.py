@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.tools import baselines
+from normsurgery.tools.arguments import require_scalar
 from normsurgery.tools.auditing.sandbox import Sandbox, true_fp32
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.progress import Progress
@@ -112,13 +113,7 @@ class Runner:
         scale = self.loss_scale if autocast else 1.0
         with torch.enable_grad(), torch.autocast(self.device, enabled=False):
             loss, alive = live_bytes(forward)
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                got = (
-                    f"a tensor of shape {tuple(loss.shape)}"
-                    if isinstance(loss, Tensor)
-                    else type(loss).__name__
-                )
-                raise TypeError(f"loss_fn must return a scalar tensor, not {got}.")
+            require_scalar(loss)
             if not loss.requires_grad:
                 raise ValueError(
                     "the loss has no gradient: loss_fn must compute it from the model, without detaching."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import html
 import json
 import math
 import os
@@ -11,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from normsurgery.tables import Table
+from normsurgery.tables import Printed, Table, size_text
 from normsurgery.tools.plots import new_figure
 
 FORMAT = 1
@@ -44,7 +43,7 @@ class NormAudit:
 
 
 @dataclass(frozen=True, repr=False)
-class AuditReport:
+class AuditReport(Printed):
     autocast_dtype: str
     device: str
     options: dict[str, Any]
@@ -113,7 +112,7 @@ class AuditReport:
             figure.savefig(path)
         return figure
 
-    def _sections(self) -> list[Table | str]:
+    def sections(self) -> list[Table | str]:
         ranked = sorted(self.norms, key=lambda n: (not n.excluded, -n.gradient_effect))
         shown = ranked[: max(PRINTED_NORMS, len(self.exclude))]
         model_rows = [
@@ -122,7 +121,7 @@ class AuditReport:
                 f"{c.loss:.6g}",
                 f"{c.gradient_error:.2%}",
                 f"{c.gradient_cosine:.5f}",
-                _size(c.live_bytes),
+                size_text(c.live_bytes),
             )
             for name, c in self.comparisons.items()
         ]
@@ -134,7 +133,7 @@ class AuditReport:
                 f"{n.gradient_effect:.2%}",
                 f"{n.input_min:.3g} to {n.input_max:.3g}",
                 f"{n.mean_over_spread:.2g}",
-                _size(n.bytes_saved),
+                size_text(n.bytes_saved),
             )
             for n in shown
         ]
@@ -151,18 +150,6 @@ class AuditReport:
             self.verdict,
             self.recipe,
         ]
-
-    def __repr__(self) -> str:
-        return "\n\n".join(map(str, self._sections()))
-
-    def _repr_html_(self) -> str:
-        return "".join(
-            s.html() if isinstance(s, Table) else f"<pre>{html.escape(s)}</pre>" for s in self._sections()
-        )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB" if abs(count) >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
 def _shortened(name: str) -> str:

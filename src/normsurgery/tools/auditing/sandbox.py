@@ -3,46 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import members
-from normsurgery.surgery.swap import skip_reasons
+from normsurgery.tools.snapshot import Snapshot
 
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-class RandomState:
-    """Of torch, Python and NumPy."""
-
-    def __init__(self) -> None:
-        self.numpy: Any = sys.modules.get("numpy")
-        self.states = torch.get_rng_state(), random.getstate(), self.numpy and self.numpy.random.get_state()
-        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.states[0])
-        random.setstate(self.states[1])
-        if self.numpy:
-            self.numpy.random.set_state(self.states[2])
-        for device, state in enumerate(self.cuda):
-            torch.cuda.set_rng_state(state, device)
-
-
-class Sandbox:
+class Sandbox(Snapshot):
     """Parameters and buffers work on copies of their data, so the originals are never written."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.random = RandomState()
-        self.modules = [
-            (m, type(m), vars(m), dict(vars(m)), dict(members(m, "buffers")), skip_reasons.get(m))
-            for m in model.modules()
-        ]
+        super().__init__(model)
         self.tensors: list[tuple[Tensor, Tensor, Tensor | None]] = [
             (t, t.data, t.grad if t.is_leaf else None) for t in (*model.parameters(), *model.buffers())
         ]
@@ -66,19 +42,11 @@ class Sandbox:
                     vars(module)[name] = 0.0
 
     def restore(self) -> None:
-        for module, cls, holder, attributes, buffers, reason in self.modules:
-            module.__class__, module.__dict__ = cls, holder
-            for live, before in ((vars(module), attributes), (members(module, "buffers"), buffers)):
-                live.clear()
-                live.update(before)
-            skip_reasons.pop(module, None)
-            if reason is not None:
-                skip_reasons[module] = reason
+        super().restore()
         for tensor, data, gradient in self.tensors:
             tensor.grad = None
             tensor.data = data
             tensor.grad = gradient
-        self.random.restore()
 
 
 @contextlib.contextmanager

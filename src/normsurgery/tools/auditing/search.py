@@ -5,18 +5,21 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from normsurgery.options import Options
+from normsurgery.options import Options, SurgeryKeywords
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms, summary
-from normsurgery.surgery.selection import require_module
+from normsurgery.tools.arguments import check_arguments
 from normsurgery.tools.auditing.passes import Deviation, Pass, Runner, deviation, sizes
 from normsurgery.tools.auditing.report import AuditReport, Comparison, NormAudit
 from normsurgery.tools.auditing.watch import WatchedNorm, watching
 from normsurgery.tools.progress import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # Surgery is harmful when its gradient error passes (a multiple of stock autocast's) + (a share of the gradient).
 WHOLE_MODEL = (2.0, 0.02)
@@ -32,7 +35,7 @@ def audit(
     *,
     autocast_dtype: torch.dtype = torch.bfloat16,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[SurgeryKeywords],
 ) -> AuditReport:
     """Compare the model with and without surgery against fp32, and list the norms to leave alone.
 
@@ -40,11 +43,7 @@ def audit(
     `apply_low_precision_norm`. The model and the random state are left as they were.
     """
     chosen = Options.parse(options).changed()
-    require_module(model)
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be a function from the model to a loss, not {type(loss_fn).__name__}.")
-    if autocast_dtype not in (torch.bfloat16, torch.float16):
-        raise ValueError(f"autocast_dtype must be torch.bfloat16 or torch.float16, not {autocast_dtype!r}.")
+    check_arguments(model, loss_fn, autocast_dtype)
     runner = Runner(model, loss_fn, autocast_dtype, chosen, Progress(enabled=progress))
     try:
         return _audit(runner)

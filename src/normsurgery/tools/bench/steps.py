@@ -59,7 +59,7 @@ def transformer_job(device: str) -> Job:
 
 
 @contextlib.contextmanager
-def using(model: nn.Module, method: str, backend: str) -> Iterator[None]:
+def using(model: nn.Module, method: str, backend: Any) -> Iterator[None]:
     """Inside, the model's norms run by one of `BASELINES` or `OUR_MODES`."""
     if method in BASELINES:
         with baselines.running_as(model, BASELINES[method]):

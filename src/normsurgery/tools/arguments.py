@@ -1,0 +1,25 @@
+"""The checks that `audit` and `estimate` share."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from normsurgery.surgery.selection import require_module
+
+
+def check_arguments(
+    model: object, loss_fn: object, autocast_dtype: object, may_be_none: bool = False
+) -> None:
+    require_module(model)
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function from the model to a loss, not {type(loss_fn).__name__}.")
+    allowed = (torch.bfloat16, torch.float16, *[None] * may_be_none)
+    if autocast_dtype not in allowed:
+        raise ValueError(f"autocast_dtype must be {' or '.join(map(str, allowed))}, not {autocast_dtype!r}.")
+
+
+def require_scalar(loss: object) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss_fn must return a scalar tensor, not {got}.")

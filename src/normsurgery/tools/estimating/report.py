@@ -1,0 +1,169 @@
+"""An estimate's findings: as objects, a table, a verdict, JSON and a plot."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from normsurgery.tables import Printed, Table, size_text
+from normsurgery.tools.plots import new_figure
+
+FORMAT = 1
+STOCK, OURS = "stock", "normsurgery"
+# A saving is worth a dependency from this share of the weights and the peak together, or of the step's traffic.
+WORTHWHILE = 0.05
+_KEYWORDS = {"int8": 'save_format="int8"', "recompute": "recompute_output=True"}
+
+
+@dataclass(frozen=True)
+class NormCalls:
+    """The calls of one norm in one forward pass."""
+
+    name: str
+    type: str
+    on_kernels: int
+    fused: int  # of those on our kernels
+    fell_back: int
+    reason: str  # why it fell back; or else what `summary` says about its fusion
+
+
+@dataclass(frozen=True)
+class FunctionalCalls:
+    """Calls of one of torch's norm functions outside any norm module, which surgery cannot reach."""
+
+    function: str
+    line: str  # file:number
+    calls: int
+
+
+@dataclass(frozen=True, repr=False)
+class EstimateReport(Printed):
+    """The dicts are by method: "stock", "normsurgery", and "normsurgery" with each further memory option."""
+
+    autocast_dtype: str | None
+    torch_version: str
+    options: dict[str, Any]
+    weight_bytes: int  # parameters and buffers, which no other figure includes
+    kept_bytes: dict[str, int]  # alive after forward
+    peak_bytes: dict[str, int]  # over forward and backward, with the weights' gradients
+    moved_bytes: dict[str, int]  # read and written by the norms and their neighbours
+    other_moved_bytes: int  # by the rest of the step, under any method
+    norms: list[NormCalls]
+    functional_calls: list[FunctionalCalls]
+    notes: list[str]  # the warnings that surgery would give
+
+    def memory_saving(self, method: str = OURS) -> float:
+        """As a share of the weights and stock's peak together."""
+        return _share(
+            self.peak_bytes[STOCK] - self.peak_bytes[method], self.weight_bytes + self.peak_bytes[STOCK]
+        )
+
+    def traffic_saving(self, method: str = OURS) -> float:
+        """As a share of all the bytes that stock's step moves."""
+        stock = self.moved_bytes[STOCK]
+        return _share(stock - self.moved_bytes[method], stock + self.other_moved_bytes)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        return max(self.memory_saving(), self.traffic_saving()) >= WORTHWHILE
+
+    @property
+    def verdict(self) -> str:
+        if not any(norm.on_kernels for norm in self.norms):
+            return "Not worth it here: no call of a norm would run on normsurgery's kernels."
+        text = (
+            f"{'Worth it' if self.is_worthwhile else 'Not worth it here with these options'}: the step needs "
+            f"{_less(self.memory_saving(), 'less')} memory, weights included, and moves "
+            f"{_less(self.traffic_saving(), 'fewer')} bytes."
+        )
+        best = min((method for method in self.peak_bytes if method != STOCK), key=self.peak_bytes.__getitem__)
+        if self.memory_saving(best) - self.memory_saving() < WORTHWHILE:
+            return text
+        keywords = " and ".join(_KEYWORDS[word] for word in best.split()[1:])
+        return f"{text} With {keywords}, it needs {_less(self.memory_saving(best), 'less')} memory."
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        text = json.dumps({"format": FORMAT, **asdict(self), "verdict": self.verdict}, indent=1)
+        if path is not None:
+            Path(path).write_text(text + "\n")
+        return text
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of the table's three columns."""
+        figure = new_figure(11, 3.2)
+        for axes, (title, sizes) in zip(figure.subplots(1, 3, sharey=True), self._columns().items()):
+            colors = ["tab:gray" if method == STOCK else "tab:blue" for method in sizes]
+            bars = axes.barh(list(sizes), list(sizes.values()), color=colors)
+            axes.bar_label(bars, list(map(size_text, sizes.values())), padding=3, fontsize="small")
+            axes.set(title=title, xticks=[], xlim=(0, 1.35 * max(1, *sizes.values())))
+        axes.invert_yaxis()
+        figure.suptitle(
+            f"Counted, not timed. The weights take {size_text(self.weight_bytes)} more.", size="medium"
+        )
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def _columns(self) -> dict[str, dict[str, int]]:
+        return {
+            "kept after forward": self.kept_bytes,
+            "peak": self.peak_bytes,
+            "moved by norms and neighbours": self.moved_bytes,
+        }
+
+    def sections(self) -> list[Table | str]:
+        columns, weights = self._columns(), size_text(self.weight_bytes)
+        rows = [
+            (m, *(_beside_stock(sizes, m) for sizes in columns.values()), weights) for m in self.kept_bytes
+        ]
+        precision = f"under {self.autocast_dtype} autocast" if self.autocast_dtype else "without autocast"
+        options = (
+            ", ".join(f"{name}={value!r}" for name, value in self.options.items()) or "the default options"
+        )
+        found: list[Table | str] = [
+            f"One eager step on a CUDA GPU, {precision}, with {options}. Counted, not timed.",
+            Table(("method", *columns, "weights"), rows),
+        ]
+        if self.norms:
+            found.append(self._norm_table())
+        if self.functional_calls:
+            sites = [(site.function, site.calls, site.line) for site in self.functional_calls]
+            found.append(Table(("function that surgery cannot reach", "calls", "at"), sites))
+        return [*found, *self.notes, self.verdict]
+
+    def _norm_table(self) -> Table:
+        """Norms that fare alike share a row."""
+        alike = collections.defaultdict(list)
+        for norm in self.norms:
+            is_called = norm.on_kernels or norm.fell_back
+            alike[norm.type, norm.reason if is_called else "loss_fn never calls it"].append(norm)
+        rows = [
+            (
+                (norms[0].name or "(root)") + f" and {len(norms) - 1} more" * (len(norms) > 1),
+                cls,
+                *(
+                    sum(getattr(norm, count) for norm in norms)
+                    for count in ("on_kernels", "fused", "fell_back")
+                ),
+                reason,
+            )
+            for (cls, reason), norms in alike.items()
+        ]
+        return Table(("norms", "class", "calls on our kernels", "fused", "fell back", "note"), rows)
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else 0.0
+
+
+def _less(saving: float, word: str) -> str:
+    return f"{abs(saving):.1%} {word if saving > -0.0005 else 'more'}"
+
+
+def _beside_stock(sizes: dict[str, int], method: str) -> str:
+    change = round(100 * _share(sizes[method] - sizes[STOCK], sizes[STOCK]))
+    return size_text(sizes[method]) + ("" if method == STOCK else f" ({change:+}%)")

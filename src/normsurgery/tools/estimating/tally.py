@@ -1,0 +1,102 @@
+"""What one pass does: the bytes that it moves, and the calls of each norm."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from normsurgery.listeners import LISTENERS
+from normsurgery.modules import LowPrecision
+from normsurgery.options import ComputeOptions
+from normsurgery.surgery.selection import find_norms
+from normsurgery.tools.estimating.faking import users_line
+from normsurgery.tools.memory import Allocations, dense_tensors, launches_work
+
+_TORCHS_NORMS = ("native_layer_norm", "native_group_norm")
+# These read no more of their first argument than they write.
+_SPARSE_READS = ("embedding.", "index.", "index_select.", "gather.")
+
+
+class Tally(Allocations):
+    """Each kernel is taken to read its inputs once and write its outputs once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept = self.all_moved = self.norms_moved = 0
+        self.is_forward = True  # a checkpoint repeats calls in backward
+        self.calls: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self.reasons: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        self.functional: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._names: dict[int, str] = {}
+        self._fusing: ComputeOptions | None = None
+        self._open_norms = 0
+
+    @contextlib.contextmanager
+    def listening(self, model: nn.Module) -> Iterator[None]:
+        """This changes the model's norms, and leaves it to the caller to put them back."""
+        for module, _, (name, *_) in find_norms(model):
+            if isinstance(module, LowPrecision):
+                module.low_precision = dataclasses.replace(module.low_precision)
+                self._names[id(module.low_precision)] = name
+            else:
+                module.register_forward_pre_hook(functools.partial(self._enter_norm, name))
+                module.register_forward_hook(self._leave_norm, always_call=True)
+        LISTENERS.append(self)
+        try:
+            with self:
+                yield
+        finally:
+            LISTENERS.remove(self)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if operator.namespace == "prim":
+            return operator(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        if launches_work(operator):
+            name = operator.__name__
+            if name.startswith(_SPARSE_READS):
+                args = (result, *args[1:])
+            elif name.startswith(("copy_", "fill_", "zero_", "new_")) or "_like." in name:
+                args = args[1:]
+            self.moved(*dense_tensors((args, kwargs, result)), by_norm=name.startswith(_TORCHS_NORMS))
+        return result
+
+    def moved(self, *tensors: Tensor | None, by_norm: bool = True) -> None:
+        size = sum(_distinct_bytes(tensor) for tensor in tensors if tensor is not None)
+        self.all_moved += size
+        self.norms_moved += size * by_norm
+
+    def fusing(self, options: ComputeOptions) -> None:
+        self._fusing = options
+
+    def called(self, options: ComputeOptions, obstacle: str) -> None:
+        if self.is_forward and (name := self._names.get(id(options))) is not None:
+            self.calls[name]["on_kernels"] += not obstacle
+            self.calls[name]["fused"] += not obstacle and self._fusing is options
+            if obstacle:
+                self.reasons[name][obstacle] = None
+        self._fusing = None
+
+    def on_torchs_norm(self, function: str) -> None:
+        if self.is_forward and not self._open_norms:
+            line = users_line()
+            self.functional[function, f"{line.filename}:{line.lineno}"] += 1
+
+    def _enter_norm(self, name: str, *call: Any) -> None:
+        self._open_norms += 1
+        self.calls[name]["all"] += self.is_forward
+
+    def _leave_norm(self, *call: Any) -> None:
+        self._open_norms -= 1
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    """A broadcast dimension counts once."""
+    return tensor.element_size() * math.prod(n for n, stride in zip(tensor.shape, tensor.stride()) if stride)
