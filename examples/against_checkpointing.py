@@ -1,6 +1,6 @@
 """Count what `recompute_output` and activation checkpointing each save, and the work that each adds."""
 
-import warnings
+import collections
 
 import torch
 from diffusers.models.resnet import ResnetBlock2D
@@ -8,33 +8,30 @@ from torch import nn
 from torch._functorch import config
 from torch.utils.flop_counter import FlopCounterMode
 
-from normsurgery import NormSurgeryWarning
+import real_models
+from normsurgery import estimate
 from normsurgery.tables import Table
 from normsurgery.tools.bench.peers import OURS, STOCK
 from normsurgery.tools.bench.steps import using
-from normsurgery.tools.memory import peak_bytes
-from stable_diffusion_memory import INPUTS, faked, forward, unet, vae
 
 LEANEST = f"{OURS} int8 recompute"
-CASES = [(STOCK, False), (STOCK, True), (OURS, False), (LEANEST, False), (OURS, True), (LEANEST, True)]
 
 
-def eager(build, method, checkpointing, batch=8):
-    """The peak of one step in GiB, without the weights and their gradients; and its TFLOP in products."""
-    with faked(build) as model, using(model, method, "auto"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", NormSurgeryWarning)  # that recompute steps aside inside a checkpoint
-        if checkpointing:
-            model.enable_gradient_checkpointing()
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter)
-        inputs = INPUTS[build](batch)
+def eager(factory, checkpointing, batch=8):
+    """For each method: the peak of one step in bytes, and its floating-point operations in products."""
+    model, loss_fn = factory(batch)
+    if checkpointing:
+        real_models.with_checkpointing(model)
+    totals = []
 
-        def step():
-            forward(model, inputs).sample.float().sum().backward()
+    def noting_the_count(model):
+        totals.append(counter.get_total_flops())
+        return loss_fn(model)
 
-        with FlopCounterMode(display=False) as counter:
-            step()
-        return peak_bytes(step) / 2**30, counter.get_total_flops() / 1e12
+    with FlopCounterMode(display=False) as counter:
+        peaks = estimate(model, noting_the_count, progress=False).peak_bytes
+    totals.append(counter.get_total_flops())
+    return peaks, {method: after - before for method, before, after in zip(peaks, totals, totals[1:])}
 
 
 def compiled(method, budget):
@@ -60,17 +57,15 @@ def compiled(method, budget):
 
 
 if __name__ == "__main__":
-    rows = [
-        (
-            method,
-            "yes" if on else "no",
-            *(f"{n:.1f}" for build in (vae, unet) for n in eager(build, method, on)),
-        )
-        for method, on in CASES
-    ]
-    print(
-        Table(("method", "checkpointing", "VAE: peak, GiB", "TFLOP", "UNet: peak, GiB", "TFLOP"), rows), "\n"
-    )
+    rows = collections.defaultdict(list)
+    for factory in (real_models.sd_vae, real_models.sd_unet):
+        for checkpointing in (False, True):
+            peaks, work = eager(factory, checkpointing)
+            for method in ("stock", OURS, LEANEST):
+                cells = f"{peaks[method] / 2**30:.1f}", f"{work[method] / 1e12:.1f}"
+                rows[method, "yes" if checkpointing else "no"] += cells
+    columns = ("method", "checkpointing", "VAE: peak, GiB", "TFLOP", "UNet: peak, GiB", "TFLOP")
+    print(Table(columns, [(*case, *cells) for case, cells in rows.items()]), "\n")
     cases = [
         (STOCK, 1.0),
         (STOCK, 0.5),

@@ -2,8 +2,12 @@
 
 import pytest
 
+from normsurgery import estimate
+
 pytest.importorskip("diffusers")
 
+import against_checkpointing as compared
+import real_models
 import stable_diffusion_memory as counted
 
 pytestmark = pytest.mark.slow
@@ -11,32 +15,35 @@ MODES = ["normsurgery", "normsurgery int8", "normsurgery recompute", "normsurger
 
 
 @pytest.mark.parametrize(
-    ("build", "targets"),
-    [(counted.vae, (0.72, 0.61, 0.42, 0.25)), (counted.unet, (0.94, 0.90, 0.78, 0.70))],
+    ("factory", "targets", "over_stock"),
+    [
+        (real_models.sd_vae, (0.72, 0.61, 0.42, 0.25), 0.155),
+        (real_models.sd_unet, (0.94, 0.90, 0.78, 0.70), 0.525),
+    ],
     ids=["vae", "unet"],
 )
-def test_activation_bytes_over_composers_method(build, targets):
-    kept = counted.bytes_per_sample(build, ["stock autocast", "Composer's method", *MODES])
+def test_activation_bytes_over_composers_method(factory, targets, over_stock):
+    kept = counted.bytes_per_sample(factory)
     for mode, target in zip(MODES, targets):
-        assert target - 0.06 < kept[mode] / kept["Composer's method"] <= target, mode
-    assert kept[MODES[-1]] / kept["stock autocast"] <= (0.155 if build is counted.vae else 0.525)
+        assert target - 0.06 < kept[mode] / kept[counted.COMPOSER] <= target, mode
+    assert kept[MODES[-1]] / kept["stock"] <= over_stock
 
 
 @pytest.mark.parametrize(
-    ("build", "targets"),
-    [(counted.wan, {MODES[0]: 0.55, MODES[-1]: 0.30}), (counted.hunyuan, {MODES[-1]: 0.25})],
+    ("factory", "targets"),
+    [(real_models.wan_vae, {MODES[0]: 0.55, MODES[-1]: 0.30}), (real_models.hunyuan_vae, {MODES[-1]: 0.25})],
+    ids=["wan", "hunyuan"],
 )
-def test_video_vaes_over_stock_autocast(build, targets):
-    kept = counted.bytes_per_sample(build, ["stock autocast", *targets])
+def test_video_vaes_over_stock_autocast(factory, targets):
+    kept = estimate(*factory(), progress=False).kept_bytes
     for mode, target in targets.items():
-        assert 0.1 < kept[mode] / kept["stock autocast"] <= target, mode
+        assert 0.1 < kept[mode] / kept["stock"] <= target, mode
 
 
 def test_the_comparison_with_checkpointing():
-    import against_checkpointing as compared
-
-    stock, checkpointed, ours = (
-        compared.eager(counted.vae, *compared.CASES[index], batch=1) for index in (0, 1, 3)
+    (plain, work), (checkpointed, more_work) = (
+        compared.eager(real_models.sd_vae, on, 1) for on in (False, True)
     )
-    assert ours[0] < stock[0] / 3 and checkpointed[0] < stock[0]
-    assert ours[1] == stock[1] < checkpointed[1]
+    assert plain[MODES[-1]] < plain["stock"] / 3
+    assert checkpointed[MODES[0]] < checkpointed["stock"] < plain["stock"]
+    assert work[MODES[-1]] == work["stock"] < more_work["stock"]

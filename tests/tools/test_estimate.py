@@ -466,3 +466,21 @@ def test_the_command_prints_a_table_and_writes_json_and_a_plot(tmp_path, capsys)
         and stored["autocast_dtype"] is None
     )
     assert files[1].read_bytes().startswith(b"\x89PNG") and report._repr_html_().count("<table>") == 2
+
+
+@pytest.mark.slow
+def test_lora_on_frozen_weights_with_and_without_checkpointing():
+    pytest.importorskip("peft")
+    import real_models
+    import where_it_pays
+
+    model, loss_fn = real_models.vit(8)
+    full = estimate(model, loss_fn)
+    lora = estimate(model, loss_fn, where_it_pays.with_lora(model))
+    model.set_grad_checkpointing(False)
+    unchecked = estimate(model, loss_fn)
+    assert [norm.on_kernels for norm in lora.norms] == [1] * 25
+    assert lora.kept_bytes["stock"] < unchecked.kept_bytes["stock"] / 5
+    # The peak holds no gradients of frozen weights.
+    assert lora.peak_bytes["stock"] < full.weight_bytes < full.peak_bytes["stock"]
+    assert lora.memory_saving() < unchecked.memory_saving()

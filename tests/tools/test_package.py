@@ -5,11 +5,13 @@ import importlib.util
 import re
 import shutil
 import subprocess
+import typing
 import zipfile
 
 import pytest
 
-from normsurgery.options import NAMES
+import normsurgery
+from normsurgery.options import CHOICES, NAMES, SurgeryKeywords
 from support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -94,3 +96,27 @@ def test_links_lead_somewhere_and_every_option_is_documented():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
     assert all(f"`{name}`" in (ROOT / "docs/options.md").read_text() for name in NAMES)
+
+
+def test_links_to_a_heading_find_it():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
+            headings = re.findall(
+                r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE
+            )
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in slugs, f"{page.name}: {target}#{anchor}"
+
+
+def test_editors_see_every_option_with_its_choices():
+    hints = typing.get_type_hints(SurgeryKeywords)
+    assert sorted(hints) == sorted(NAMES)
+    for name, choices in CHOICES.items():
+        literal = typing.get_args(hints[name])[0] if name == "scale_dtype" else hints[name]
+        assert typing.get_args(literal) == choices
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text()
+    names = [*normsurgery.__all__, *normsurgery.functional.__all__, "LowPrecisionNorm"]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -30,28 +28,23 @@ class Allocations(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._bytes = 0
-        # Python's reference to a storage can be cleared while the storage is alive, so it only says when to look.
-        self._storages: dict[weakref.ref, tuple[StorageWeakRef, int]] = {}
-        self._maybe_freed: collections.deque[weakref.ref] = collections.deque()
+        self.peak = self._at_most = 0
+        # Not Python's weak references, which on torch 2.7 neither die with a storage nor last as long.
+        self._sizes: dict[StorageWeakRef, int] = {}
 
     def alive(self) -> int:
-        for _ in range(len(self._maybe_freed)):
-            reference = self._maybe_freed.popleft()
-            if self._storages[reference][0].expired():
-                self._bytes -= self._storages.pop(reference)[1]
-            else:
-                self._maybe_freed.append(reference)
-        return self._bytes
+        for freed in list(filter(StorageWeakRef.expired, self._sizes)):
+            self._at_most -= self._sizes.pop(freed)
+        return self._at_most
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         for storage in _storages(result) - _storages((args, kwargs)):
-            reference = weakref.ref(storage, self._maybe_freed.append)
-            if reference not in self._storages:
-                self._storages[reference] = StorageWeakRef(storage), storage.nbytes()
-                self._bytes += storage.nbytes()
-                self.peak = max(self.peak, self.alive())
+            if (reference := StorageWeakRef(storage)) not in self._sizes:
+                self._sizes[reference] = storage.nbytes()
+                self._at_most += storage.nbytes()
+        if self._at_most > self.peak:
+            self.peak = max(self.peak, self.alive())
         return result
 
 
