@@ -70,6 +70,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def has_its_libraries(snippet):
+    """One stack has Composer, and the other has the model libraries."""
+    needed = re.findall(r"^from (diffusers|peft|transformers) ", snippet, re.MULTILINE)
+    return all(map(importlib.util.find_spec, needed + ["composer"] * ("LowPrecisionNorm(" in snippet)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "(?:python|yaml)")], ids=lambda page: page.name
 )
@@ -81,11 +88,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     for recipe in blocks(page, "yaml"):
         (tmp_path / "train.yaml").write_text(recipe)
         assert isinstance(load_recipe("train.yaml"), dict)
-    snippets = [
-        s
-        for s in blocks(page, "python")
-        if "LowPrecisionNorm(" not in s or importlib.util.find_spec("composer")
-    ]
+    snippets = filter(has_its_libraries, blocks(page, "python"))
     (tmp_path / "snippets.py").write_text("\n".join([*snippets, "print('the end')"]))
     assert "the end" in python("snippets.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
 

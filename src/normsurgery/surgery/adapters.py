@@ -39,9 +39,7 @@ class NormSpec(NamedTuple):
     num_groups: int = 1
     normalized_shape: Sequence[int] | None = None  # by default the weight's shape, or else the last dimension
     unit_offset: bool = False  # a LayerNorm or RMSNorm that scales by 1 + weight
-    channels_first: bool = (
-        False  # a LayerNorm or RMSNorm over C of (N, C, ...), whose weight may be (C, 1, ...)
-    )
+    channels_first: bool = False  # a LayerNorm or RMSNorm over dimension 1; its weight may be (C, 1, ...)
     then: tuple[nn.Module, ...] = ()  # modules that the result goes through
     casts_back: bool = False  # under autocast too, the result has the input's dtype
 

@@ -26,13 +26,15 @@ _LINEAR = {"ConvolutionBackward0", "AddmmBackward0", "MmBackward0"}
 _PADDING_MODES = {"Replication": "replicate", "Reflection": "reflect"}
 
 
-class Recipe(NamedTuple):
+class Replay(NamedTuple):
+    """A way to make a tensor again, and what that costs."""
+
     make: Callable[[], Tensor]
     version: int  # that the result has, unless something has changed it in place
     rebuilt: int  # elements
     kept: int = 0  # bytes
 
-    def then(self, step: Callable[[Tensor], Tensor], is_view: bool) -> Recipe:
+    def then(self, step: Callable[[Tensor], Tensor], is_view: bool) -> Replay:
         make = self.make
         return self._replace(make=lambda: step(make()), version=self.version if is_view else 0)
 
@@ -43,14 +45,14 @@ def way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None
     takes_input = reads_only_the_shape(consumer) or (
         type(consumer).__name__ in _LINEAR and _has_weight(consumer)
     )
-    recipe = _Reader(tensor, takes_input).recipe(
+    replay = _Reader(tensor, takes_input).replay(
         (tensor.grad_fn, tensor.output_nr), tensor.detach(), MOST_STEPS
     )
-    if recipe is None or recipe.version != version_of(tensor):
+    if replay is None or replay.version != version_of(tensor):
         return None
-    if recipe.rebuilt > MOST_REBUILT * tensor.numel() or recipe.kept > MOST_KEPT * tensor.nbytes:
+    if replay.rebuilt > MOST_REBUILT * tensor.numel() or replay.kept > MOST_KEPT * tensor.nbytes:
         return None
-    blank, make, strides = blank_like(tensor), recipe.make, tensor.stride()
+    blank, make, strides = blank_like(tensor), replay.make, tensor.stride()
 
     def remake() -> Tensor:
         with torch.no_grad(), torch.autocast(device, enabled=False):
@@ -88,7 +90,7 @@ class _Reader:
     def __init__(self, saved: Tensor, takes_input: bool) -> None:
         self.device, self.dtype, self.takes_input = saved.device, saved.dtype, takes_input
 
-    def recipe(self, edge: tuple[Any, int], actual: Tensor | None, depth: int) -> Recipe | None:
+    def replay(self, edge: tuple[Any, int], actual: Tensor | None, depth: int) -> Replay | None:
         node, index = edge
         if node is None or depth == 0:
             return None
@@ -103,7 +105,7 @@ class _Reader:
         # An output is rebuilt more exactly than an input, unless pieces of it would have to be kept.
         return found if found is not None and not found.kept else self._from_input(node, index) or found
 
-    def _from_output(self, node: Any, index: int) -> Recipe | None:
+    def _from_output(self, node: Any, index: int) -> Replay | None:
         source = getattr(node, "source", None)
         if (
             not isinstance(source, Source)
@@ -113,29 +115,29 @@ class _Reader:
         ):
             return None
         kept = source.kept()
-        return None if kept is None else Recipe(kept.output, source.version, math.prod(source.spec.shape))
+        return None if kept is None else Replay(kept.output, source.version, math.prod(source.spec.shape))
 
-    def _from_input(self, node: Any, index: int) -> Recipe | None:
+    def _from_input(self, node: Any, index: int) -> Replay | None:
         source, dims = source_of_input(node, index) if self.takes_input else (None, None)
         if source is None or source.device != self.device or not source.is_input_unchanged:
             return None
         if (kept := source.kept()) is None:
             return None
-        found = Recipe(kept.input, source.input_version, math.prod(source.spec.shape))
+        found = Replay(kept.input, source.input_version, math.prod(source.spec.shape))
         return found if dims is None else found.then(lambda x: x.permute(dims), True)
 
-    def _simple(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Recipe | None:
+    def _simple(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
         step, attributes, is_view = _SIMPLE[name]
         shape, dtype = output_of_node(node, 0)
         # A piece can be taken from the saved tensor only if the last cast has left it as it is.
         keeps_place = name in ("Clone", "Alias") or (name == "ToCopy" and dtype == self.dtype)
-        before = self.recipe(node.next_functions[0], actual if keeps_place else None, depth)
+        before = self.replay(node.next_functions[0], actual if keeps_place else None, depth)
         if before is None:
             return None
         values = [saved_attribute(node, attribute) for attribute in attributes]
         return before.then(lambda t: step(t, shape, dtype, *values), is_view)
 
-    def _padded(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Recipe | None:
+    def _padded(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
         edge, mode, version = node.next_functions[0], _PADDING_MODES.get(name.partition("Pad")[0]), 0
         if name == "CopySlices":
             if (found := circular_padding(node)) is None:
@@ -149,7 +151,7 @@ class _Reader:
             if left or right:
                 corner = inside.select(-1 - dim, 0 if left else -1)
             inside = inside.narrow(-1 - dim, left, inside.shape[-1 - dim] - left - right)
-        before = self.recipe(edge, inside, depth)
+        before = self.replay(edge, inside, depth)
         if before is None:
             return None
         if mode is not None or max(widths, default=0) <= 0:
@@ -161,7 +163,7 @@ class _Reader:
         value = corner[(0,) * corner.dim()].clone()  # autograd does not keep it
         return before.then(lambda t: _pad_with(t, widths, value), False)
 
-    def _joined(self, node: Any, actual: Tensor | None, depth: int) -> Recipe | None:
+    def _joined(self, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
         (shape, dtype), dim = output_of_node(node, 0), saved_attribute(node, "dim")
         shapes = [
             None if earlier is None else output_of_node(earlier, index)[0]
@@ -180,16 +182,16 @@ class _Reader:
             for position, size in enumerate(sizes)
         ]
         pieces: Any = [None] * len(sizes) if actual is None else actual.split(lengths, dim)
-        recipes = [self.recipe(edge, piece, depth) for edge, piece in zip(node.next_functions, pieces)]
-        if not any(recipes) or (actual is None and not all(recipes)):
+        replays = [self.replay(edge, piece, depth) for edge, piece in zip(node.next_functions, pieces)]
+        if not any(replays) or (actual is None and not all(replays)):
             return None
         if (
-            sum(piece.nbytes for recipe, piece in zip(recipes, pieces) if not recipe)
+            sum(piece.nbytes for replay, piece in zip(replays, pieces) if not replay)
             > MOST_KEPT * math.prod(shape) * self.dtype.itemsize
         ):
             return None
-        parts = [recipe or _copy_of(piece) for recipe, piece in zip(recipes, pieces)]
-        return Recipe(
+        parts = [replay or _copy_of(piece) for replay, piece in zip(replays, pieces)]
+        return Replay(
             lambda: torch.cat([part.make().to(dtype) for part in parts], dim),
             0,
             sum(part.rebuilt for part in parts),
@@ -197,9 +199,9 @@ class _Reader:
         )
 
 
-def _copy_of(piece: Tensor) -> Recipe:
+def _copy_of(piece: Tensor) -> Replay:
     copy = piece.clone()
-    return Recipe(lambda: copy, 0, 0, copy.nbytes)
+    return Replay(lambda: copy, 0, 0, copy.nbytes)
 
 
 def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
