@@ -155,7 +155,10 @@ def test_each_sm_has_about_32_kib_of_loads_in_flight(workload, uninterpreted):
 
 @pytest.mark.parametrize("batch", [1, 8, 32])
 def test_a_unets_first_step_compiles_few_variants(batch, uninterpreted):
-    assert 20 < len(uninterpreted(compiled_work.unet_variants, batch)) <= 60
+    """56 for the norms. A fused residual sum adds a forward and a backward kernel at each of three widths."""
+    built = uninterpreted(compiled_work.unet_variants, batch)
+    assert built.count("row_forward") == built.count("row_backward") == 2 * 3
+    assert 20 < len(built) <= 56 + 6
 
 
 def test_groups_that_are_not_aligned_do_not_spill(uninterpreted):
