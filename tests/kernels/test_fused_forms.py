@@ -143,7 +143,7 @@ def public(workload, **options):
     options |= {"channels_first": True} if workload.channels_first else {}
 
     def norm(x, weight, bias, dy, scale, shift, residual, of_sum):
-        more = ({} if bias is None else {"bias": bias}) | ({} if residual is None else {"residual": residual})
+        more = {name: t for name, t in (("bias", bias), ("residual", residual)) if t is not None}
         return function(x, over, weight, scale=scale, shift=shift, **more, **options)
 
     return norm

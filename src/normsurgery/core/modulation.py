@@ -69,8 +69,8 @@ def folded(call: Call, operands: Operands, around: Around) -> tuple[Call, Operan
     if shift is not None:
         bias = shift if bias is None else _wide(bias) + shift
     given = gain if shift is None else shift if gain is None or gain.shape[0] == 1 else gain
-    per_sample = bool(given.shape[0] != 1)
-    shape = given.shape if per_sample else given.shape[1:]
+    # A branch makes a plain bool of a symbolic one. Dynamo 2.7 cannot trace `bool`.
+    per_sample, shape = (True, given.shape) if given.shape[0] != 1 else (False, given.shape[1:])
     parameters = [
         p if p is None or p.shape == shape else p.expand(shape) if per_sample else p.reshape(shape)
         for p in (weight, bias)
