@@ -6,7 +6,8 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 from torch import nn
 from torch._functorch import config
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import real_models
 from normsurgery import estimate
@@ -22,16 +23,24 @@ def eager(factory, checkpointing, batch=8):
     model, loss_fn = factory(batch)
     if checkpointing:
         real_models.with_checkpointing(model)
-    totals = []
+    counts = []
 
-    def noting_the_count(model):
-        totals.append(counter.get_total_flops())
+    def counted(model):
+        counts.append(0)
         return loss_fn(model)
 
-    with FlopCounterMode(display=False) as counter:
-        peaks = estimate(model, noting_the_count, progress=False).peak_bytes
-    totals.append(counter.get_total_flops())
-    return peaks, {method: after - before for method, before, after in zip(peaks, totals, totals[1:])}
+    class Counter(TorchDispatchMode):
+        """torch's FlopCounterMode keeps tensors alive, which would change the peaks."""
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if counts and (formula := flop_registry.get(operator.overloadpacket)):
+                counts[-1] += formula(*args, **(kwargs or {}), out_val=result)
+            return result
+
+    with Counter():
+        peaks = estimate(model, counted, progress=False).peak_bytes
+    return peaks, dict(zip(peaks, counts, strict=True))
 
 
 def compiled(method, budget):

@@ -111,9 +111,9 @@ def uninterpreted():
         yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
-    """`ranks(n)` is a group of n processes."""
+    """`ranks(n)` is a group of n processes. Together they hold several GB, so they end with the file."""
     groups = {}
 
     def group(size):

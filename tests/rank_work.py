@@ -310,7 +310,7 @@ def composer_after_wrapping(event, wrapper, **options):
     algorithm = LowPrecisionNorm(apply_at=event, **options)
     assert algorithm.match(Event(event), state)
     algorithm.apply(Event(event), state, Logger(state))
-    assert summary(model).counts == {"fused": 1, "taken": 4}
+    assert summary(model).counts == {"fused": 1, "taken": 4}, summary(model)
     for each, batch in ((single, images), (model, images.chunk(2)[dist.get_rank()])):
         optimizer = torch.optim.SGD(each.parameters(), 0.1)
         averaged(each(batch).square().mean(), each).backward()

@@ -134,7 +134,8 @@ def test_at_most_8_and_a_half_bits_per_element(workload, backend):
         lambda: workload.ours(tensors._replace(x=tensors.x * 2), backend=backend, save_format="int8")
     )
     rstd = y.grad_fn.saved_tensors[3]
-    assert 8 < 8 * (alive - y.nbytes - rstd.nbytes) / y.numel() <= 8.5
+    anchor = tensors.x.itemsize  # one element, which is counted although its storage is freed at once
+    assert 8 < 8 * (alive - y.nbytes - rstd.nbytes - anchor) / y.numel() <= 8.5
 
 
 @pytest.mark.parametrize("rounding", ["up", "none"])

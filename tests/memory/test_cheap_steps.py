@@ -291,9 +291,7 @@ def test_under_inductor(kind, dtype, save_format):
         fullgraph=True,
     )
     with autocast():
-        kept = {
-            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
-            for t in compiled(x).grad_fn.saved_tensors
-        }
+        y = compiled(x)
+    kept = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in y.grad_fn.saved_tensors}
     assert 2 <= sum(size for size in kept.values() if size > x.numel() / 2) / x.numel() <= 2.25
     assert_same(step(compiled, x, dtype=BF16), step(apply_low_precision_norm(stock), x, dtype=BF16), 0.01)

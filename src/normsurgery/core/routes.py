@@ -31,7 +31,7 @@ def choose(call: Call, operands: Operands, options: ComputeOptions) -> tuple[Rou
     subclasses = [type(operand) for operand in operands if type(operand) not in _REAL]
     if is_exporting(x) or any(map(_intercepts, subclasses)):
         return "stock", None
-    if subclasses and _is_dtensor(x):
+    if subclasses and is_dtensor(x):
         return "dtensor", None
     if refusal(call, operands) is not None or x.is_nested or x.layout != torch.strided:
         return "stock", None
@@ -153,6 +153,6 @@ def _intercepts(cls: type) -> bool:
     return owner is not Tensor and owner.__torch_function__ is not nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 
 
-def _is_dtensor(x: object) -> bool:
+def is_dtensor(x: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
     return module is not None and isinstance(x, module.DTensor)

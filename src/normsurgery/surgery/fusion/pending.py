@@ -184,6 +184,16 @@ class WaitingNorm(Pending):
         return True
 
 
+class _WaitingShardedNorm(WaitingNorm):
+    """Of a DTensor. Its kernels take an activation and nothing else."""
+
+    def method(self, name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+        return False
+
+    def _modulation(self, value: Any) -> Tensor | None:
+        return None
+
+
 def obstacle(norm: Any) -> str:
     """Why nothing can be fused with this taken norm right now, or nothing."""
     if not norm.low_precision.fuse_activation:
@@ -204,8 +214,11 @@ def waiting_norm(norm: Any, source: Any) -> WaitingNorm | None:
     if isinstance(source, WaitingNorm) or (isinstance(source, Pending) and source.value is not None):
         source = source.result()
     x = source.parts[0] if isinstance(source, Pending) else source
-    if not is_fusible_tensor(x) or obstacle(norm):
+    is_sharded = routes.is_dtensor(x) and x.dtype in _DTYPES and not adapters.is_adapted(norm)
+    if not (is_sharded or is_fusible_tensor(x)) or routes.is_exporting(x) or obstacle(norm):
         return None
+    if is_sharded:
+        return _WaitingShardedNorm(adapters.Prepared(*modules.call_of(norm, x)), x, x.dtype, norm.low_precision)
     dtype = torch.float32 if isinstance(source, Widened) else x.dtype
     if isinstance(source, Sum):
         dtype = torch.promote_types(dtype, source.parts[1].dtype)
