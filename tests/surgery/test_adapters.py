@@ -1,7 +1,6 @@
 """Other libraries' norm classes, and users' own."""
 
 import copy
-import os
 import pickle
 import runpy
 import sys
@@ -305,6 +304,7 @@ import deepspeed, torch
 from transformers import LlamaConfig, LlamaForCausalLM
 from normsurgery import apply_low_precision_norm, summary
 from support import kernels_run
+deepspeed.ops.__compatible_ops__.clear()  # or it spends minutes building collectives that one rank does not need
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 settings = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
 config = LlamaConfig(
@@ -340,5 +340,4 @@ def test_deepspeeds_zero_3(tmp_path):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     settings |= {"LOCAL_RANK": "0", "PYTHONPATH": f"{tmp_path}:{ROOT / 'src'}:{ROOT / 'tests'}"}
-    settings |= {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
-    assert "{'taken': 5} 15" in python("-c", ZERO_3, **settings)
+    assert "{'taken': 3, 'fused': 2} 15" in python("-c", ZERO_3, **settings)

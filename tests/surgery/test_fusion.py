@@ -189,10 +189,9 @@ def test_only_the_source_that_is_running_counts_as_proof(running, on_disk, fused
 @pytest.mark.parametrize(("name", "norms", "fused"), [("unet", 109, 45), ("vae", 52, 50)])
 def test_every_site_of_stable_diffusion(name, norms, fused):
     pytest.importorskip("diffusers")
-    import stable_diffusion_memory
+    import real_models
 
-    with torch.device("meta"):
-        model = getattr(stable_diffusion_memory, name)()
+    model, _ = getattr(real_models, f"sd_{name}")()
     assert summary(apply_low_precision_norm(model)).counts == {"fused": fused, "taken": norms - fused}
 
 

@@ -10,7 +10,7 @@ from support import python
 
 def test_check_passes_and_runs_every_kernel(capsys, kernels):
     assert main(["check"]) == 0
-    assert "9 of 9 cases agree" in capsys.readouterr().out
+    assert "14 of 14 cases agree" in capsys.readouterr().out
     modules = (group_kernels, split_kernels, merge_kernels, row_kernels)
     assert set(kernels) == {
         n for m in modules for n in vars(m) if n.startswith(("group_", "row_", "merge_"))

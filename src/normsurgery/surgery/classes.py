@@ -7,6 +7,7 @@ so a derivation's name and module are a stored format.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -40,6 +41,8 @@ def subclass(base: type, derivation: Derivation, *mixins: type, **members: Any) 
         return (revive, _lineage(derived), *reduced[2:]) if names_us and len(reduced) > 2 else reduced
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    # TorchScript reads `Final` and the like from the nearest class with annotations, which would be a mixin.
+    members["__annotations__"] = next(filter(None, map(inspect.get_annotations, base.__mro__)), {})
     members = {**names, "_derived_by": (derivation, base), "__reduce_ex__": reduce, **members}
     if not issubclass(base, _Unannounced):
         mixins = (_Unannounced, *mixins)

@@ -124,6 +124,8 @@ def release(result: Any) -> None:
             continue
         node.metadata[_VISITED] = True
         nodes += [earlier for earlier, _ in node.next_functions]
+        if isinstance(getattr(node, "source", None), Source):
+            continue  # its own output is rebuilt from what it has saved
         for slot, tensor in _compat.saved_by(node):
             if (remake := _way_to_rebuild(tensor, node)) is not None:
                 slot.register_hooks(lambda _, remake=remake: remake, _unpack)

@@ -218,7 +218,9 @@ def waiting_norm(norm: Any, source: Any) -> WaitingNorm | None:
     if not (is_sharded or is_fusible_tensor(x)) or routes.is_exporting(x) or obstacle(norm):
         return None
     if is_sharded:
-        return _WaitingShardedNorm(adapters.Prepared(*modules.call_of(norm, x)), x, x.dtype, norm.low_precision)
+        return _WaitingShardedNorm(
+            adapters.Prepared(*modules.call_of(norm, x)), x, x.dtype, norm.low_precision
+        )
     dtype = torch.float32 if isinstance(source, Widened) else x.dtype
     if isinstance(source, Sum):
         dtype = torch.promote_types(dtype, source.parts[1].dtype)
