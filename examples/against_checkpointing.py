@@ -55,8 +55,9 @@ def compiled(method, budget):
 
     torch.compiler.reset()
     with using(blocks, method, "auto"), config.patch(activation_memory_budget=budget):
-        with torch.autocast("cpu", torch.bfloat16):
-            y = torch.compile(run, fullgraph=True)(x)
+        step = torch.autocast("cpu", torch.bfloat16)(torch.compile(run, fullgraph=True))
+        step(x).sum().backward()  # compiling calls operators too
+        y = step(x)
         kept = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in y.grad_fn.saved_tensors}
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             y.backward(torch.ones_like(y))

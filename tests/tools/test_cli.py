@@ -8,6 +8,8 @@ from normsurgery.tools import check
 from support import python
 
 
+@pytest.mark.slow
+@pytest.mark.half(1)
 def test_check_passes_and_runs_every_kernel(capsys, kernels):
     assert main(["check"]) == 0
     assert "14 of 14 cases agree" in capsys.readouterr().out
