@@ -60,7 +60,7 @@ def savings(factory, way):
 
 
 def plot(found, path):
-    figure = new_figure(10, 4.2)
+    figure = new_figure(10, 4.5)
     for axes, way in zip(figure.subplots(1, len(WAYS), sharex=True, sharey=True), WAYS):
         for index, label, color in (
             (1, "with int8 and recompute", "#a9cbe8"),
@@ -69,12 +69,13 @@ def plot(found, path):
             axes.barh(
                 list(found), [100 * ways[way][index] for ways in found.values()], color=color, label=label
             )
-        axes.set(title=way, xlabel="% less memory, weights included")
+        axes.set(title=way, xlabel="% less memory")
         axes.grid(axis="x", alpha=0.3)
     axes.invert_yaxis()
-    axes.legend(loc="lower right", fontsize="small")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower right", ncols=2)
     figure.suptitle(
-        "Peak memory of one training step against stock PyTorch, counted for a CUDA GPU", size="medium"
+        "Peak memory of a training step with its weights, against stock PyTorch, counted for a CUDA GPU",
+        size="medium",
     )
     figure.savefig(path)
 
