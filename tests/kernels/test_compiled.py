@@ -194,8 +194,12 @@ VARIANTS = [
 
 @pytest.mark.parametrize(
     "target",
-    [pytest.param("sm_80", marks=pytest.mark.half(1)), pytest.param("sm_90", marks=pytest.mark.half(0))]
-    + ["sm_100", "gfx942"],
+    [
+        pytest.param("sm_80", marks=pytest.mark.half(1)),
+        pytest.param("sm_90", marks=pytest.mark.half(0)),
+        "sm_100",
+        "gfx942",
+    ],
 )
 @pytest.mark.parametrize(("workload", "options"), VARIANTS, ids=lambda value: str(value or ""))
 def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows, split_kernels
 from normsurgery.cli import main
 from normsurgery.tools import check
