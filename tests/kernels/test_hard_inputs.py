@@ -250,6 +250,7 @@ def test_offsets_beyond_32_bits_and_grids_beyond_65535(workload, kernels):
     assert relative_error(y, reference(tail, values, torch.float64)[0]) < 4e-3
 
 
+@pytest.mark.slow
 def test_one_channels_last_sample_beyond_32_bits(kernels):
     workload = Workload("groupnorm", (1, 128, 16128, 1200), channels_last=True)
     x = workload.empty_tensors(DEVICE).x.detach()

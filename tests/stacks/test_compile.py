@@ -29,6 +29,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_inductor_with_dynamic_shapes_compiles_once(backend):
     model = apply_low_precision_norm(small_net(), backend=backend)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -50,6 +51,7 @@ def test_the_kernels_run_inside_the_graph(kernels):
     ("options", "limit"), [({}, 2.1), ({"save_format": "int8"}, 1.15)], ids=["half", "int8"]
 )
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_dtype_and_memory_contract_under_inductor(kind, options, limit):
     workload = Workload(
         kind, (4, 8, 256), 2, "silu" if kind == "groupnorm" else None, dtype=FP32, autocast=BF16
@@ -70,6 +72,7 @@ def test_dtype_and_memory_contract_under_inductor(kind, options, limit):
     assert_same(with_gradients(y, tensors), with_gradients(norm(*tensors.leaves()), tensors), 2e-3)
 
 
+@pytest.mark.slow
 def test_leaving_a_row_norm_to_inductor_moves_fewer_bytes():
     (fused, kept), (opaque, _) = (
         compiled_bytes.bytes_per_element(functional.layer_norm, FP32, b) for b in ("auto", "torch")
@@ -89,6 +92,7 @@ def test_channels_last_survives(backend):
 
 @pytest.mark.parametrize("save_format", ["half", "int8", "fp8"])
 @pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.slow
 def test_inductor_may_change_the_layout_of_what_a_convolutional_model_saves(channels_last, save_format):
     layers = (
         nn.Conv2d(3, 64, 3, padding=1),
@@ -123,6 +127,7 @@ def test_surgery_after_compiling(kernels):
     assert_same(step(compiled, small_images()), expected)
 
 
+@pytest.mark.slow
 def test_library_models_have_no_graph_break():
     diffusers, timm, transformers = map(pytest.importorskip, ("diffusers", "timm", "transformers"))
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}

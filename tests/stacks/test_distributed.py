@@ -72,6 +72,7 @@ def test_bad_arguments_on_one_rank_fail_on_all(change, its_own, the_others, rank
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="NCCL ends this at its timeout")
+@pytest.mark.slow
 def test_different_batch_sizes_end_in_the_transports_error():
     doomed = Ranks(2)
     try:

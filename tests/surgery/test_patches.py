@@ -78,6 +78,7 @@ def test_the_patched_function_runs(cls, name, statuses, surgery_first, monkeypat
 
 
 @pytest.mark.parametrize(("cls", "name"), [row[:2] for row in PATCHES[:8]])
+@pytest.mark.slow
 def test_a_patch_under_torch_compile(cls, name, monkeypatch):
     torch.compiler.reset()
     stock = net()

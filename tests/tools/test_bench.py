@@ -196,6 +196,7 @@ def test_the_unet_is_stable_diffusions():
         assert summary(model).counts == {"fused": 45, "taken": 64}
 
 
+@pytest.mark.slow
 def test_it_runs_from_the_source_tree_with_only_torch_and_triton(tmp_path):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['yaml', 'matplotlib', 'liger_kernel', 'composer']))\n"

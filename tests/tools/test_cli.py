@@ -29,6 +29,7 @@ def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
     assert "dx is off by" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_inspect():
     script = (
         "from normsurgery.cli import main\n"

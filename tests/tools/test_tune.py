@@ -87,6 +87,7 @@ def test_a_search_that_runs_out_of_time_keeps_what_it_has():
     assert choice.tuning == Tuning(tile_elements=512) and not choice.complete
 
 
+@pytest.mark.slow
 def test_the_worker_outlives_errors_crashes_and_hangs(monkeypatch):
     worker = trials.Worker()
     first = worker.call(os.getpid)
