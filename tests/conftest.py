@@ -28,30 +28,33 @@ torch.backends.cudnn.deterministic = True
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=(0, 1), help="run only this half of the interpreted cases")
+    parser.addoption(
+        "--half", type=int, choices=(0, 1), help="run only this stack's part of the shared cases"
+    )
 
 
 def _share(item):
-    """The interpreter is slow, so its cases are dealt out by this number. None for other tests."""
+    """Interpreted cases, and others that take long, are dealt out by this number. None for other tests."""
     if marker := item.get_closest_marker("half"):
         return marker.args[0]
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
     is_interpreted = (
         backend == "triton" and DEVICE == "cpu" and item.path.parent.name in ("kernels", "memory")
     )
-    return zlib.crc32(item.name.encode()) if is_interpreted else None
+    is_shared = is_interpreted or item.get_closest_marker("either_stack")
+    return zlib.crc32(item.name.encode()) if is_shared else None
 
 
 def pytest_itemcollected(item):
-    """Whatever needs another process is slow. So are all but a sample of the interpreted cases."""
+    """Whatever needs another process is slow. So are all but a sample of the shared cases."""
     if {"uninterpreted", "ranks"} & set(item.fixturenames) or (_share(item) or 0) % 8:
         item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Two stacks that run side by side take half of the interpreted cases each."""
+    """Of two stacks side by side, the first takes a third of the shared cases: it has the model libraries too."""
     if (half := config.getoption("half")) is not None:
-        others = {item for item in items if _share(item) is not None and _share(item) % 2 != half}
+        others = {item for item in items if _share(item) is not None and min(_share(item) % 3, 1) != half}
         config.hook.pytest_deselected(items=list(others))
         items[:] = [item for item in items if item not in others]
 

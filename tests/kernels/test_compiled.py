@@ -97,6 +97,7 @@ SPREAD = [
 
 
 @pytest.mark.parametrize("workload", SPREAD, ids=str)
+@pytest.mark.either_stack
 def test_machine_code_on_an_h100(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)
     assert_clean(inspection, 128)
@@ -211,6 +212,7 @@ def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted
 @pytest.mark.parametrize(
     "workload", [image(8, 320, 64, 64, channels_last=True), Workload("rmsnorm", (4096, 768))], ids=str
 )
+@pytest.mark.either_stack
 def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload, save_format="int8", recompute_output=True)
     (rebuild,) = [launch for launch in inspection.launches if launch.phase == "rebuild"]
@@ -303,6 +305,7 @@ def video(channels, *shape, channels_last=False):
     ],
     ids=str,
 )
+@pytest.mark.either_stack
 def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)
     assert_clean(inspection, 128)
@@ -312,6 +315,7 @@ def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted)
 
 
 @pytest.mark.parametrize("plain", [image(8, 320, 64, 64), image(8, 1280, 16, 16)], ids=str)
+@pytest.mark.either_stack
 def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpreted):
     found, expected = (uninterpreted(inspect_workload, w) for w in (plain.but(modulated=True), plain))
     assert_clean(

@@ -15,6 +15,7 @@ LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_in
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.either_stack
 def test_checks_cases(case, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, case)
     assert not outcome.problems and len(launches) >= 3
@@ -34,6 +35,7 @@ def test_checks_cases(case, uninterpreted):
     ],
     ids=str,
 )
+@pytest.mark.either_stack
 def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, Case(workload, {}, {}))
     looping = [launch for launch in launches if launch[0] in LOOPS]
@@ -57,6 +59,7 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     ],
     ids=lambda value: str(value) if isinstance(value, Workload) else "",
 )
+@pytest.mark.either_stack
 def test_a_rebuilt_output_is_exact_whatever_the_plans(workload, kernels, uninterpreted):
     """In fp32, where no rounding to 16 bits hides a difference."""
     split = Tuning(resident_elements=5120)

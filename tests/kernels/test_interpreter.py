@@ -62,6 +62,7 @@ def test_faults_are_caught(fault, programs, message):
     ],
     ids=str,
 )
+@pytest.mark.either_stack
 def test_counted_bytes_are_the_bytes_that_the_kernels_move(workload, save_format, kernels):
     with recording() as launches:
         run(workload, workload.random_tensors("cpu"), backend="triton", save_format=save_format)

@@ -30,6 +30,7 @@ backends = pytest.mark.parametrize("name", ["triton", "torch"])
     ],
     ids=str,
 )
+@pytest.mark.either_stack
 def test_plain_shards_match_unsharded_float64(workload, rows, settings, name, ranks):
     for forward, backward in ranks(len(rows)).run(
         rank_work.plain_shards, workload, rows, backend=name, **settings

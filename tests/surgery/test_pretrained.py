@@ -18,7 +18,7 @@ pytestmark = pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "size", "norms", "backend_name"),
     [
-        ("unet", 1, 51, "triton"),
+        ("unet", 1, 51, "auto"),
         ("distilgpt2", 24, 13, "triton"),
         ("bert", 24, 26, "auto"),
         ("t5", 24, 32, "auto"),

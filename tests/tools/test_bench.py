@@ -106,6 +106,7 @@ def as_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize(
     "workload", [SMALL, Workload("layernorm", (4, 32)), Workload("rmsnorm", (4, 32))], ids=str
 )
+@pytest.mark.either_stack
 def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
     # Liger's kernels are interpreted without our corrections, which bf16 would need.
     found = norms.time_norm(workload.but(dtype=torch.float16), as_on_a_gpu, compiled=False)["methods"]

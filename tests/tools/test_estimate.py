@@ -76,6 +76,7 @@ def test_stock_against_real_allocations(build, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [convolutions, rows])
+@pytest.mark.either_stack
 def test_each_method_against_the_real_allocations_of_the_kernels(build, kernels):
     model, x = (part.to(DEVICE) for part in build())
     x = x[:2]

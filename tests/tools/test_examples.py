@@ -53,6 +53,7 @@ def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.either_stack
 def test_sharded_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
