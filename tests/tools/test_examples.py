@@ -6,6 +6,8 @@ import socket
 import pytest
 import torch
 
+pytest.importorskip("sklearn")
+
 import convergence
 import cpu_speed
 import storage_accuracy
