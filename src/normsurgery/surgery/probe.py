@@ -170,10 +170,9 @@ def _habits(module: Any, description: Describe, x: Tensor, ranks: tuple[int, ...
     if len(norms) == 1 and _CASTS & set(calls.names) and (is_guessed or is_registered(description)):
         dtypes = {torch.bfloat16: "input", torch.float32: "float32"}
         return probed._replace(output=dtypes[module.forward(x.bfloat16()).dtype])
+    # FSDP1 holds weights as plain attributes, which `Module.bfloat16` misses.
     for name, value in vars(module).items():
-        if (
-            isinstance(value, Tensor) and value.is_floating_point()
-        ):  # FSDP1's weights, which `bfloat16` misses
+        if isinstance(value, Tensor) and value.is_floating_point():
             vars(module)[name] = value.bfloat16()
     if module.bfloat16().forward(x.bfloat16()).dtype != torch.bfloat16:
         return "it does not keep a 16-bit input's dtype"
