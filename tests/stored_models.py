@@ -1,9 +1,11 @@
 """What the files in stored/ hold. Their pickles name the classes here.
 
-To pin a release, run this with that release on PYTHONPATH, once on each stack. Never make a file again.
+To pin a release, run `python stored_models.py LABEL` with that release on PYTHONPATH, once on each stack. Files
+labelled 0.1.0 are from commit 1a23b46 (format 1), and those labelled format2 from 84db5c3. Never make a file again.
 """
 
 import importlib.util
+import sys
 from pathlib import Path
 
 import torch
@@ -63,6 +65,53 @@ class FromLibraries(nn.Module):
         return self.gemma(self.group(self.block(x, None)))
 
 
+class InFp32(nn.GroupNorm):
+    def forward(self, x):
+        return super().forward(x.float()).type(x.dtype)
+
+
+class Modulated(nn.Module):
+    """A rewritten `forward`, with a residual sum, a scale and shift, and an activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.linear = nn.RMSNorm(4), nn.LayerNorm(4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        scale = x.mean((1, 2), keepdim=True)
+        h = x + self.linear(x)
+        h = h + self.linear(self.first(h))
+        return self.linear(nn.functional.silu(self.second(h) * (1 + scale) + scale))
+
+
+def unfused():
+    return nn.Sequential(nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1), nn.LayerNorm(4), nn.RMSNorm(4))
+
+
+def fused():
+    return nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 1), Modulated())
+
+
+def adapted():
+    """A registered class, and those that surgery describes for itself."""
+    return nn.Sequential(Gain(4), InFp32(2, 8), nn.SiLU(), nn.InstanceNorm2d(8, affine=True))
+
+
+def library_norms():
+    """One class for each kind of description that came with the package."""
+    from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
+    from diffusers.models.normalization import FP32LayerNorm, RMSNorm
+    from timm import layers
+    from transformers.models.convnext.modeling_convnext import ConvNextLayerNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    return nn.Sequential(
+        *(LlamaRMSNorm(4), ConvNextLayerNorm(8, data_format="channels_first")),
+        *(RMSNorm(4, 1e-6, bias=True), FP32LayerNorm(4), WanRMS_norm(8)),
+        *(layers.LayerNorm2d(8), layers.LayerNormAct2d(8), layers.GroupNorm1(8), layers.RmsNorm(4)),
+    )
+
+
 def images():
     return torch.randn(4, 8, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -70,6 +119,10 @@ def images():
 def audited():
     torch.manual_seed(0)
     return audit(own_classes(), lambda model: model(images()).float().square().mean(), progress=False)
+
+
+def estimated():
+    return normsurgery.estimate(fused(), lambda model: model(images()).float().sum(), progress=False)
 
 
 def trainer(**settings):
@@ -89,27 +142,46 @@ def trainer(**settings):
     )
 
 
-def _pickle(build, name):
+def _pickle(build, name, **options):
     torch.manual_seed(0)
     model = build()
     for parameter in model.parameters():
         nn.init.normal_(parameter, 0.0, 0.3)
-    apply_low_precision_norm(model, recompute_output=True)
+    apply_low_precision_norm(model, **options)
     y = model(images())
     gradients = torch.autograd.grad(y.square().sum(), list(model.parameters()))
-    torch.save((model, [y.detach(), *gradients]), STORED / f"{name}-{normsurgery.__version__}.pt")
+    torch.save((model, [y.detach(), *gradients]), STORED / f"{name}.pt")
+
+
+def _write_tuning(path):
+    from normsurgery.backends.on_triton import tuned
+    from normsurgery.backends.plans import Tuning
+
+    tunings = {
+        tuned.Case("groupnorm", 320, 32, 4096, False, 2, 8): Tuning(tile_elements=512, programs_per_sm=8),
+        tuned.Case("layernorm", 0, 0, 768, False, 2, 4096): Tuning(prefetch_tiles=1),
+    }
+    tuned.write(path, "a sample, not a measurement", tunings)
 
 
 if __name__ == "__main__":
     import stored_models as named  # not `__main__`, which a pickle could not import
 
-    version = normsurgery.__version__
+    label = sys.argv[1]
     if importlib.util.find_spec("composer"):
-        _pickle(named.own_classes, "own-classes")
-        (STORED / f"audit-{version}.json").write_text(named.audited().to_json())
-        torch.save(named.audited(), STORED / f"audit-{version}.pt")
+        _pickle(named.unfused, f"default-{label}")
+        _pickle(named.fused, f"fused-{label}")
+        _pickle(named.fused, f"int8-recompute-{label}", save_format="int8", recompute_output=True)
+        _pickle(named.adapted, f"adapted-{label}", instancenorm=True)
+        _pickle(named.own_classes, f"own-classes-{label}", recompute_output=True)
+        (STORED / f"audit-{label}.json").write_text(named.audited().to_json())
+        torch.save(named.audited(), STORED / f"audit-{label}.pt")
+        named.estimated().to_json(STORED / f"estimate-{label}.json")
+        torch.save(named.estimated(), STORED / f"estimate-{label}.pt")
+        _write_tuning(STORED / f"tuning-{label}.json")
         run = trainer(algorithms=[normsurgery.LowPrecisionNorm(layernorm=False)], max_duration="1ep")
         run.fit()
-        run.save_checkpoint(str(STORED / f"composer-{version}.pt"))
+        run.save_checkpoint(str(STORED / f"composer-{label}.pt"))
     else:
-        _pickle(named.FromLibraries, "libraries")
+        _pickle(named.FromLibraries, f"libraries-{label}", recompute_output=True)
+        _pickle(named.library_norms, f"library-norms-{label}")
