@@ -10,15 +10,17 @@ import triton
 import triton.language as tl
 
 from normsurgery import apply_low_precision_norm, backends
-from normsurgery.backends.on_triton import groups, launch, merges, rows
+from normsurgery.backends.on_triton import launch, row_kernels
 from normsurgery.backends.on_triton.constants import constants
-from normsurgery.backends.plans import Tile
+from normsurgery.backends.plans import Chip, Tile
+from normsurgery.backends.settings import override
+from normsurgery.core.function import saved_by_norm
 from normsurgery.tools.bench.models import UNet
 from normsurgery.tools.inspection import machine_code
 from normsurgery.tools.inspection.driver import Driver, compile_only
 from normsurgery.tools.inspection.work import traffic
 from normsurgery.tools.workloads import Workload, with_gradients
-from support import peak_bytes, run, without_cpu_kernels
+from support import peak_bytes, replanned, run, without_cpu_kernels
 
 
 def step(workload, device="meta", **options):
@@ -29,18 +31,13 @@ def step(workload, device="meta", **options):
 def counts(workloads):
     """(kernel, programs, bytes) of each launch of each workload, compiling nothing."""
 
-    def note(kernel, programs, tensors, scalars, fixed):
-        moved = traffic(launch.describe_launch(kernel, programs, tensors, scalars, fixed))
-        found[-1].append((kernel.fn.__name__, programs, sum(moved.values())))
-
-    found = []
-    with compile_only("sm_90"), contextlib.ExitStack() as patches:
-        for module in (groups, rows, merges):
-            patches.enter_context(mock.patch.object(module, "launch", note))
+    counted = []
+    with compile_only("sm_90"), mock.patch.object(launch.Launcher, "_start"):
         for workload in workloads:
-            found.append([])
-            step(workload)
-    return found
+            with launch.recording() as launches:
+                step(workload)
+            counted.append([(n.name, n.programs, sum(traffic(n).values())) for n in launches])
+    return counted
 
 
 def distinct_kernels(workloads, target="sm_90"):
@@ -68,9 +65,9 @@ def unet_variants(batch):
         model = apply_low_precision_norm(UNet().bfloat16(), backend="triton")
         inputs = torch.empty(batch, 4, 64, 64), torch.ones(batch), torch.empty(batch, 77, 768)
     with (
+        mock.patch.object(Driver, "get_current_device", return_value=object()),  # so that none is built yet
         compile_only("sm_90"),
         mock.patch.object(launch, "_build", note),
-        mock.patch.object(Driver, "get_current_device", return_value=object()),  # so that none is built yet
     ):
         model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
     return built
@@ -106,10 +103,6 @@ def launch_from_another_device():
         yield
         current.pop()
 
-    class OnSecondGpu(torch.Tensor):
-        def get_device(self):
-            return 1
-
     compiled = mock.MagicMock()
     compiled.run = lambda x, y, z, stream, *rest: seen.append((current[-1], stream))
     with (
@@ -118,12 +111,9 @@ def launch_from_another_device():
         mock.patch.multiple(torch.cuda, current_device=lambda: current[-1], device=switch),
         mock.patch.object(launch, "raw_stream", lambda index: f"stream {index}"),
     ):
-        launch.launch(
-            rows.kernels.row_forward,
-            1,
-            (torch.empty(4).as_subclass(OnSecondGpu),),
-            (),
-            constants(Tile(1, 1, 1, 1)),
+        fixed, scalars = constants(Tile(1, 1, 1, 1)), {"rows": 1, "samples": 1, "eps": 0.0}
+        launch.Launcher(row_kernels.row_forward, torch.device("cuda", 1), 1, fixed, **scalars)(
+            x_ptr=torch.empty(4)
         )
     return seen, current
 
@@ -136,7 +126,7 @@ def with_failing_build(error, backend, width):
         expected = with_gradients(workload.ours(tensors, backend="torch"), tensors)
     with (
         compile_only("sm_90"),
-        mock.patch.object(backends, "is_gpu", return_value=True),
+        replanned(mock.patch.object(backends, "is_gpu", return_value=True)),
         mock.patch.object(launch, "_load", side_effect=error) as load,
         warnings.catch_warnings(record=True) as caught,
     ):
@@ -152,3 +142,23 @@ def with_failing_launch(error):
         mock.patch.object(launch, "_build", return_value=mock.Mock(**{"run.side_effect": error})),
     ):
         step(Workload("layernorm", (4, 88)))
+
+
+def planned_for_a_larger_gpu():
+    """Warnings over two steps on a pretend sm_86, and whether backward, which then runs on torch, is finite."""
+    workload = Workload("layernorm", (64, 768), activation="gelu", residual=True)
+    tensors = workload.random_tensors("cpu")
+    with (
+        compile_only("sm_86"),
+        override(chip=Chip()),
+        replanned(mock.patch.object(backends, "is_gpu", return_value=True)),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        for _ in range(2):
+            y, total = workload.ours(tensors)
+            saved = saved_by_norm(y.grad_fn)
+            for unset in (saved.values, saved.mean, saved.rstd):  # the driver has run nothing
+                unset.data.fill_(1)
+            gradients = with_gradients((y, total), tensors)[1:]
+    return [str(w.message) for w in caught], all(gradient.isfinite().all() for gradient in gradients)

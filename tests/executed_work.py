@@ -6,7 +6,8 @@ import triton.language as tl
 
 import ptx_machine
 from normsurgery import check, recomputing
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton.launch import recording
+from normsurgery.backends.settings import override
 from normsurgery.tools.inspection.work import trips
 
 

@@ -12,9 +12,11 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from normsurgery import backends, dispatch
 from normsurgery.backends.on_cpu import calls
-from normsurgery.backends.on_triton.launch import Settings, override, recording
+from normsurgery.backends.on_triton.launch import recording
 from normsurgery.tools.accuracy import errors, relative_error
+from normsurgery.tools.bench import norms
 from normsurgery.tools.workloads import with_gradients
 
 ROOT = Path(__file__).parent.parent
@@ -29,15 +31,28 @@ class _Names(list):
 
 @contextlib.contextmanager
 def kernels_run():
-    names = _Names()
-    with override(records=(*Settings.records, names)):
+    with recording(_Names()) as names:
         yield names
 
 
+def forget_plans():
+    """After a change to something that routes and plans take for fixed."""
+    dispatch.known_routes.clear()
+    backends._chosen.cache_clear()
+
+
 @contextlib.contextmanager
+def replanned(patch):
+    try:
+        with patch as patched:
+            forget_plans()
+            yield patched
+    finally:
+        forget_plans()
+
+
 def without_cpu_kernels():
-    with mock.patch.object(calls, "find", lambda *_: None):
-        yield
+    return replanned(mock.patch.object(calls, "find", lambda *_: None))
 
 
 def run(workload, tensors, **options):
@@ -149,3 +164,13 @@ def python(*arguments, cwd=None, status=0, **environment):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def small_production_workloads():
+    """One of each kind that `bench` and `tune` run on a GPU, at a size that the interpreter can run."""
+    small = {}
+    for workload in norms.workloads("cuda", quick=False):
+        shape = [min(size, 4) for size in workload.shape]
+        shape[-1], shape[1 if workload.by_channel else -1] = 8, 32
+        small[workload.but(shape=tuple(shape), groups=min(workload.groups, 4))] = None
+    return list(small)

@@ -1,4 +1,4 @@
-"""What users wrote or stored with 0.1.0 keeps working. `stored_models.py` made the files."""
+"""What users wrote or stored with a release keeps working. `stored_models.py` made the files."""
 
 import importlib
 import inspect
@@ -11,18 +11,22 @@ import torch
 import normsurgery
 import stored_models
 from normsurgery import restore_torch_norms, summary
+from normsurgery.backends.on_triton import tuned
 from normsurgery.tools.bench import report
 from normsurgery.tools.memory import live_bytes
 from stored_models import STORED, images
 from support import assert_same
 
 OPTIONS = "**options"
+LIBRARIES = ["diffusers", "timm", "transformers"]
+RELEASES = ["0.1.0", "format2"]
 # As the manual gave them, with the parameters of each.
 PUBLIC = {
     "normsurgery.apply_low_precision_norm": f"model {OPTIONS}",
     "normsurgery.restore_torch_norms": "model",
     "normsurgery.summary": "model",
     "normsurgery.audit": f"model loss_fn autocast_dtype progress {OPTIONS}",
+    "normsurgery.estimate": f"model loss_fn autocast_dtype progress {OPTIONS}",
     "normsurgery.load_recipe": "path",
     "normsurgery.recomputing": "",
     "normsurgery.register_norm": "cls describe",
@@ -44,7 +48,8 @@ IMPORTED = """
     auditing.AuditReport auditing.Comparison auditing.NormAudit accuracy.reference accuracy.relative_error
     baselines.running_as baselines.stock_autocast bench.clock.Clock bench.models.UNet bench.peers.OURS
     bench.run.environment bench.steps.using plots.new_figure progress.Progress workloads.Workload
-    backends.on_cpu.build.why_not
+    backends.on_cpu.build.why_not tools.estimating.EstimateReport tools.estimating.NormCalls tools.memory.live_bytes
+    tools.estimating.FunctionalCalls tools.baselines.composers_method tools.bench.steps.OUR_MODES
 """
 
 
@@ -67,19 +72,27 @@ def test_import_paths(path):
 @pytest.mark.parametrize(
     ("name", "needs", "statuses"),
     [
-        ("own-classes", [], "fused taken taken"),
-        ("libraries", ["diffusers", "timm", "transformers"], "fused fused fused taken"),
+        ("own-classes-0.1.0", [], "fused taken taken"),
+        ("own-classes-format2", [], "fused taken taken"),
+        ("default-format2", [], "taken taken taken"),
+        ("fused-format2", [], "fused fused fused"),
+        ("int8-recompute-format2", [], "fused fused fused"),
+        ("adapted-format2", [], "taken fused taken"),
+        ("libraries-0.1.0", LIBRARIES, "fused fused fused taken"),
+        ("libraries-format2", LIBRARIES, "fused fused fused taken"),
+        ("library-norms-format2", LIBRARIES, "taken " * 6 + "fused taken taken"),
     ],
 )
 def test_pickled_models_open_whole(name, needs, statuses):
     for library in needs:
         pytest.importorskip(library)
-    model, expected = torch.load(STORED / f"{name}-0.1.0.pt", weights_only=False)
+    model, expected = torch.load(STORED / f"{name}.pt", weights_only=False)
     assert [entry.status for entry in summary(model)] == statuses.split()
     y, recomputing = live_bytes(lambda: model(images()))
     assert_same([y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))], expected)
-    normsurgery.apply_low_precision_norm(model)
-    assert recomputing < live_bytes(lambda: model(images()))[1]
+    recomputes = any(m.low_precision.recompute_output for m in model.modules() if hasattr(m, "low_precision"))
+    normsurgery.apply_low_precision_norm(model, instancenorm=True)
+    assert (recomputing < live_bytes(lambda: model(images()))[1]) == recomputes
     restore_torch_norms(model)
     assert all(
         pkgutil.resolve_name(f"{type(m).__module__}:{type(m).__name__}") is type(m) for m in model.modules()
@@ -87,13 +100,14 @@ def test_pickled_models_open_whole(name, needs, statuses):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_composer_checkpoint_resumes_with_its_algorithm():
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_composer_checkpoint_resumes_with_its_algorithm(release):
     pytest.importorskip("composer")
     algorithm = normsurgery.LowPrecisionNorm(layernorm=False)
-    resumed = stored_models.trainer(load_path=str(STORED / "composer-0.1.0.pt"), max_duration="2ep")
+    resumed = stored_models.trainer(load_path=str(STORED / f"composer-{release}.pt"), max_duration="2ep")
     assert list(map(repr, resumed.state.algorithms)) == [repr(algorithm)]
     assert summary(resumed.state.model).counts == {"fused": 1, "skipped": 1}
-    saved = torch.load(STORED / "composer-0.1.0.pt", weights_only=False)["state"]["model"]
+    saved = torch.load(STORED / f"composer-{release}.pt", weights_only=False)["state"]["model"]
     torch.testing.assert_close(resumed.state.model.state_dict(), saved, rtol=0, atol=0)
     resumed.fit()
     assert resumed.state.timestamp.epoch == 2
@@ -105,12 +119,30 @@ def test_benchmark_results_give_the_same_report():
     )
 
 
-def test_an_audit_has_the_same_json_and_its_pickle_opens():
-    stored = json.loads((STORED / "audit-0.1.0.json").read_text())
-    assert json.loads(torch.load(STORED / "audit-0.1.0.pt", weights_only=False).to_json()) == stored
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_audit_has_the_same_json_and_its_pickle_opens(release):
+    stored = json.loads((STORED / f"audit-{release}.json").read_text())
+    assert json.loads(torch.load(STORED / f"audit-{release}.pt", weights_only=False).to_json()) == stored
     today = json.loads(stored_models.audited().to_json())
     assert today.keys() == stored.keys() and today["format"] == stored["format"] == 1
     assert [norm.keys() for norm in today["norms"]] == [norm.keys() for norm in stored["norms"]]
     assert (
         today["comparisons"].keys() == stored["comparisons"].keys() and today["exclude"] == stored["exclude"]
+    )
+
+
+def test_an_estimate_keeps_every_field_and_its_pickle_opens():
+    stored = json.loads((STORED / "estimate-format2.json").read_text())
+    opened = torch.load(STORED / "estimate-format2.pt", weights_only=False)
+    assert json.loads(opened.to_json()).items() >= stored.items() and stored["verdict"] in repr(opened)
+    today = json.loads(stored_models.estimated().to_json())
+    assert today.keys() >= stored.keys() and today["format"] == 1 and today["norms"] == stored["norms"]
+
+
+def test_a_tuning_file_is_read_and_written_back_unchanged(tmp_path):
+    stored = json.loads((STORED / "tuning-format2.json").read_text())
+    tuned.write(tmp_path / "again.json", stored["gpu"], tuned.read(STORED / "tuning-format2.json"))
+    assert (
+        json.loads((tmp_path / "again.json").read_text())["plans"] == stored["plans"]
+        and len(stored["plans"]) == 2
     )

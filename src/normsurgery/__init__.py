@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from normsurgery.tools.auditing import audit
     from normsurgery.tools.estimating import estimate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # LowPrecisionNorm is left out, so that `import *` works without Composer.
 __all__ = [

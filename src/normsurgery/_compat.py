@@ -162,6 +162,18 @@ _METADATA = _find("torch._C:_FunctionBase._input_metadata", "recompute_output do
 REPLACES_SAVED_TENSORS = None not in (_VERSION, _SavedTensor, _METADATA)
 
 
+_unsafe_view = _find(
+    "torch:ops.aten._unsafe_view.default", "8-bit and fp16 storage take longer", lambda x, shape: x.clone()
+)
+
+
+def detached_from_memory(tensor: Tensor) -> Tensor:
+    """An empty tensor in its place in the graph. An ordinary view would keep the tensor alive as its base."""
+    placeholder = _unsafe_view(tensor, tensor.shape)
+    placeholder.data = torch.empty_strided((0,), (1,), dtype=tensor.dtype, device=tensor.device)
+    return placeholder
+
+
 def version_of(tensor: Tensor) -> int:
     """It rises with each change in place. Call this only where `REPLACES_SAVED_TENSORS`."""
     return tensor._version

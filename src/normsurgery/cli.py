@@ -77,7 +77,11 @@ def _parser() -> argparse.ArgumentParser:
     add("kind", choices=KINDS)
     add("shape", type=_shape, help="such as 8x320x64x64; a row norm acts on the last dimension")
     describe_norm(add)
-    add("--target", default="sm_90", help="sm_80, sm_89, sm_90 (default), sm_100 or gfx942")
+    add(
+        "--target",
+        default="sm_90",
+        help="sm_75, sm_80, sm_86, sm_89, sm_90 (default), sm_100, sm_120 or gfx942",
+    )
     for option in _STORAGE:
         add(
             f"--{option.replace('_', '-')}",
@@ -198,7 +202,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         flags = {name: getattr(arguments, name) for name in ("quick", "sweep", "host", "only")}
         print(run.run(arguments.out, device=_device(), compiled=not arguments.no_compile, **flags))
     print(f"Results are in {arguments.out}.")
-    return 0
+    return int(not arguments.report and "failed" in report.read(arguments.out / "results.json"))
 
 
 def _audit(arguments: argparse.Namespace) -> int:

@@ -1,74 +1,70 @@
-"""The one entry that functions and modules share."""
+"""The one entry that functions and modules share. It chooses a route once for calls that are alike."""
 
 from __future__ import annotations
 
-import operator
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from normsurgery import backends
-from normsurgery._compat import eager_unless_inlined
-from normsurgery.core import operators, repeats, routes
-from normsurgery.core.arguments import describe
-from normsurgery.core.layouts import dense
-from normsurgery.core.modulation import folded
-from normsurgery.listeners import LISTENERS
+from normsurgery import _compat
+from normsurgery.backends import settings
+from normsurgery.backends.contract import PLAIN_TYPES
+from normsurgery.core import routes
+from normsurgery.core.arguments import autocast_dtype, refusal
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Around, Call, Operands, changed
-from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, operators
+
+MOST_ROUTES = 4096
+# A key has the id of its options, which is quicker than their hash. Holding them keeps the id theirs.
+known_routes: dict[tuple | None, tuple[routes.Route, ComputeOptions]] = {}
 
 
-@eager_unless_inlined
-def dispatch(call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
-    key = None if torch.compiler.is_dynamo_compiling() else repeats.signature(call, operands, options)
-    if key is not None and (seen := repeats.known.get(key)) is not None:
-        return routes.on_backend(
-            backends.choose(options.backend, seen[0], operands.x), seen[0], operands, options, key[-1]
-        )
-    route, spec = routes.choose(call, operands, options)
-    if key is not None and route == "backend" and all(map(operator.is_, dense(spec, operands), operands)):
-        repeats.remember(key, spec, options)
-    if route == "dtensor":
+@_compat.eager_unless_inlined
+def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    key = None if _compat.is_watched() else _key(call, inputs, parameters, options)
+    known = None if key is None else known_routes.get(key)
+    route = _choose(call, inputs, parameters, options, key) if known is None else known[0]
+    return route(call, inputs, parameters, options)
+
+
+def _choose(
+    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, key: tuple | None
+) -> routes.Route:
+    if (
+        type(inputs.x) not in PLAIN_TYPES
+        and routes.is_dtensor(inputs.x)
+        and not routes.is_exporting(inputs.x)
+    ):
         from normsurgery.distributed.dtensor import run_on_dtensor
 
-        return run_on_dtensor(call, operands, options)
-    return routes.run(route, spec, call, operands, options)
-
-
-@eager_unless_inlined
-def dispatch_around(call: Call, operands: Operands, around: Around, options: ComputeOptions) -> Any:
-    """For a call with `channels_first` or anything around it. With a residual, the sum follows the output."""
-    if routes.needs_plain_norm(call, operands, around):
-        return operators.unfused(call, operands, around, lambda *plain: dispatch(*plain, options))  # type: ignore[call-arg]
-    x, residual = operands.x, around.residual
-    if call.channels_first and not _is_planar(x):
-        around = changed(around, residual=None if residual is None else residual.movedim(1, -1))
-        rows = changed(operands, x=x.movedim(1, -1))
-        found = dispatch_around(changed(call, channels_first=False), rows, around, options)
-        return (
-            _moved_back(found, x) if residual is None else (_moved_back(found[0], x), found[1].movedim(-1, 1))
+        return functools.partial(
+            run_on_dtensor if operators.is_plain(call, inputs) else routes.unfused, dispatch
         )
-    if around.gain is not None or around.shift is not None:
-        describe(call, operands, options)  # folding would broadcast a weight of the wrong shape
-        call, operands = folded(call, operands, around)
-        for listener in LISTENERS:
-            listener.fusing(options)
-    if residual is None:
-        return dispatch(call, operands, options)
-    fused = routes.run_on_sum(call, operands, residual, options)
-    if fused is not None:
-        return fused
-    total = x + residual
-    return dispatch(call, changed(operands, x=total), options), total
+    route = routes.choose(call, inputs, parameters, options, dispatch)
+    # A refused argument may be a tensor, which the key would keep alive.
+    if key is not None and refusal(call, inputs.x, parameters) is None:
+        if len(known_routes) >= MOST_ROUTES:
+            known_routes.clear()
+        known_routes[key] = route, options
+    return route
 
 
-def _is_planar(x: Tensor) -> bool:
-    """Whether the kernels should walk it as it lies, with a row's elements far apart."""
-    return x.dim() > 2 and x.stride(1) != 1 and 1 < x.shape[1] <= WIDEST_PLANAR_ROW
-
-
-def _moved_back(y: Tensor, x: Tensor) -> Tensor:
-    y = y.movedim(-1, 1)
-    return y.contiguous() if x.is_contiguous() else y
+def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> tuple | None:
+    """All that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
+    # 32.0 equals 32, but is no number of groups.
+    facts: list[Any] = [call, type(call.over), id(options), settings.current, torch.is_grad_enabled()]
+    try:
+        for tensor in inputs + parameters:
+            if tensor is None:
+                facts.append(None)
+            elif type(tensor) in PLAIN_TYPES:
+                facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.layout
+                facts += tensor.requires_grad, tensor.is_neg()
+            else:
+                return None
+        facts.append(autocast_dtype(inputs.x))
+        hash(call)
+    except (RuntimeError, AttributeError, TypeError):  # it is sparse or nested, or an argument is no number
+        return None
+    return tuple(facts)

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from normsurgery.core.arguments import activation_refusal, channels_of, refusal
+from normsurgery.core.arguments import activation_refusal, channels_of, dtype_of, refusal
 from normsurgery.core.modulation import checked_modulation
-from normsurgery.dispatch import dispatch, dispatch_around
+from normsurgery.dispatch import dispatch
 from normsurgery.options import ComputeKeywords, compute_options
-from normsurgery.spec import Around, Call, Operands
+from normsurgery.spec import Call, Inputs, Parameters, changed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,7 +42,7 @@ def group_norm(
 ) -> Tensor:
     """GroupNorm. With a group for each channel, it is InstanceNorm."""
     call = Call("groupnorm", num_groups, eps, activation, False, negative_slope)
-    return _run(call, Operands(input, weight, bias), scale, shift, None, options)
+    return _run(call, Inputs(input, None, scale, shift), Parameters(weight, bias), options)
 
 
 def layer_norm(
@@ -65,7 +65,7 @@ def layer_norm(
     With a `residual`, it returns the norm of `input + residual`, and that sum.
     """
     call = Call("layernorm", normalized_shape, eps, activation, False, negative_slope, bool(channels_first))
-    return _run(call, Operands(input, weight, bias), scale, shift, residual, options)
+    return _run(call, Inputs(input, residual, scale, shift), Parameters(weight, bias), options)
 
 
 def rms_norm(
@@ -84,29 +84,37 @@ def rms_norm(
 ) -> Any:
     """As `layer_norm`, without a mean or a bias. As in torch, `eps` defaults to fp32's epsilon."""
     call = Call("rmsnorm", normalized_shape, eps, activation, False, negative_slope, bool(channels_first))
-    return _run(call, Operands(input, weight), scale, shift, residual, options)
+    return _run(call, Inputs(input, residual, scale, shift), Parameters(weight), options)
 
 
-def _run(call: Call, operands: Operands, scale: Any, shift: Any, residual: Any, keywords: Any) -> Any:
-    options, x = compute_options(keywords), operands.x
-    if scale is None and shift is None and residual is None and not call.channels_first:
-        return dispatch(call, operands, options)
+def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: Any) -> Any:
+    options = compute_options(keywords)
+    if type(call.over) is list and call.kind != "groupnorm":
+        call = changed(call, over=tuple(call.over))  # so that its route can be kept
+    if inputs.residual is not None or inputs.scale is not None or inputs.shift is not None:
+        inputs = _checked(call, inputs)
+    y, total = dispatch(call, inputs, parameters, options)
+    return y if inputs.residual is None else (y, total)
+
+
+def _checked(call: Call, inputs: Inputs) -> Inputs:
+    """Checks the inputs that torch's own functions do not have."""
+    x = inputs.x
     if refused := activation_refusal(call):
         raise refused[0](refused[1])
-    if isinstance(x, Tensor) and (call.kind != "groupnorm" or refusal(call, Operands(x)) is None):
-        channels = channels_of(call, x.shape)
-        scale = checked_modulation("scale", scale, call, x, channels)
-        shift = checked_modulation("shift", shift, call, x, channels)
-        _check_residual(residual, x)
-    return dispatch_around(call, operands, Around(scale, shift, residual, True), options)
+    if not isinstance(x, Tensor) or (call.kind == "groupnorm" and refusal(call, x, Parameters()) is not None):
+        return inputs
+    channels = channels_of(call, x.shape)
+    _check_residual(inputs.residual, x)
+    scale = checked_modulation("scale", inputs.scale, call, x, channels)
+    return Inputs(x, inputs.residual, scale, checked_modulation("shift", inputs.shift, call, x, channels))
 
 
 def _check_residual(residual: Any, x: Tensor) -> None:
     if residual is None:
         return
     if not (isinstance(residual, Tensor) and residual.is_floating_point()):
-        given = residual.dtype if isinstance(residual, Tensor) else type(residual).__name__
-        raise TypeError(f"residual must be a floating-point tensor, not {given}.")
+        raise TypeError(f"residual must be a floating-point tensor, not {dtype_of(residual)}.")
     if residual.shape != x.shape:
         raise ValueError(
             f"residual must have the input's shape {tuple(x.shape)}, not {tuple(residual.shape)}."

@@ -11,7 +11,7 @@ from torch.nn import functional
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
 from normsurgery.patches import computes_as
-from normsurgery.spec import Call, Operands
+from normsurgery.spec import Call, Inputs, Parameters
 
 __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNorm"]
 
@@ -88,12 +88,12 @@ def is_patched(norm: Any) -> bool:
     )
 
 
-def call_of(norm: Any, x: Tensor) -> tuple[Call, Operands]:
+def call_of(norm: Any) -> tuple[Call, Parameters]:
     if isinstance(norm, nn.GroupNorm):
-        return Call("groupnorm", norm.num_groups, norm.eps), Operands(x, norm.weight, norm.bias)
+        return Call("groupnorm", norm.num_groups, norm.eps), Parameters(norm.weight, norm.bias)
     if isinstance(norm, nn.LayerNorm):
-        return Call("layernorm", norm.normalized_shape, norm.eps), Operands(x, norm.weight, norm.bias)
-    return Call("rmsnorm", norm.normalized_shape, norm.eps), Operands(x, norm.weight)
+        return Call("layernorm", norm.normalized_shape, norm.eps), Parameters(norm.weight, norm.bias)
+    return Call("rmsnorm", norm.normalized_shape, norm.eps), Parameters(norm.weight)
 
 
 def _run(norm: Any, x: Tensor) -> Tensor:
@@ -102,7 +102,8 @@ def _run(norm: Any, x: Tensor) -> Tensor:
         return type(norm).forward(norm, x)
     if is_patched(norm):
         return norm.low_precision_base.forward(norm, x)  # type: ignore[attr-defined]
-    return dispatch(*call_of(norm, x), norm.low_precision)
+    call, parameters = call_of(norm)
+    return dispatch(call, Inputs(x), parameters, norm.low_precision).y
 
 
 SWAPS: dict[type, type] = {

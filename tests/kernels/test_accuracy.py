@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from normsurgery import functional
 from normsurgery.backends.on_torch import pieces
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
+from normsurgery.backends.settings import override
 from normsurgery.tools import accuracy
 from normsurgery.tools.inspection.work import trips
 from normsurgery.tools.memory import live_bytes

@@ -1,7 +1,7 @@
 """When Triton is used, when torch stands in, and what is said about it."""
 
+import configparser
 import importlib.util
-from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +9,11 @@ import torch
 import compiled_work
 from normsurgery import functional
 from normsurgery.backends.contract import KernelBuildError
-from normsurgery.backends.on_triton.launch import chip_of, override
+from normsurgery.backends.on_triton.choice import chip_of
 from normsurgery.backends.plans import Chip
+from normsurgery.backends.settings import override
 from normsurgery.tools.workloads import Workload
-from support import DEVICE, kernels_run, python
+from support import DEVICE, ROOT, kernels_run, python
 
 
 def test_auto_is_triton_on_a_gpu_and_torch_elsewhere():
@@ -59,9 +60,8 @@ def test_tritons_out_of_memory_is_what_composer_retries_on(when, uninterpreted):
 
 
 def test_a_chosen_chip_overrides_a_real_gpu():
-    on_gpu = mock.Mock(is_cuda=True)
     with override(chip=Chip(sms=2)):
-        assert chip_of(on_gpu).sms == 2
+        assert chip_of(torch.device("cuda", 0)).sms == 2
 
 
 def test_without_triton():
@@ -77,3 +77,18 @@ normsurgery.functional.layer_norm(x, 8, backend="triton")
     output = python("-W", "always", "-c", script, status=1)
     assert output.count("Warning: Using the torch backend") == 1
     assert "pip install triton" in output.splitlines()[-1]
+
+
+def test_a_kernel_that_does_not_fit_the_gpu_falls_back_once(uninterpreted):
+    """As if the plan had counted on an H100's shared memory."""
+    messages, finite = uninterpreted(compiled_work.planned_for_a_larger_gpu)
+    assert len(messages) == 1 and "shared memory" in messages[0] and finite
+
+
+def test_the_package_does_not_ask_for_triton():
+    """It would overwrite the Triton that ROCm's and XPU's torch bring under other names."""
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    assert (
+        "triton" not in config["options"]["install_requires"] and "triton" in config["options.extras_require"]
+    )

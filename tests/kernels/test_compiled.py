@@ -323,3 +323,32 @@ def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpret
     )  # those fold (N, C) tensors into the weights
     assert found.bytes_over_floor < expected.bytes_over_floor + 0.01
     assert found.instructions_per_element < 1.1 * expected.instructions_per_element
+
+
+# Each fused form, at the widths that fill a program's registers and shared memory most.
+FUSED_FORMS = [
+    *(
+        Workload("layernorm", (4096, width), activation="gelu")
+        for width in (96, 768, 1280, 5120, 8192, 16384)
+    ),
+    *(
+        Workload(
+            "layernorm", (4, 1024, width), 1, "silu", False, FP32, FP32, FP16, modulated=True, residual=True
+        )
+        for width in (320, 3072, 8192)
+    ),
+    *(adaln(4, 1024, width) for width in (1152, 5120)),
+    *(Workload("rmsnorm", (4096, width), residual=True) for width in (768, 4096)),
+    *(video(channels, 64, 64).but(kind="layernorm", dtype=FP16) for channels in (96, 640, 2048)),
+    image(8, 320, 32, 32).but(modulated=True, dtype=FP32),
+    image(8, 2560, 8, 8, channels_last=True),
+]
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_120"])
+@pytest.mark.parametrize("workload", FUSED_FORMS, ids=str)
+@pytest.mark.either_stack
+def test_every_fused_form_fits_the_smallest_gpus(workload, target, uninterpreted):
+    launches = uninterpreted(inspect_workload, workload, target).launches
+    assert len(launches) >= 2 and all(n.occupancy >= 1 for n in launches)
+    assert all(n.occupancy >= n.planned_occupancy for n in launches if n.code.issue.each_trip)

@@ -12,7 +12,7 @@ from normsurgery import functional
 from normsurgery.backends.on_cpu import build, calls
 from normsurgery.tools.accuracy import errors, reference, relative_error
 from normsurgery.tools.workloads import Workload
-from support import assert_accurate, assert_identical, run
+from support import assert_accurate, assert_identical, forget_plans, run
 
 pytestmark = pytest.mark.skipif(bool(build.why_not()), reason=build.why_not())
 
@@ -29,13 +29,13 @@ each_kernel = pytest.mark.parametrize(
 @pytest.fixture
 def ran(monkeypatch):
     """The pass of each run of a C++ kernel."""
-    passes, real = [], calls.run
+    passes, real = [], calls.Kernel.run
 
     def noted(kernel, tensors):
-        passes.append("backward" if tensors[4] is None else "forward")
+        passes.append("forward" if "x" in tensors else "backward")
         real(kernel, tensors)
 
-    monkeypatch.setattr(calls, "run", noted)
+    monkeypatch.setattr(calls.Kernel, "run", noted)
     return passes
 
 
@@ -110,16 +110,15 @@ def before_a_forbidden_page(tensor):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP32], ids=str)
 @each_kernel
 def test_nothing_is_touched_past_the_end_of_a_tensor(workload, dtype, monkeypatch, ran):
-    real = calls.run
+    real = calls.Kernel.run
 
     def guarded(kernel, tensors):
-        copies = tuple(t if t is None else before_a_forbidden_page(t) for t in tensors)
+        copies = {name: before_a_forbidden_page(t) for name, t in tensors.items() if t is not None}
         real(kernel, copies)
-        for tensor, copy in zip(tensors, copies):
-            if tensor is not None:
-                tensor.data.copy_(copy)
+        for name, copy in copies.items():
+            tensors[name].data.copy_(copy)
 
-    monkeypatch.setattr(calls, "run", guarded)
+    monkeypatch.setattr(calls.Kernel, "run", guarded)
     workload = workload.but(dtype=dtype, weight_dtype=dtype)
     assert_accurate(workload, workload.random_tensors("cpu"))
     assert ran == BOTH
@@ -160,7 +159,7 @@ def fresh(monkeypatch, tmp_path, ran):
 
     def first_use(dtype=FP32):
         build.library.cache_clear()
-        calls.find.cache_clear()
+        forget_plans()
         x = torch.randn(2, 8, dtype=dtype)
         ran.clear()
         torch.testing.assert_close(functional.layer_norm(x, 8), torch.layer_norm(x, [8]))
@@ -170,7 +169,7 @@ def fresh(monkeypatch, tmp_path, ran):
     monkeypatch.setattr(build, "_failures", [])
     yield first_use
     build.library.cache_clear()
-    calls.find.cache_clear()
+    forget_plans()
 
 
 def test_a_kernel_is_built_once_and_again_if_its_file_is_damaged(fresh, tmp_path, monkeypatch):

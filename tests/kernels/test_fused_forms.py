@@ -6,8 +6,9 @@ from torch.nn import functional as stock
 
 from normsurgery import functional, recomputing
 from normsurgery.backends.on_torch import pieces
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
+from normsurgery.backends.settings import override
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.tools.accuracy import reference
 from normsurgery.tools.memory import live_bytes
@@ -274,3 +275,16 @@ def test_a_sum_needs_a_gradient_only_if_its_terms_do(trained, backend):
 def test_wrong_arguments(keywords, error, message):
     with pytest.raises(error, match=message):
         functional.layer_norm(torch.randn(2, 3, 8), 8, **keywords)
+
+
+@pytest.mark.parametrize("bias", [3.0, 5.0, 10.0, -10.0])
+@pytest.mark.parametrize("kind", ["layernorm", "groupnorm"])
+def test_the_gradient_of_gelu_tanh_where_its_cdf_is_nearly_1(kind, bias, backend):
+    workload = Workload(kind, (4, 8, 64), 2, "gelu_tanh", dtype=FP32)
+    tensors = workload.random_tensors(DEVICE)
+    tensors.bias.detach().fill_(bias)
+    found, exact, by_torch = (
+        run(workload, tensors, backend=backend),
+        *(reference(workload, tensors, dtype) for dtype in (torch.float64, FP32)),
+    )
+    assert (found[1] - exact[1]).abs().max() <= 3 * (by_torch[1] - exact[1]).abs().max()

@@ -11,10 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import executed_work
 import large_inputs
-from normsurgery import functional
-from normsurgery.backends.on_triton import groups
+from normsurgery import backends, functional
 from normsurgery.backends.on_triton.launch import recording
-from normsurgery.spec import Operands, Saved
+from normsurgery.spec import Saved
 from normsurgery.tools.accuracy import errors, reference, relative_error
 from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 from support import DEVICE, assert_accurate, assert_identical, kernels_run, run, without_cpu_kernels
@@ -257,10 +256,10 @@ def test_one_channels_last_sample_beyond_32_bits(kernels):
     x[:, :, -1] = torch.randn(128, 1200)
     spec, source = (
         workload.spec(Tensors(x, None, None, None)),
-        Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float(), True),
+        Saved(x, None, x.new_zeros(32).float(), x.new_full((32,), 2).float()),
     )
     with only_last_programs(2):
-        y, _ = groups.apply(spec, Operands(x), source)
+        y, _ = backends.choose("triton", spec, x.device).apply(source)
     assert torch.equal(y[:, :, -1], 2 * x[:, :, -1])
 
 

@@ -18,6 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import compiled_work
 from normsurgery import LowPrecisionLayerNorm, apply_low_precision_norm, functional
 from normsurgery.backends.on_cpu import norms as on_cpu
+from normsurgery.backends.on_triton.launch import Launcher
+from normsurgery.core import routes
 from normsurgery.tools.workloads import Workload
 from support import (
     DEVICE,
@@ -259,6 +261,21 @@ def test_fake_tensors_allocate_what_the_kernels_do(workload, save_format, uninte
 
 
 def test_what_the_cpu_kernels_do_not_support_runs_on_operators(monkeypatch):
-    monkeypatch.setattr(on_cpu, "supports", lambda spec: False)
-    monkeypatch.setattr(on_cpu, "forward", None)
-    assert_accurate(IMAGE, IMAGE.random_tensors("cpu"))
+    monkeypatch.setattr(on_cpu, "OnCpu", None)
+    workload = IMAGE.but(activation="mish", eps=0.25)
+    assert_accurate(workload, workload.random_tensors("cpu"))
+
+
+def test_a_repeated_call_plans_nothing(monkeypatch, kernels):
+    workload = Workload("layernorm", (2, 3, 32), activation="silu", modulated=True, residual=True)
+    tensors = workload.random_tensors(DEVICE)
+    expected = run(workload, tensors, backend="triton")
+    monkeypatch.setattr(routes, "choose", None)
+    monkeypatch.setattr(Launcher, "__init__", None)
+    assert_identical(run(workload, tensors, backend="triton"), expected)
+
+
+def test_no_storage_is_resized(monkeypatch):
+    """MPS refuses that."""
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", None)
+    assert_accurate(IMAGE.but(autocast=torch.bfloat16))

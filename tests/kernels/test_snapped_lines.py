@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from normsurgery import backends
 from normsurgery.backends.on_torch import pieces
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
-from normsurgery.spec import Operands, Saved
+from normsurgery.backends.settings import override
+from normsurgery.spec import Saved
 from normsurgery.tools.workloads import Workload
 from support import DEVICE, assert_accurate, run
 
@@ -74,8 +75,8 @@ def test_both_backends_keep_the_same_codes_and_read_each_others(workload, save_f
     tensors = workload.random_tensors(DEVICE)
     x = tensors.x.detach() * 2 ** torch.randint_like(tensors.x, -6, 6)  # so that neighbouring scales differ
     spec = workload.but(activation=None).spec(tensors, save_format=save_format)
-    source = Saved(x, None, x.new_zeros(4).float(), x.new_ones(4).float(), True)
-    both = [backends.choose(name, spec, x) for name in ("triton", "torch")]
-    by_triton, by_torch = (stages.apply(spec, Operands(x), source)[1] for stages in both)
+    source = Saved(x, None, x.new_zeros(4).float(), x.new_ones(4).float())
+    both = [backends.choose(name, spec, x.device) for name in ("triton", "torch")]
+    by_triton, by_torch = (stages.apply(source)[1] for stages in both)
     assert torch.equal(by_triton.values, by_torch.values) and torch.equal(by_triton.scales, by_torch.scales)
-    assert torch.equal(*(stages.rebuild(spec, Operands(None), by_triton) for stages in both))
+    assert torch.equal(*(stages.rebuild(by_triton) for stages in both))

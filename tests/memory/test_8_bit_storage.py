@@ -7,7 +7,9 @@ from torch import nn
 from normsurgery import apply_low_precision_norm, backends
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
-from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.core.arguments import checked
+from normsurgery.options import ComputeOptions
+from normsurgery.spec import Call, Inputs, Parameters, Saved
 from normsurgery.tools.accuracy import reference, relative_error
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Workload
@@ -31,13 +33,14 @@ PATHS = [
 def stored(blocks, backend, save_format, rounding="up", scale_dtype=torch.bfloat16):
     """Codes, scales and values read back, for rows of 32 taken as already normalised."""
     x = blocks.to(DEVICE, FP32)[None]
-    spec = Spec(
-        "groupnorm", 1, 0.0, None, False, FP32, FP32, save_format, rounding, scale_dtype, x.shape, False
+    options = ComputeOptions(save_format=save_format, scale_rounding=rounding, scale_dtype=scale_dtype)
+    spec = checked(Call("groupnorm", 1, 0.0), Inputs(x.detach().requires_grad_()), Parameters(), options)
+    stages = backends.choose(backend, spec, x.device)
+    _, saved = stages.apply(Saved(x, None, x.new_zeros(1), x.new_ones(1)))
+    values = stages.rebuild(saved)
+    torch.testing.assert_close(
+        values, Normalised(spec, saved, False)[ALL, ALL, ALL], rtol=0, atol=0, equal_nan=True
     )
-    stages = backends.choose(backend, spec, x)
-    _, saved = stages.apply(spec, Operands(x), Saved(x, None, x.new_zeros(1), x.new_ones(1), True))
-    values = stages.apply(spec, Operands(None), saved)[0]
-    torch.testing.assert_close(values, Normalised(spec, saved)[ALL, ALL, ALL], rtol=0, atol=0, equal_nan=True)
     assert saved.scales.dtype == scale_dtype
     return saved.values[0].cpu(), saved.scales[0].float().cpu(), values[0].cpu()
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from normsurgery import apply_low_precision_norm
 from normsurgery.tools.accuracy import relative_error
 from normsurgery.tools.memory import live_bytes
-from support import DEVICE, assert_identical, assert_same, autocast, randomised, step
+from support import DEVICE, assert_identical, assert_same, autocast, flat, randomised, step
 
 BF16 = torch.bfloat16
 WIDTHS = (1, 1, 1, 1, 2, 0)
@@ -234,17 +234,17 @@ def test_a_shared_input_is_no_worse_for_its_layer_than_for_the_norm(build, shape
     exact = apply_low_precision_norm(copy.deepcopy(stock))
     x = (torch.randn(shape, device=DEVICE) + mean).to(BF16)
     # A gradient that adds up to zero, so that the mean hides no error.
-    dy = torch.randn(shape, device=DEVICE).to(BF16).chunk(2)[0]
+    # There are several, because the error of one draw over 32 weights moves by a third.
+    dys = [
+        torch.cat([dy[: len(x) // 2], -dy[: len(x) // 2]])
+        for dy in torch.randn(8, *shape, device=DEVICE).to(BF16)
+    ]
     found = []
     for model in (shared, exact):
         with autocast():
-            found.append(
-                torch.autograd.grad(
-                    model(x), [model.block.shortcut.weight, model.block.norm.weight], torch.cat([dy, -dy])
-                )
-            )
+            y, weights = model(x), [model.block.shortcut.weight, model.block.norm.weight]
+        found.append(map(flat, zip(*(torch.autograd.grad(y, weights, dy, retain_graph=True) for dy in dys))))
     of_shortcut, of_norm = map(relative_error, *found)
-    print(of_shortcut, of_norm)
     assert of_shortcut <= 1.5 * of_norm and (of_shortcut > 0 or mean >= 30)  # then it comes back exactly
 
 

@@ -169,15 +169,20 @@ def test_library_models_have_no_graph_break():
     ids=str,
 )
 def test_opcheck(workload, save_format, backend):
-    x, weight, bias, dy = tensors = workload.random_tensors(DEVICE)
-    spec = workload.spec(tensors, save_format=save_format)
-    arguments = (x, weight, bias, backend, *spec)
-    outcomes = list(torch.library.opcheck(torch.ops.normsurgery.forward.default, arguments).values())
-    y, *_ = torch.ops.normsurgery.forward(*arguments)
+    tensors, operators = workload.random_tensors(DEVICE), torch.ops.normsurgery
+    options = (backend, *workload.spec(tensors, save_format=save_format))
+    y, *_ = operators.norm(*tensors.inputs, *tensors.parameters, *options)
     saved = [t if t is None else t.detach() for t in y.grad_fn.saved_tensors]
-    arguments = (dy, *saved, [True, True, bias is not None], backend, *spec)
-    outcomes += torch.library.opcheck(torch.ops.normsurgery.backward.default, arguments).values()
-    assert outcomes == ["SUCCESS"] * 8
+    frozen = tensors.map(torch.Tensor.detach)
+    for operator, arguments in (
+        (operators.norm, (*tensors.inputs, *tensors.parameters)),
+        (operators.forward, (*frozen.inputs, *frozen.parameters)),
+        (operators.backward, (*saved, tensors.dy, None)),
+        (operators.rebuild, saved),
+    ):
+        assert (
+            list(torch.library.opcheck(operator.default, (*arguments, *options)).values()) == ["SUCCESS"] * 4
+        )
 
 
 @pytest.mark.parametrize("recompute_output", [False, True])
@@ -199,3 +204,13 @@ def test_a_compiled_norm_still_works_after_a_bad_call():
     with pytest.raises(ValueError, match="7 channels"):
         compiled(x[:, :7])
     assert_same(step(compiled, x), step(norm, x))
+
+
+@pytest.mark.parametrize("options", [{}, {"save_format": "int8"}], ids=str)
+def test_compiled_autograd_traces_an_eager_forwards_backward_in_one_graph(options, backend):
+    model = apply_low_precision_norm(small_net(), backend=backend, **options)
+    expected = torch.autograd.grad(model(small_images()).square().sum(), list(model.parameters()))
+    loss = model(small_images()).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    assert_same([p.grad for p in model.parameters()], expected)

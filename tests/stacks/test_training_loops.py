@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
 from normsurgery import apply_low_precision_norm
-from support import DEVICE, assert_identical, assert_same, autocast, small_images, small_net, step
+from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
 
 BF16 = torch.bfloat16
 
@@ -98,3 +99,25 @@ def test_lightning_needs_only_the_one_call(backend, tmp_path):
         )
         trainer.fit(task, DataLoader(small_images().cpu(), 4))
     assert swapped.losses == pytest.approx(stock.losses, rel=0.05) and swapped.losses[-1] < swapped.losses[0]
+
+
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.norm, self.out = nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        h = x + self.mix(x)
+        return h + self.out(self.norm(h))
+
+
+def test_the_split_backward_of_a_zero_bubble_pipeline(kernels):
+    """torch 2.7 refuses any operator with weights and two results, so there the sum must stay unfused."""
+    from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+    block, x = randomised(PreNorm()), torch.randn(2, 4, 32, device=DEVICE, requires_grad=True)
+    expected = torch.autograd.grad(block(x), list(block.parameters()), x.detach().cos())
+    apply_low_precision_norm(block, backend="triton", fuse_activation=torch.__version__ >= "2.14")
+    _, groups = stage_backward_input([block(x)], [x.detach().cos()], [x], block.parameters())
+    stage_backward_weight(block.parameters(), groups)
+    assert_same([p.grad for p in block.parameters()], expected)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -9,9 +10,10 @@ import torch
 
 from normsurgery import summary
 from normsurgery.backends import plans
+from normsurgery.cli import main
 from normsurgery.tools.bench import clock, models, norms, peers, report, run, steps
 from normsurgery.tools.workloads import Workload
-from support import DEVICE, ROOT, python
+from support import DEVICE, ROOT, python, small_production_workloads
 
 SMALL = Workload("groupnorm", (2, 8, 8, 8), 2, "silu")
 
@@ -90,6 +92,7 @@ def test_a_gpu_run_reports_device_and_eager_time_apart(monkeypatch):
     text = report.markdown({**run.environment("cpu"), "timed": "a test", "skipped": {}, "norms": cases})
     assert "forward + backward, device time" in text and "forward + backward, eager time" in text
     assert "stock autocast is unfused in this torch, so it is a weak baseline, on rmsnorm 4x32." in text
+    assert "On rmsnorm 4x32, stock autocast ran elementwise operators." in text
 
 
 @pytest.fixture
@@ -103,17 +106,19 @@ def as_on_a_gpu(monkeypatch):
     return PretendGpuClock() if DEVICE == "cpu" else clock.Clock("cuda", 0)
 
 
-@pytest.mark.parametrize(
-    "workload", [SMALL, Workload("layernorm", (4, 32)), Workload("rmsnorm", (4, 32))], ids=str
-)
+@pytest.mark.parametrize("workload", small_production_workloads(), ids=str)
 @pytest.mark.either_stack
 def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
     # Liger's kernels are interpreted without our corrections, which bf16 would need.
-    found = norms.time_norm(workload.but(dtype=torch.float16), as_on_a_gpu, compiled=False)["methods"]
+    workload = (
+        workload.but(autocast=torch.float16) if workload.autocast else workload.but(dtype=torch.float16)
+    )
+    found = norms.time_norm(workload, as_on_a_gpu, compiled=False)["methods"]
     assert (peers.LIGER in found) == (not peers.why_no_liger("cuda"))
     for name in (peers.OURS, *peers.MODES, peers.STOCK, peers.COMPOSER):
         assert not found[name]["wrong"] and found[name]["total_ms"] > 0
-    assert found[peers.OURS]["error"] < found["normsurgery int8"]["error"] < found["normsurgery fp8"]["error"]
+    errors = [found[name]["error"] for name in (peers.OURS, "normsurgery int8", "normsurgery fp8")]
+    assert errors[0] < errors[1] < errors[2] or workload.activation == "leaky_relu"  # whose mask flips
 
 
 def test_the_sweep_tries_other_plans(as_on_a_gpu, kernels, tmp_path):
@@ -164,6 +169,44 @@ def test_a_whole_run_writes_its_files(monkeypatch, tmp_path):
     assert "compiled normsurgery" in step and "Skipped transformer step: out of memory" in text
     assert DEVICE == "cuda" or ("the torch backend" in text and "Skipped Liger" in text)
     assert (tmp_path / "results.png").stat().st_size and (tmp_path / "results.md").read_text() == text
+
+
+def test_a_case_or_a_peer_that_fails_is_recorded_and_the_rest_go_on(monkeypatch, tmp_path, capsys):
+    calls = iter(range(1))
+
+    def methods(workload, *_):
+        if workload.kind == "layernorm":
+            raise RuntimeError("a broken case")
+        return {peers.OURS: workload.ours, "flaky": lambda tensors: (next(calls), workload.stock(tensors))[1]}
+
+    monkeypatch.setenv("TRITON_INTERPRET", os.environ["TRITON_INTERPRET"])  # the command sets it
+    monkeypatch.setattr(norms, "workloads", lambda *_: [SMALL.but(kind="layernorm"), SMALL])
+    monkeypatch.setattr(peers, "methods", methods)
+    assert main(["bench", "--quick", "--only", "norm", "--out", str(tmp_path)]) == 1
+    text = capsys.readouterr().out
+    assert "Failed on layernorm+silu 2x8x8x8: RuntimeError: a broken case" in text
+    assert f"Skipped flaky on {SMALL}: StopIteration" in text and f"| {SMALL} |" in text
+
+
+def test_a_step_is_timed_even_if_stock_runs_out_of_memory(monkeypatch):
+    monkeypatch.setitem(steps.BASELINES, peers.STOCK, mock.Mock(side_effect=torch.OutOfMemoryError("full")))
+    model, tokens = models.Transformer(16, 8, 16, 1, 2).to(DEVICE), torch.arange(8, device=DEVICE)[None]
+    job = steps.Job("tiny", model, lambda m: m(tokens).float().square().mean())
+    case = steps.time_step(job, clock.Clock(DEVICE, 0), False)
+    text = report.markdown({**run.environment(DEVICE), "timed": "a test", "skipped": {}, "steps": [case]})
+    assert (
+        case["methods"][peers.OURS]["step_ms"] > 0 and "Skipped stock autocast on tiny: OutOfMemory" in text
+    )
+
+
+@pytest.mark.parametrize("name", ["ResnetBlock2D", "Qwen3, two layers"])
+def test_whole_blocks_are_timed_on_the_host_beside_stock_and_liger(name, uninterpreted):
+    pytest.importorskip("diffusers")
+    from normsurgery.tools.bench import host
+
+    methods = uninterpreted(host.time_block, name, 1)["methods"]
+    assert list(methods) == [peers.EAGER, *host.SURGERY, peers.LIGER]
+    assert all(times.keys() == {"forward_ms", "total_ms"} for times in methods.values())
 
 
 def test_a_quick_run_stops_at_its_deadline(monkeypatch, tmp_path):

@@ -11,8 +11,9 @@ pytest.importorskip("sklearn")
 import convergence
 import cpu_speed
 import storage_accuracy
-from normsurgery.backends.on_triton import groups, rows
-from normsurgery.backends.on_triton.launch import Settings
+from normsurgery.backends import settings
+from normsurgery.backends.on_triton.groups import Groups
+from normsurgery.backends.on_triton.rows import Rows
 from normsurgery.backends.plans import Chip
 from normsurgery.tools.bench.clock import Clock
 from support import DEVICE, ROOT, python
@@ -85,11 +86,10 @@ def test_the_published_table_of_8_bit_errors_is_current():
 
 def drop_the_variances_gradient(backward):
     """A classic fault: dx without the term that comes through the variance, and so no dW."""
-    return lambda spec, operands, saved, *rest: backward(
-        spec,
-        operands,
+    return lambda self, saved, arriving: backward(
+        self,
         saved._replace(values=saved.values * 0, mean=None if saved.mean is None else saved.mean * 0),
-        *rest,
+        arriving,
     )
 
 
@@ -97,14 +97,16 @@ def drop_the_variances_gradient(backward):
 @pytest.mark.half(1)
 @pytest.mark.parametrize(
     ("task", "faulty", "tolerance"),
-    [(convergence.Classifier, groups, 0.02), (convergence.Language, rows, 0.002)],
+    [(convergence.Classifier, Groups, 0.02), (convergence.Language, Rows, 0.002)],
 )
 def test_training_on_the_kernels_follows_fp32_and_a_planted_fault_does_not(
     task, faulty, tolerance, monkeypatch, kernels
 ):
     task = task()
     task.steps, task.batch = 10, 4
-    monkeypatch.setattr(Settings, "chip", Chip(sms=1))  # fewer programs for the interpreter
+    monkeypatch.setattr(
+        settings, "current", settings.Settings(chip=Chip(sms=1))
+    )  # fewer programs for the interpreter
 
     def gap(method):
         curve = torch.tensor(convergence.train(task, method, 0, "triton")[0])

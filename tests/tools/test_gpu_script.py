@@ -33,7 +33,10 @@ def test_a_part_that_fails_or_overruns_does_not_stop_the_rest(tmp_path):
         "tune: passed",
     ]
     log = (tmp_path / "results/log.txt").read_text()
-    assert "compute-sanitizer --tool memcheck" in log and "compute-sanitizer --tool racecheck" in log
+    assert (
+        "compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no" in log
+        and "compute-sanitizer --tool racecheck" in log
+    )
 
 
 def test_parts_can_be_chosen(tmp_path):

@@ -10,14 +10,19 @@ import pytest
 import torch
 
 from normsurgery import NormSurgeryWarning
-from normsurgery.backends.on_triton import groups, rows, tuned
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton import tuned
+from normsurgery.backends.on_triton.launch import recording
+from normsurgery.backends.on_triton.rows import Rows
 from normsurgery.backends.plans import Chip, Tuning
+from normsurgery.backends.settings import override
 from normsurgery.cli import main
+from normsurgery.spec import Outputs
+from normsurgery.tools import accuracy
 from normsurgery.tools.bench.clock import Clock
+from normsurgery.tools.memory import Allocations
 from normsurgery.tools.tuning import run, search, trials
-from normsurgery.tools.workloads import Workload
-from support import DEVICE
+from normsurgery.tools.workloads import Workload, with_gradients
+from support import DEVICE, forget_plans, small_production_workloads
 
 GPU = "NVIDIA Pretend 80GB"
 ROWS = Workload("layernorm", (16, 1024))
@@ -116,8 +121,8 @@ def test_real_trials_check_results_and_time_each_plan(monkeypatch, kernels):
         != real.verify(Tuning(prefetch_tiles=1))
     )
     assert real.time(Tuning(), Tuning(tile_elements=512)) == ([4], [4])
-    backward = rows.backward
-    monkeypatch.setattr(rows, "backward", lambda *given: backward(*given[:3], given[3] * 1.05, given[4]))
+    backward = Rows.backward
+    monkeypatch.setattr(Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05)))
     with pytest.raises(ValueError, match="dx is off"):
         real.verify(Tuning())
 
@@ -127,8 +132,8 @@ def new_process(monkeypatch, tmp_path):
     """Returns a function that forgets the tuning file, as starting again would."""
 
     def forget():
-        for cached in (tuned._loaded, groups._plan, rows._plan_forward, rows._plan_backward):
-            cached.cache_clear()
+        tuned._loaded.cache_clear()
+        forget_plans()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv(tuned.SWITCH, raising=False)
@@ -211,3 +216,34 @@ def test_the_command(new_process, monkeypatch, capsys):
     assert main("tune groupnorm 8x64x8x8 4x64x8x8 --layout channels-last".split()) == 0
     assert [case.channels_last for case in tuned.read(tuned.default_file(GPU))] == [True, True]
     assert main("tune rmsnorm --seconds -1".split()) == 0 and "14 workloads left" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workload", small_production_workloads(), ids=str)
+@pytest.mark.either_stack
+def test_every_kind_of_production_workload_passes_the_tuners_check(workload, kernels):
+    assert "backward" in trials._verify(workload, DEVICE, Tuning())
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("layernorm", (512, 512), residual=True),
+        Workload("layernorm", (2, 256, 512), modulated=True),
+        Workload("groupnorm", (2, 32, 64, 64), activation="silu", modulated=True),
+        Workload("rmsnorm", (1, 16, 4, 64, 64), channels_first=True),
+    ],
+    ids=str,
+)
+def test_the_check_against_float64_works_in_pieces(workload, monkeypatch):
+    """So the largest workload, of 268M elements, needs under 1 GB beside its own tensors."""
+    tensors = workload.random_tensors(DEVICE)
+    results = with_gradients(workload.ours(tensors), tensors)
+    whole = accuracy.errors(workload, tensors, results)
+    monkeypatch.setattr(accuracy, "PIECE", 8192)
+    with Allocations() as allocations:
+        in_pieces = accuracy.errors(workload, tensors, results)
+    assert allocations.peak < 200 * accuracy.PIECE and all(error.ok for error in in_pieces)
+    assert [e.error for e in in_pieces] == pytest.approx([e.error for e in whole], rel=1e-3)
+    results[1] = results[1].clone()
+    results[1].view(-1)[-1] += 1
+    assert [e.name for e in accuracy.errors(workload, tensors, results) if not e.ok] == ["dx"]

@@ -2,44 +2,38 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import new_gradients, new_saved, new_source
+from normsurgery.backends.allocation import Allocator
+from normsurgery.backends.contract import Backend
 from normsurgery.listeners import LISTENERS
-from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 
 
-def supports(spec: Spec) -> bool:
-    return True
+class OnFake(Backend):
+    def __init__(self, spec: Spec, like: Tensor) -> None:
+        # A tensor that is fake makes fake ones even outside its mode. An empty one holds no memory meanwhile.
+        self.spec, self.new = spec, Allocator(spec, like.new_empty(0).new_empty_strided)
 
+    def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
+        total = self.new.like_input() if self.spec.has_residual else None
+        source = self.new.source(inputs.x if total is None else total, parameters)
+        saved = self.new.saved(source)
+        if total is not None:
+            _move(inputs.x, inputs.residual)
+        if saved is not source:
+            _move(source.values)
+        return Outputs(self.rebuild(saved), total), saved
 
-def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:
-    saved = new_saved(spec, new_source(spec, operands.x))
-    if not saved.raw:
-        _move(operands.x)
-    return rebuild(spec, operands, saved), saved
+    def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
+        gradients = self.new.gradients()
+        _move(*saved, *arriving, *gradients)
+        return gradients
 
-
-def forward_of_sum(spec: Spec, operands: Operands, residual: Tensor) -> tuple[Tensor, Tensor, Saved]:
-    _move(operands.x, residual)
-    total = torch.empty_like(operands.x)
-    y, saved = forward(spec, operands._replace(x=total))
-    return y, total, saved
-
-
-def backward(
-    spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands, onto: Tensor | None = None
-) -> Operands:
-    gradients = new_gradients(spec, operands, saved, wanted)
-    _move(*operands, *saved[:4], dy, onto, *gradients)
-    return gradients
-
-
-def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
-    y = torch.empty_like(saved.values, dtype=spec.out_dtype)
-    _move(*operands[1:], *saved[:4], y)
-    return y
+    def rebuild(self, saved: Saved) -> Tensor:
+        y = self.new.y()
+        _move(*saved, y)
+        return y
 
 
 def _move(*tensors: Tensor | None) -> None:

@@ -10,32 +10,33 @@ import torch
 from torch import Tensor
 
 from normsurgery.options import SCALE_DTYPES, ComputeOptions, suggest
-from normsurgery.spec import Call, Operands, Spec
+from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, Spec, row_of
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.spec.formats import SHORTEST_8_BIT_LINE
 from normsurgery.spec.geometry import is_channels_last
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ACTIVATION_NAMES = (None, *ACTIVATIONS)
-_INTEGERS: Any = (int, torch.SymInt, numbers.Integral)
 _NUMBERS: Any = (float, torch.SymFloat, numbers.Real)
 
 
-def refusal(call: Call, operands: Operands) -> tuple[type[Exception], str] | None:
+def refusal(call: Call, x: Any, parameters: Parameters) -> tuple[type[Exception], str] | None:
     """The error for an argument of a type that the backends do not take. torch's own norm may still take it."""
-    for name, operand in zip(Operands._fields, operands):
-        dtype = operand.dtype if isinstance(operand, Tensor) else type(operand).__name__
-        if dtype not in DTYPES and name == "x":
+    if dtype_of(x) not in DTYPES:
+        return (
+            TypeError,
+            f"{call.kind} needs a bfloat16, float16, float32 or float64 tensor as input, not {dtype_of(x)}.",
+        )
+    for name, parameter in zip(Parameters._fields, parameters):
+        if parameter is not None and dtype_of(parameter) not in DTYPES:
             return (
                 TypeError,
-                f"{call.kind} needs a bfloat16, float16, float32 or float64 tensor as input, not {dtype}.",
+                f"{name} must be a floating-point tensor of 16 bits or more, not {dtype_of(parameter)}.",
             )
-        if dtype not in DTYPES and operand is not None:
-            return TypeError, f"{name} must be a floating-point tensor of 16 bits or more, not {dtype}."
     kind, over, eps = call.kind, call.over, call.eps
     if not (isinstance(eps, _NUMBERS) and eps >= 0) and not (eps is None and kind == "rmsnorm"):
         return ValueError, f"eps must be a number that is not negative, not {eps!r}."
-    if kind == "groupnorm" and not (isinstance(over, _INTEGERS) and over > 0):
+    if kind == "groupnorm" and not (isinstance(over, INTEGERS) and over > 0):
         return ValueError, f"num_groups must be a positive integer, not {over!r}."
     return None if call.activation is None else activation_refusal(call)
 
@@ -51,51 +52,68 @@ def activation_refusal(call: Call) -> tuple[type[Exception], str] | None:
     return None
 
 
-def checked(call: Call, operands: Operands, options: ComputeOptions) -> Spec:
+def dtype_of(value: Any) -> Any:
+    """Of a tensor. Anything else gets the name of its type, for a message."""
+    return value.dtype if isinstance(value, Tensor) else type(value).__name__
+
+
+def checked(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Spec:
     """As `describe`, for callers that have no stock norm to fall back on."""
-    if refused := refusal(call, operands):
+    if refused := refusal(call, inputs.x, parameters):
         raise refused[0](refused[1])
-    return describe(call, operands, options)
+    return describe(call, inputs, parameters, options)
 
 
-def describe(call: Call, operands: Operands, options: ComputeOptions) -> Spec:
+def describe(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Spec:
     """Of a call without a `refusal`. Raises if shapes or devices disagree, which no norm accepts."""
-    x, grouped = operands.x, call.kind == "groupnorm"
+    x, grouped = inputs.x, call.kind == "groupnorm"
     shape, dtype, device = x.shape, x.dtype, x.device
     channels = parameter_shape = channels_of(call, shape)
     if call.per_sample:
         parameter_shape = (shape[0], *channels)
-    for name, operand in zip(Operands._fields, operands):  # Dynamo 2.7 cannot slice a named tuple
-        if operand is None or name == "x":
-            continue
-        if operand.shape != parameter_shape:
-            raise ValueError(f"{name} must have shape {parameter_shape}, not {tuple(operand.shape)}.")
-        if operand.device != device:
-            raise ValueError(f"{name} is on {operand.device}, but the input is on {device}.")
+    for name, parameter in zip(Parameters._fields, parameters):
+        if parameter is not None and parameter.shape != parameter_shape:
+            raise ValueError(f"{name} must have shape {parameter_shape}, not {tuple(parameter.shape)}.")
+        if parameter is not None and parameter.device != device:
+            raise ValueError(f"{name} is on {parameter.device}, but the input is on {device}.")
 
+    wanted = _wanted(inputs, parameters)
     out_dtype = dtype if dtype is torch.float64 or call.in_fp32 else autocast_dtype(x) or dtype
     keep = "half" if dtype is torch.float32 and out_dtype is not dtype else "input"
     if options.save_format != "half" and math.prod(shape[2:] if grouped else channels) >= SHORTEST_8_BIT_LINE:
         keep = options.save_format
-    if keep != "input" and not needs_gradients(operands):
-        keep = "input"
     return Spec(
-        call.kind,
-        int(call.over) if grouped else len(channels),
-        torch.finfo(torch.promote_types(dtype, torch.float32)).eps if call.eps is None else float(call.eps),
-        call.activation,
-        call.unit_offset and operands.weight is not None,
-        dtype,
-        call.out_dtype or out_dtype,
-        keep,
-        options.scale_rounding,
-        SCALE_DTYPES[options.scale_dtype],
-        shape,
-        grouped and is_channels_last(x),
-        float(call.negative_slope) if call.activation == "leaky_relu" else 0.0,
-        call.channels_first,
-        call.per_sample,
+        kind=call.kind,
+        size=int(call.over) if grouped else len(channels),
+        eps=torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        if call.eps is None
+        else float(call.eps),
+        activation=call.activation,
+        unit_offset=call.unit_offset and parameters.weight is not None,
+        in_dtype=dtype,
+        out_dtype=call.out_dtype or out_dtype,
+        keep=keep if wanted else "input",
+        scale_rounding=options.scale_rounding,
+        scale_dtype=SCALE_DTYPES[options.scale_dtype],
+        shape=shape,
+        channels_last=grouped and is_channels_last(x),
+        negative_slope=float(call.negative_slope) if call.activation == "leaky_relu" else 0.0,
+        channels_first=call.channels_first,
+        per_sample=call.per_sample,
+        weight_dtype=None if parameters.weight is None else parameters.weight.dtype,
+        bias_dtype=None if parameters.bias is None else parameters.bias.dtype,
+        has_residual=inputs.residual is not None,
+        wanted=wanted,
     )
+
+
+def _wanted(inputs: Inputs, parameters: Parameters) -> tuple[str, ...]:
+    wanted: list[str] = []
+    for name, tensor in zip(Inputs._fields + Parameters._fields, [*inputs, *parameters]):
+        name = "x" if name == "residual" else name
+        if tensor is not None and tensor.requires_grad and name not in wanted:
+            wanted.append(name)
+    return tuple(wanted) if torch.is_grad_enabled() else ()
 
 
 def channels_of(call: Call, shape: torch.Size) -> tuple[int, ...]:
@@ -114,20 +132,8 @@ def channels_of(call: Call, shape: torch.Size) -> tuple[int, ...]:
     return row
 
 
-def row_of(call: Call) -> tuple[int, ...]:
-    over = call.over
-    return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, _INTEGERS) else (over,)
-
-
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     if device not in ("cuda", "cpu") and (device == "meta" or not torch.amp.is_autocast_available(device)):
         return None
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def needs_gradients(operands: Operands) -> bool:
-    for operand in operands:
-        if operand is not None and operand.requires_grad:
-            return torch.is_grad_enabled()
-    return False

@@ -1,49 +1,72 @@
-"""A norm under `torch.compile`: what the graph gets, and how the compiler is told to rebuild the output."""
+"""A norm under `torch.compile`: what the graph gets, and how the compiler is told to rebuild the output.
+
+Dynamo records one operator, `normsurgery::norm`. The compiler then traces through it, into the same autograd
+Function that eager calls use.
+"""
 
 from __future__ import annotations
 
+import functools
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from normsurgery.core import custom_ops
-from normsurgery.core.fusible import FusibleNorm
-from normsurgery.spec import Operands, Spec, changed
+from normsurgery._compat import constant_while_compiling
+from normsurgery.backends import custom_ops
+from normsurgery.backends.on_inductor import OnInductor
+from normsurgery.core.function import differentiable
+from normsurgery.options import ComputeOptions
+from normsurgery.spec import Inputs, Outputs, Parameters, Saved, Spec, changed
+
+_OPTIONS = ComputeOptions()
 
 
-def run(spec: Spec, operands: Operands, backend: str) -> Tensor:
+def run(spec: Spec, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
     # Fused with the residual sum beside it, a row norm moves fewer bytes than any opaque kernel can.
-    if spec.kind == "groupnorm" or backend != "auto" or spec.keep not in ("input", "half"):
-        return custom_ops.run(spec, operands, backend)[0]
-    x, *others = operands
-    # Without the shape, whose symbols Dynamo 2.7 cannot hand to backward.
-    fields = [() if name == "shape" else value for name, value in zip(Spec._fields, spec)]
-    return FusibleNorm.apply(x.contiguous(), *others, *fields)
+    is_fusible = spec.kind != "groupnorm" and options.backend == "auto"
+    if not (options.recompute_output and spec.wanted and torch.compiler.is_dynamo_compiling()):
+        backend = "inductor" if is_fusible and spec.keep in ("input", "half") else options.backend
+        return Outputs(_norm(spec, inputs, parameters, backend)[0])
+    # The compiler repeats in backward only what it ran in forward, so the output has to come from what is kept.
+    # An output from 8-bit codes would be too coarse, so 16 bits are kept whatever the format.
+    if spec.in_dtype is torch.float32 and spec.out_dtype is not torch.float32:
+        return Outputs(_from_half(changed(spec, keep="half"), inputs, parameters, options.backend))
+    exact, backend = changed(spec, keep="input"), "inductor" if is_fusible else options.backend
+    return Outputs(checkpoint(lambda: _norm(exact, inputs, parameters, backend)[0], use_reentrant=False))
 
 
-def recomputed(spec: Spec, operands: Operands, backend: str) -> Tensor:
-    """The compiler repeats in backward only what it ran in forward, so the output has to come from what is kept.
-
-    An output from 8-bit codes would be too coarse, so 16 bits are kept whatever the format.
-    """
-    if spec.in_dtype is not torch.float32 or spec.out_dtype is torch.float32:
-        exact = changed(spec, keep="input")
-        return checkpoint(
-            lambda *tensors: run(exact, Operands(*tensors), backend), *operands, use_reentrant=False
-        )
-    half = changed(spec, keep="half")
-    y, kept, _, _, rstd = custom_ops.run(half, operands, backend)
-
-    def rebuilt(y: Tensor, *tensors: Any) -> Tensor:
-        return _InPlaceOf.apply(custom_ops.rebuild(half, tensors, backend), y)
-
-    parameters = [t if t is None else t.detach() for t in (operands.weight, operands.bias)]
-    return checkpoint(rebuilt, y, kept, rstd, *parameters, use_reentrant=False)
+def _norm(spec: Spec, inputs: Inputs, parameters: Parameters, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.normsurgery.norm(*inputs, *parameters, backend, *spec, revision=revision())
 
 
-class _InPlaceOf(torch.autograd.Function):
+@constant_while_compiling
+def revision() -> str:
+    """A compiler's cache outlives an upgrade, and knows an operator only by its name and its arguments."""
+    return _digest_of_source()
+
+
+@functools.cache
+def _digest_of_source() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def _from_half(spec: Spec, inputs: Inputs, parameters: Parameters, backend: str) -> Tensor:
+    y, kept, rstd = _norm(spec, inputs, parameters, backend)
+    weight, bias = [p if p is None else p.detach() for p in parameters]
+
+    def rebuilt() -> Tensor:
+        saved = Saved(kept, None, None, rstd, weight, bias)
+        return _CopyInPlaceOf.apply(torch.ops.normsurgery.rebuild(*saved, backend, *spec), y)
+
+    return checkpoint(rebuilt, use_reentrant=False)
+
+
+class _CopyInPlaceOf(torch.autograd.Function):
     """The first argument's value, in the second's place in the graph. The compiler drops the copy."""
 
     @staticmethod
@@ -53,3 +76,20 @@ class _InPlaceOf(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return None, gradient
+
+
+def _traced(name: str, spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[Tensor, Tensor, Tensor]:
+    """The output; then x̂ and rstd, where a custom operator keeps x̂ in fp16."""
+    nothing = inputs.x.new_empty(0)
+    if name == "inductor":
+        inputs = inputs._replace(x=inputs.x.contiguous())
+        return differentiable(OnInductor(spec), inputs, parameters, _OPTIONS).y, nothing, nothing.clone()
+    backend = custom_ops.OnCustomOps(spec, name)
+    y, saved = differentiable(backend, inputs, parameters, _OPTIONS).y, backend.take_saved()
+    return (y, saved.values, saved.rstd) if spec.keep == "half" else (y, nothing, nothing.clone())
+
+
+custom_ops.define("norm", (Inputs, Parameters), 3, [torch.Tag.pt2_compliant_tag])
+custom_ops.LIBRARY.impl(
+    "norm", custom_ops.taking_records(_traced, (Inputs, Parameters)), "CompositeImplicitAutograd"
+)

@@ -1,4 +1,4 @@
-"""The eager autograd Function: what is saved, and how a second derivative gets back to the input."""
+"""The autograd Function of every norm: what is saved, and how a second derivative gets back to the input."""
 
 from __future__ import annotations
 
@@ -9,154 +9,128 @@ from torch import Tensor
 
 from normsurgery import _compat
 from normsurgery.backends.contract import Backend
+from normsurgery.backends.custom_ops import OnCustomOps
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
-from normsurgery.core import operators
-from normsurgery.core.layouts import laid_out, packed, unpacked
-from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.options import ComputeOptions
+from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec, layouts, operators
+
+_READABLE = (Tensor, _compat.FakeTensor)
 
 
-def differentiable(spec: Spec, operands: Operands, backend: Backend, keeps_mean: bool = False) -> Tensor:
-    """With `keeps_mean`, the input can be rebuilt from 8 bits."""
-    anchor = _Anchor.apply(operands.x) if spec.keep != "input" and operands.x.requires_grad else None
-    return NormFunction.apply((spec, backend, anchor, keeps_mean), *operands)
+def differentiable(
+    backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    result = NormFunction.apply(
+        backend, options, inputs.x, inputs.residual, parameters.weight, parameters.bias
+    )
+    outputs = Outputs(result) if inputs.residual is None else Outputs(*result)
+    if not (backend.spec.keeps_input or backend.takes_any_backward):
+        # A second derivative needs the input's place in the graph. These are never saved as tensors, because
+        # hooks are promised only what backward reads.
+        terms = [term for term in (inputs.x, inputs.residual) if term is not None and term.requires_grad]
+        outputs.y.grad_fn.anchors = [_compat.detached_from_memory(term) for term in terms]
+    return outputs
 
 
 class NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, how: tuple[Spec, Backend, Tensor | None, bool], *tensors: Tensor | None) -> Tensor:
-        spec, backend, _, keeps_mean = ctx.how = how
-        operands = Operands(*tensors)
-        y, saved = backend.forward(spec, operands)
-        if keeps_mean:
-            ctx.mean = saved.centre
-        ctx.save_for_backward(*packed(saved, operands))
-        return y
-
-    @staticmethod
-    @_compat.eager_unless_inlined
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        return None, *_gradients(ctx, dy, Operands(*ctx.needs_input_grad[1:]))
-
-
-def differentiable_sum(spec: Spec, operands: Operands, residual: Tensor, backend: Backend) -> Any:
-    has_anchor = spec.keep != "input" and (operands.x.requires_grad or residual.requires_grad)
-    anchor = _Anchor.apply(operands.x, residual) if has_anchor else None
-    return SumNormFunction.apply((spec, backend, anchor), residual, *operands)
-
-
-class SumNormFunction(torch.autograd.Function):
-    """The norm of `x + residual`, and that sum."""
-
-    @staticmethod
     def forward(
-        ctx: Any, how: tuple[Spec, Any, Tensor | None], residual: Tensor, *tensors: Tensor | None
+        ctx: Any, backend: Backend, options: ComputeOptions, x: Tensor, residual: Any, weight: Any, bias: Any
     ) -> Any:
-        spec, backend, _ = ctx.how = how
-        operands = Operands(*tensors)
-        y, total, saved = backend.forward_of_sum(spec, operands, residual)
-        ctx.save_for_backward(*packed(saved, operands))
+        ctx.backend, ctx.options = backend, options
+        outputs, saved = backend.forward(Inputs(x, residual), Parameters(weight, bias))
+        if not backend.spec.keeps_input:
+            # Only a rebuild of the input would need the mean.
+            ctx.mean = saved.mean if options.recompute_output and saved.scales is not None else None
+            saved = saved._replace(mean=None)
+        ctx.save_for_backward(*saved)
+        if residual is None:
+            return outputs.y
         ctx.set_materialize_grads(False)
-        if not any(ctx.needs_input_grad[1:3]):
-            ctx.mark_non_differentiable(total)
-        return y, total
+        if "x" not in backend.spec.wanted:
+            ctx.mark_non_differentiable(outputs.total)
+        return outputs.y, outputs.total
 
     @staticmethod
     @_compat.eager_unless_inlined
-    def backward(ctx: Any, dy: Tensor | None, of_sum: Tensor | None) -> Any:
-        _, for_residual, for_x, *others = ctx.needs_input_grad
-        found = Operands(of_sum)
-        if dy is not None:
-            wanted = Operands(for_residual or for_x, *others)
-            found = _gradients(ctx, dy, wanted, of_sum if wanted.x else None)
-        return None, found.x if for_residual else None, found.x if for_x else None, *found[1:]
+    def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> Any:
+        spec = ctx.backend.spec
+        gradients = Gradients(of_total) if dy is None else _gradients(ctx, spec, dy, of_total)
+        of_residual = gradients.x if spec.has_residual else None
+        return None, None, gradients.x, of_residual, gradients.weight, gradients.bias
 
 
-def _gradients(ctx: Any, dy: Tensor, wanted: Operands, onto: Tensor | None = None) -> Operands:
-    """`onto` is added to dx."""
-    spec, backend, anchor = ctx.how[:3]
-    tensors = _saved_tensors(ctx, spec)
-    operands, saved = unpacked(spec, tensors)
-    is_readable = _is_readable(dy) and (onto is None or _is_readable(onto))
-    if is_readable and not (
-        torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
-    ):
-        if onto is None:
-            return backend.backward(spec, operands, saved, laid_out(dy, spec), wanted)
-        return backend.backward(spec, operands, saved, laid_out(dy, spec), wanted, laid_out(onto, spec))
-    # From the saved tensors themselves, since copies of them may lie outside the graph.
-    x = tensors[0] if saved.raw else _centred_input(spec, saved)
-    if anchor is not None:
-        with torch.enable_grad():
-            x = _InPlaceOf.apply(x, anchor)
-    found = _differentiable_gradients(spec, Operands(x, *tensors[4:]), dy, wanted)
-    return found if onto is None else found._replace(x=found.x + onto)
+def _gradients(ctx: Any, spec: Spec, dy: Tensor, of_total: Tensor | None) -> Gradients:
+    backend, saved = ctx.backend, saved_by_norm(ctx)
+    if of_total is not None and "x" not in spec.wanted:
+        of_total = None
+    if backend.takes_any_backward:
+        return backend.backward(saved, Outputs(dy, of_total))
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd
+        return OnCustomOps(spec, ctx.options.backend).backward(saved, Outputs(dy, of_total))
+    is_watched = torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
+    if not is_watched and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
+        arriving = Outputs(layouts.laid_out(dy, spec), layouts.contiguous(of_total))
+        return backend.backward(layouts.dense_saved(spec, saved), arriving)
+    x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
+    gradients = _differentiable_gradients(spec, Inputs(x), Parameters(saved.weight, saved.bias), dy)
+    return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)
 
 
 def _is_readable(gradient: Tensor) -> bool:
-    return type(gradient) in (Tensor, _compat.FakeTensor) and _compat.has_storage(gradient)
+    return type(gradient) in _READABLE and _compat.has_storage(gradient)
 
 
-def _saved_tensors(ctx: Any, spec: Spec) -> tuple:
+def saved_by_norm(ctx: Any) -> Saved:
+    """From the autograd node of a norm's output."""
     try:
-        return ctx.saved_tensors
+        return Saved(*ctx.saved_tensors)
     except RuntimeError as error:
         if "inplace operation" not in str(error):
             raise
         raise RuntimeError(
-            f"{error}\nA low-precision {spec.kind} keeps its input itself, not a copy. If that is what "
+            f"{error}\nA low-precision {ctx.backend.spec.kind} keeps its input itself, not a copy. If that is what "
             "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
         ) from None
 
 
-class _Anchor(torch.autograd.Function):
-    """The input's place in the graph without its memory, for a second derivative where the input is not kept.
+class InPlaceOf(torch.autograd.Function):
+    """The first argument's value, in the place that the others have in the graph."""
 
-    It is never saved as a tensor, because a hook that copies would give it the input's full size.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *added: Tensor) -> Tensor:
-        anchor = x.new_empty_strided(x.shape, [0] * x.dim())
-        anchor.untyped_storage().resize_(0)  # nothing reads it
-        return anchor
+    generate_vmap_rule = True
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return (gradient,) * len(ctx.needs_input_grad)
-
-
-class _InPlaceOf(torch.autograd.Function):
-    """The first argument's value, in the second's place in the graph."""
-
-    @staticmethod
-    def forward(value: Tensor, anchor: Tensor) -> Tensor:
+    def forward(value: Tensor, *anchors: Tensor) -> Tensor:
         return value.view_as(value)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Nothing to save."""
+        ctx.anchors = len(inputs) - 1
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return None, gradient
-
-    generate_vmap_rule = True
+        return (None,) + (gradient,) * ctx.anchors
 
 
-def _centred_input(spec: Spec, saved: Saved) -> Tensor:
+def _centred_input(spec: Spec, saved: Saved, anchors: list[Tensor]) -> Tensor:
     """The input less its mean, which the norm ignores."""
-    normalised = Normalised(spec, saved)
+    normalised = Normalised(spec, layouts.dense_saved(spec, saved), False)
     centred = normalised[ALL, ALL, ALL] / normalised.rstd
-    return (centred.mT if spec.channels_first else centred).reshape(spec.shape)
+    with torch.enable_grad():
+        return InPlaceOf.apply((centred.mT if spec.channels_first else centred).reshape(spec.shape), *anchors)
 
 
-def _differentiable_gradients(spec: Spec, operands: Operands, dy: Tensor, wanted: Operands) -> Operands:
+def _differentiable_gradients(spec: Spec, inputs: Inputs, parameters: Parameters, dy: Tensor) -> Gradients:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases stop each gradient here: x may depend on a shared weight, or have hooks of its own.
-        aliases = Operands(*(t if t is None else t.view_as(t) for t in operands))
-        y = operators.composite(spec, aliases)
-    chosen = [alias for alias, is_wanted in zip(aliases, wanted) if is_wanted]
-    found = iter(torch.autograd.grad(y, chosen, dy, create_graph=create_graph))
-    return Operands(*(next(found) if is_wanted else None for is_wanted in wanted))
+        inputs, parameters = _aliases(inputs), _aliases(parameters)
+        y = operators.composite(spec, inputs, parameters)
+    named = inputs._asdict() | parameters._asdict()
+    gradients = torch.autograd.grad(y, [named[name] for name in spec.wanted], dy, create_graph=create_graph)
+    return Gradients(**dict(zip(spec.wanted, gradients)))
+
+
+def _aliases(record: Any) -> Any:
+    return record._make(tensor if tensor is None else tensor.view_as(tensor) for tensor in record)

@@ -1,4 +1,4 @@
-"""A gain and a shift for each sample and channel, which the backends get as a weight and a bias for each sample."""
+"""A scale and a shift for each sample and channel, which the backends get as a weight and a bias for each sample."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.core.arguments import DTYPES
-from normsurgery.spec import Around, Call, Operands, changed
+from normsurgery.core.arguments import DTYPES, dtype_of
+from normsurgery.spec import Call, Inputs, Parameters, changed
 
 
 def by_sample(value: Tensor, call: Call, shape: torch.Size, channels: tuple[int, ...]) -> Tensor | None:
@@ -32,9 +32,8 @@ def checked_modulation(
     """A function's `scale` or `shift`."""
     if value is None:
         return None
-    if not isinstance(value, Tensor) or value.dtype not in DTYPES:
-        given = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"{name} must be a floating-point tensor of 16 bits or more, not {given}.")
+    if dtype_of(value) not in DTYPES:
+        raise TypeError(f"{name} must be a floating-point tensor of 16 bits or more, not {dtype_of(value)}.")
     if value.device != x.device:
         raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}.")
     if x.dim() == len(channels):
@@ -51,31 +50,29 @@ def checked_modulation(
     return found
 
 
-def folded(call: Call, operands: Operands, around: Around) -> tuple[Call, Operands]:
-    """The same norm with gain and shift in its weight and bias. These are small, and autograd unfolds them."""
-    x, weight, bias = operands
-    gain, shift, unit_offset = around.gain, around.shift, call.unit_offset
-    if (
-        gain is not None
-        and weight is None
-        and bias is None
-        and not (around.unit_offset and call.kind == "groupnorm")
-    ):
-        weight, unit_offset = gain, around.unit_offset
-    elif gain is not None:
-        gain = _wide(gain) + 1 if around.unit_offset else _wide(gain)
+def folded(call: Call, inputs: Inputs, parameters: Parameters) -> tuple[Call, Inputs, Parameters]:
+    """The same norm with scale and shift in its weight and bias. These are small, and autograd unfolds them."""
+    weight, bias, unit_offset = parameters.weight, parameters.bias, call.unit_offset
+    scale, shift = inputs.scale, inputs.shift
+    # The GroupNorm kernels add no 1 to a weight.
+    can_be_weight = weight is None and bias is None and not (call.scale_offset and call.kind == "groupnorm")
+    if scale is not None and can_be_weight:
+        weight, unit_offset = scale, call.scale_offset
+    elif scale is not None:
+        gain = _wide(scale) + 1 if call.scale_offset else _wide(scale)
         weight = gain if weight is None else gain * (_wide(weight) + 1 if unit_offset else weight)
         bias, unit_offset = None if bias is None else gain * bias, False
     if shift is not None:
         bias = shift if bias is None else _wide(bias) + shift
-    given = gain if shift is None else shift if gain is None or gain.shape[0] == 1 else gain
+    widest = scale if shift is None else shift if scale is None or scale.shape[0] == 1 else scale
     # A branch makes a plain bool of a symbolic one. Dynamo 2.7 cannot trace `bool`.
-    per_sample, shape = (True, given.shape) if given.shape[0] != 1 else (False, given.shape[1:])
-    parameters = [
+    per_sample, shape = (True, widest.shape) if widest.shape[0] != 1 else (False, widest.shape[1:])
+    weight, bias = [
         p if p is None or p.shape == shape else p.expand(shape) if per_sample else p.reshape(shape)
         for p in (weight, bias)
     ]
-    return changed(call, unit_offset=unit_offset, per_sample=per_sample), Operands(x, *parameters)
+    call = changed(call, unit_offset=unit_offset, per_sample=per_sample)
+    return call, changed(inputs, scale=None, shift=None), Parameters(weight, bias)
 
 
 def _wide(tensor: Tensor) -> Tensor:

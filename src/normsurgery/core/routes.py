@@ -1,122 +1,82 @@
-"""The route that a call takes. docs/architecture.md draws `choose`."""
+"""The route that a call takes on one device. docs/architecture.md draws `choose`."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Literal
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from normsurgery import _compat, backends
-from normsurgery.backends import on_fake
-from normsurgery.backends.contract import PLAIN_TYPES
-from normsurgery.core import compiled, operators, recompute
-from normsurgery.core.arguments import describe, needs_gradients, refusal
-from normsurgery.core.function import differentiable, differentiable_sum
-from normsurgery.core.layouts import dense
+from normsurgery.backends.contract import PLAIN_TYPES, Backend
+from normsurgery.backends.on_fake import OnFake
+from normsurgery.core import compiled, recompute
+from normsurgery.core.arguments import describe, refusal
+from normsurgery.core.function import differentiable
+from normsurgery.core.modulation import folded
 from normsurgery.listeners import LISTENERS
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Around, Call, Operands, Spec
-from normsurgery.spec.formats import EIGHT_BIT
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, changed, layouts, operators
+from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
 
-Route = Literal["stock", "dtensor", "operators", "compiled", "fake", "backend"]
+Route = Callable[[Call, Inputs, Parameters, ComputeOptions], Outputs]
 _REAL = (*PLAIN_TYPES, type(None))
 
 
-def choose(call: Call, operands: Operands, options: ComputeOptions) -> tuple[Route, Any]:
-    """The route, and the call's `Spec` for those that have one."""
-    x = operands.x
-    subclasses = [type(operand) for operand in operands if type(operand) not in _REAL]
+def choose(
+    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, again: Route
+) -> Route:
+    """It depends on no tensor's values. A route that only rearranges the call hands it to `again`."""
+    x = inputs.x
+    subclasses = [type(tensor) for tensor in [*inputs, *parameters] if type(tensor) not in _REAL]
+    is_opaque = any([cls is not _compat.FakeTensor for cls in subclasses])
     if is_exporting(x) or any(map(_intercepts, subclasses)):
-        return "stock", None
-    if subclasses and is_dtensor(x):
-        return "dtensor", None
-    if refusal(call, operands) is not None or x.is_nested or x.layout != torch.strided:
-        return "stock", None
-    spec = describe(call, operands, options)
-    # These have to see each operator, or have no kernel.
-    is_opaque = subclasses and any(cls is not _compat.FakeTensor for cls in subclasses)
-    if is_opaque or _compat.is_transforming() or spec.in_dtype is torch.float64 or x.numel() == 0:
-        return "operators", spec
+        return _off_kernels(_stock, "its input is not a plain tensor", options)
+    if refused := refusal(call, x, parameters):
+        return _off_kernels(_stock, refused[1].rstrip("."), options)
+    if x.is_nested or x.layout != torch.strided:
+        return _off_kernels(_stock, "its input is not a plain tensor", options)
+    if is_opaque and not operators.is_plain(call, inputs):
+        return functools.partial(unfused, again)
+    if call.channels_first and not _is_planar(x):
+        return functools.partial(_along_last_dimension, again)
+    spec = describe(call, inputs, parameters, options)
+    if inputs.scale is not None or inputs.shift is not None:
+        return functools.partial(_with_modulation_folded, again)
+
+    obstacle = _why_operators(spec, x, is_opaque)
+    is_fake = len(subclasses) > 0 or (not torch.compiler.is_compiling() and _compat.is_faking())
+    if inputs.residual is not None:
+        # Only Triton's row kernels add it themselves. Fake tensors are counted as on a GPU.
+        on_triton = options.backend != "torch" if is_fake else backends.is_triton(options.backend, x.device)
+        if obstacle or torch.compiler.is_compiling() or not on_triton or not _are_dense_terms(inputs):
+            return functools.partial(_with_sum_first, again)
+        if inputs.residual.dtype is torch.float32 and x.dtype is not torch.float32:
+            return functools.partial(_with_terms_swapped, again)
+    if obstacle:
+        return _off_kernels(functools.partial(_on_operators, spec), obstacle, options)
     if torch.compiler.is_compiling():
-        return "compiled", spec
-    if _compat.is_under_make_fx():
-        return "operators", spec
-    return "fake" if subclasses or _compat.is_faking() else "backend", spec
-
-
-def run(route: Route, spec: Spec, call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
-    """Any route on one device."""
+        return functools.partial(_compiled, spec)
+    if not layouts.are_dense(spec, inputs, parameters):
+        return functools.partial(_with_dense_copies, spec, again)
     for listener in LISTENERS:
-        if call.activation is not None:
+        if call.activation is not None or spec.has_residual:
             listener.fusing(options)
-        listener.called(options, _why_no_kernel(route, call, operands))
-    if route == "stock":
-        return _stock(call, operands)
-    if route == "operators":
-        return operators.composite(spec, operands)
-    trains = needs_gradients(operands)
-    if route == "compiled":
-        if options.recompute_output and trains and torch.compiler.is_dynamo_compiling():
-            return compiled.recomputed(spec, operands, options.backend)
-        return compiled.run(spec, operands, options.backend)
-    backend: Any = on_fake if route == "fake" else backends.choose(options.backend, spec, operands.x)
-    return on_backend(backend, spec, dense(spec, operands), options, trains)
-
-
-def on_backend(backend: Any, spec: Spec, operands: Operands, options: ComputeOptions, trains: bool) -> Tensor:
-    if not trains:
-        return backend.forward(spec, operands)[0]
-    if options.recompute_output:
-        return recompute.rebuildable(
-            lambda: differentiable(spec, operands, backend, spec.keep in EIGHT_BIT),
-            backend.rebuild,
-            spec,
-            operands.x,
-        )
-    return differentiable(spec, operands, backend)
-
-
-def needs_plain_norm(call: Call, operands: Operands, around: Around) -> bool:
-    """Whether the call goes where nothing can be fused: to torch's own norm, or to a tensor subclass."""
-    for tensor in (*operands, around.gain, around.shift, around.residual):
-        if type(tensor) not in _REAL and type(tensor) is not _compat.FakeTensor:
-            return True
-    x = operands.x
-    return is_exporting(x) or refusal(call, operands) is not None or x.is_nested or x.layout != torch.strided
-
-
-def run_on_sum(call: Call, operands: Operands, residual: Tensor, options: ComputeOptions) -> Any:
-    """The norm of `x + residual`, and that sum, from one Triton kernel. None on any other route."""
-    x = operands.x
-    if x.dtype is not residual.dtype and residual.dtype is torch.float32:
-        x, residual = residual, x  # the sum has the dtype of `x`
-    if torch.compiler.is_compiling() or x.dtype not in (residual.dtype, torch.float32):
-        return None
-    operands = operands._replace(x=x)
-    route, spec = choose(call, operands, options)
-    is_fake = route == "fake" and options.backend != "torch"  # counted as on a GPU
-    on_triton = route == "backend" and backends.is_triton(options.backend, x)
-    if not (is_fake or on_triton) or residual.dtype is torch.float64:
-        return None
-    trains = needs_gradients(operands)
-    if not (x.is_contiguous() and residual.is_contiguous()) or (
-        not trains and needs_gradients(Operands(residual))
-    ):
-        return None
-    for listener in LISTENERS:
-        listener.fusing(options)
         listener.called(options, "")
-    backend: Any = on_fake if is_fake else backends.choose(options.backend, spec, x)
-    operands, residual = dense(spec, operands), residual.resolve_neg()
-    if not trains:
-        return backend.forward_of_sum(spec, operands, residual)[:2]
+    backend = OnFake(spec, x) if is_fake else backends.choose(options.backend, spec, x.device)
+    return functools.partial(on_backend, backend)
+
+
+def on_backend(
+    backend: Backend, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    if not backend.spec.wanted:
+        return backend.forward(inputs, parameters)[0]
     if options.recompute_output:
-        run = functools.partial(differentiable_sum, spec, operands, residual, backend)
-        return recompute.rebuildable(run, backend.rebuild, spec, (x, residual))
-    return differentiable_sum(spec, operands, residual, backend)
+        return recompute.rebuildable(backend, inputs, parameters, options)
+    return differentiable(backend, inputs, parameters, options)
 
 
 def is_exporting(x: object) -> bool:
@@ -125,25 +85,24 @@ def is_exporting(x: object) -> bool:
     return _compat.is_exporting(may_be_strict) or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
 
 
-def _why_no_kernel(route: Route, call: Call, operands: Operands) -> str:
-    if route not in ("stock", "operators"):
-        return ""
-    if refused := refusal(call, operands):
-        return refused[1].rstrip(".")
-    if operands.x.dtype is torch.float64:
+def is_dtensor(x: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def _why_operators(spec: Spec, x: Tensor, is_opaque: bool) -> str:
+    """These have to see each operator, or have no kernel."""
+    if spec.in_dtype is torch.float64:
         return "its input is float64"
-    return "its input is empty or not a plain tensor, or a transform is active"
+    if is_opaque or _compat.is_transforming() or x.numel() == 0:
+        return "its input is empty or not a plain tensor, or a transform is active"
+    return "make_fx is tracing" if not torch.compiler.is_compiling() and _compat.is_under_make_fx() else ""
 
 
-def _stock(call: Call, operands: Operands) -> Tensor:
-    try:
-        return operators.stock(call, operands)
-    except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError, RuntimeError) as error:
-        refused = refusal(call, operands)
-        is_traced = any(_intercepts(type(operand)) for operand in operands)
-        if refused is None or is_traced or isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise refused[0](refused[1]) from error
+def _off_kernels(route: Route, obstacle: str, options: ComputeOptions) -> Route:
+    for listener in LISTENERS:
+        listener.called(options, obstacle)
+    return route
 
 
 @_compat.constant_while_compiling
@@ -153,6 +112,95 @@ def _intercepts(cls: type) -> bool:
     return owner is not Tensor and owner.__torch_function__ is not nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 
 
-def is_dtensor(x: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
-    return module is not None and isinstance(x, module.DTensor)
+def _is_planar(x: Tensor) -> bool:
+    """Whether the kernels should walk it as it lies, with a row's elements far apart."""
+    return x.dim() > 2 and x.stride(1) != 1 and 1 < x.shape[1] <= WIDEST_PLANAR_ROW
+
+
+def _are_dense_terms(inputs: Inputs) -> bool:
+    """Whether a kernel can read both terms of the sum in place, and the sum has the dtype of one of them."""
+    x, residual = inputs.x, inputs.residual
+    has_their_dtype = x.dtype is residual.dtype or torch.float32 in (x.dtype, residual.dtype)
+    return (
+        has_their_dtype
+        and residual.dtype is not torch.float64
+        and x.is_contiguous()
+        and residual.is_contiguous()
+    )
+
+
+# Routes that compute
+
+
+def _stock(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    try:
+        return operators.unfused(call, inputs, parameters, operators.stock)
+    except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError, RuntimeError) as error:
+        refused = refusal(call, inputs.x, parameters)
+        is_traced = any(_intercepts(type(tensor)) for tensor in [*inputs, *parameters])
+        if refused is None or is_traced or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise refused[0](refused[1]) from error
+
+
+def _on_operators(
+    spec: Spec, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    return Outputs(operators.composite(spec, inputs, parameters))
+
+
+def _compiled(
+    spec: Spec, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    return compiled.run(spec, inputs, parameters, options)
+
+
+# Routes that rearrange
+
+
+def unfused(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    return operators.unfused(
+        call, inputs, parameters, lambda plain, x, own: again(plain, Inputs(x), own, options).y
+    )
+
+
+def _along_last_dimension(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    x, residual = inputs.x, inputs.residual
+    rows = changed(inputs, x=x.movedim(1, -1), residual=None if residual is None else residual.movedim(1, -1))
+    y, total = again(changed(call, channels_first=False), rows, parameters, options)
+    y = y.movedim(-1, 1)
+    return Outputs(
+        y.contiguous() if x.is_contiguous() else y, None if total is None else total.movedim(-1, 1)
+    )
+
+
+def _with_modulation_folded(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    for listener in LISTENERS:
+        listener.fusing(options)
+    return again(*folded(call, inputs, parameters), options)
+
+
+def _with_sum_first(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    total = inputs.x + inputs.residual
+    return Outputs(again(call, changed(inputs, x=total, residual=None), parameters, options).y, total)
+
+
+def _with_terms_swapped(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    """The kernels give the sum the dtype of `x`."""
+    return again(call, inputs._replace(x=inputs.residual, residual=inputs.x), parameters, options)
+
+
+def _with_dense_copies(
+    spec: Spec, again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    return again(call, layouts.dense_inputs(spec, inputs), layouts.dense_parameters(parameters), options)

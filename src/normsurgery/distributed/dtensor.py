@@ -18,21 +18,23 @@ from normsurgery.core.arguments import checked
 from normsurgery.distributed.exchange import sum_over_ranks
 from normsurgery.distributed.sharded import run_sharded
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Operands
+from normsurgery.spec import Call, Inputs, Outputs, Parameters
 
 # For each default process group, the groups that span several dimensions of a mesh, by their ranks.
 _joined: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable
-def run_on_dtensor(call: Call, operands: Operands, options: ComputeOptions) -> DTensor:
+def run_on_dtensor(
+    again: routes.Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
     # From the global shape, so that every rank raises or none does.
-    spec = checked(call, operands, options)
+    spec = checked(call, inputs, parameters, options)
     if options.recompute_output:
         recompute.step_aside("to DTensors")
         options = dataclasses.replace(options, recompute_output=False)
     grouped = call.kind == "groupnorm"
-    x = _settled(operands.x, len(spec.shape) - (0 if grouped else spec.size))
+    x = _settled(inputs.x, len(spec.shape) - (0 if grouped else spec.size))
     mesh = x.device_mesh
     # The tensor dimension that each mesh dimension shards.
     shards = {d: p.dim for d, p in enumerate(x.placements) if not p.is_replicate() and mesh.size(d) > 1}  # type: ignore[attr-defined]
@@ -41,15 +43,17 @@ def run_on_dtensor(call: Call, operands: Operands, options: ComputeOptions) -> D
 
     channels = _local_channels(x, by_channel, spec.size) if by_channel else slice(None)
     local = x.to_local()
-    operands = Operands(local, *_local_parameters(x, operands[1:], list(shards), by_channel, channels))
+    parameters = _local_parameters(x, parameters, list(shards), by_channel, channels)
     if by_channel:
         call = call._replace(over=max(1, local.shape[1] * spec.size // x.shape[1]))
     if by_position and local.shape[0] * local.shape[1]:
-        y = run_sharded(call, operands, options, _process_group(mesh, by_position), reduce_param_grads=False)
+        y = run_sharded(
+            call, local, parameters, options, _process_group(mesh, by_position), reduce_param_grads=False
+        )
     else:
-        y = routes.run(*routes.choose(call, operands, options), call, operands, options)
+        y = again(call, Inputs(local), parameters, options).y
     strides = torch.empty(x.shape, device="meta", memory_format=spec.layout).stride()
-    return DTensor.from_local(y, mesh, x.placements, run_check=False, shape=x.shape, stride=strides)
+    return Outputs(DTensor.from_local(y, mesh, x.placements, run_check=False, shape=x.shape, stride=strides))
 
 
 def _settled(x: DTensor, shardable: int) -> DTensor:
@@ -84,8 +88,8 @@ def _chunk_sizes(whole: int, parts: int) -> list[int]:
 
 
 def _local_parameters(
-    x: DTensor, parameters: tuple, sharded: list[int], by_channel: list[int], channels: slice
-) -> list[Tensor | None]:
+    x: DTensor, parameters: Parameters, sharded: list[int], by_channel: list[int], channels: slice
+) -> Parameters:
     """This rank's weight and bias, whose gradients come back summed over the mesh dimensions that shard x."""
     mesh = x.device_mesh
     present: list[Any] = [p for p in parameters if p is not None]
@@ -97,7 +101,7 @@ def _local_parameters(
         present = [_whole(p) for p in present]
     if sharded and present:
         present = list(_SumGradients.apply(_process_group(mesh, sharded), *present))
-    return [None if p is None else present.pop(0)[channels] for p in parameters]
+    return Parameters._make(None if p is None else present.pop(0)[channels] for p in parameters)
 
 
 def _whole(parameter: Tensor) -> Tensor:

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from normsurgery import backends
-from normsurgery._compat import eager_unless_inlined, never_compiled
-from normsurgery.backends.contract import GroupStages, new_floats, new_gradients
-from normsurgery.core import recompute
-from normsurgery.core.arguments import checked, needs_gradients
-from normsurgery.core.layouts import dense, laid_out, packed, unpacked
+from normsurgery._compat import never_compiled
+from normsurgery.backends.contract import PLAIN_TYPES, Backend, GroupStages
+from normsurgery.backends.on_torch.norms import OnOperators
+from normsurgery.core import routes
+from normsurgery.core.arguments import checked
 from normsurgery.distributed import exchange
 from normsurgery.options import ComputeKeywords, ComputeOptions, compute_options
-from normsurgery.spec import Call, Operands, Saved, Spec
+from normsurgery.spec import Call, Gradients, Inputs, Outputs, Parameters, Saved, layouts
 from normsurgery.spec.activations import ACTIVATIONS
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-class _Sharding(NamedTuple):
-    spec: Spec
-    backend: GroupStages
-    group: dist.ProcessGroup | None
-    header: exchange.Header
 
 
 @never_compiled
@@ -60,89 +53,91 @@ def sharded_group_norm(
         exchange.report_failure(local, group)
         raise
     call = Call("groupnorm", num_groups, eps, activation, False, negative_slope)
-    return run_sharded(call, Operands(local, weight, bias), parsed, group, reduce_param_grads)
+    return run_sharded(call, local, Parameters(weight, bias), parsed, group, reduce_param_grads)
 
 
 def run_sharded(
     call: Call,
-    operands: Operands,
+    local: Tensor,
+    parameters: Parameters,
     options: ComputeOptions,
     group: dist.ProcessGroup | None,
     reduce_param_grads: bool,
 ) -> Tensor:
-    local = operands.x
     try:
-        spec = checked(call, operands, options)
-        if local.dtype == torch.float64 or type(local) not in (Tensor, torch.nn.Parameter):
+        spec = checked(call, Inputs(local), parameters, options)
+        if local.dtype == torch.float64 or type(local) not in PLAIN_TYPES:
             raise TypeError(
                 "a sharded GroupNorm takes a plain bfloat16, float16 or float32 tensor, "
                 f"not a {type(local).__name__} of {local.dtype}."
             )
-        backend = backends.choose(options.backend, spec, local)
+        # In fp32, so that their gradients are rounded once, after the sum over ranks.
+        parameters = layouts.dense_parameters(
+            Parameters._make(p if p is None else p.float() for p in parameters)
+        )
+        spec = checked(call, Inputs(local), parameters, options)
+        if local.numel():
+            stages = backends.choose(options.backend, spec, local.device)
+        else:
+            stages = _EmptyShard(spec._replace(keep="input"), local.device)
     except (TypeError, ValueError, RuntimeError):
         exchange.report_failure(local, group)
         raise
-    if not local.numel():
-        spec = spec._replace(keep="input")
-    # In fp32, so that their gradients are rounded once, after the sum over ranks.
-    operands = dense(spec, Operands(local, *(p if p is None else p.float() for p in operands[1:])))
-    trains = needs_gradients(operands)
-    reduced = [reduce_param_grads and trains and p is not None and p.requires_grad for p in operands[1:]]
+    reduced = [reduce_param_grads and name in spec.wanted for name in Parameters._fields]
     activation = (None, *ACTIVATIONS).index(spec.activation)
     header = exchange.Header(
-        1, len(local), spec.size, spec.eps, activation, trains, reduced[0] + 2 * reduced[1]
+        1, len(local), spec.size, spec.eps, activation, bool(spec.wanted), reduced[0] + 2 * reduced[1]
     )
-
-    def run() -> Tensor:
-        return _ShardedFunction.apply(_Sharding(spec, backend, group, header), *operands)
-
-    if options.recompute_output and trains:
-        return recompute.rebuildable(run, lambda *arguments: backend.apply(*arguments)[0], spec, local)
-    return run()
+    inputs = Inputs(layouts.laid_out(local, spec))
+    return routes.on_backend(_Sharded(stages, group, header), call, inputs, parameters, options).y
 
 
-class _ShardedFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, sharding: _Sharding, *tensors: Tensor | None) -> Tensor:
-        spec, backend, group, header = ctx.sharding = sharding
-        operands = Operands(*tensors)
-        x = operands.x
-        moments = backend.moments(spec, x) if x.numel() else None
-        ctx.count, mean, m2 = exchange.share_moments(
-            x, header, x.shape[1:].numel() // spec.size, moments, group
-        )
-        saved = Saved(x, None, mean, (m2 / ctx.count + spec.eps).rsqrt(), True)
-        if x.numel():
-            y, saved = backend.apply(spec, operands, saved)
-        else:
-            y = torch.empty_like(x, dtype=spec.out_dtype)
-        ctx.save_for_backward(*packed(saved, operands))
-        return y
+class _Sharded(Backend):
+    """The backend of one call."""
 
-    @staticmethod
-    @eager_unless_inlined
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    takes_any_backward = True
+
+    def __init__(self, stages: GroupStages, group: dist.ProcessGroup | None, header: exchange.Header) -> None:
+        self.spec, self.stages, self.group, self.header = stages.spec, stages, group, header
+
+    def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
+        x, spec = inputs.x, self.spec
+        moments, count = self.stages.moments(x) if x.numel() else None, x.shape[1:].numel() // spec.size
+        self.count, mean, m2 = exchange.share_moments(x, self.header, count, moments, self.group)
+        rstd = (m2 / self.count + spec.eps).rsqrt()
+        y, saved = self.stages.apply(Saved(x, None, mean, rstd, parameters.weight, parameters.bias))
+        return Outputs(y), saved
+
+    def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         if torch.is_grad_enabled():
             raise RuntimeError("a sharded GroupNorm has no second derivative: drop create_graph=True.")
-        spec, backend, group, header = ctx.sharding
-        operands, saved = unpacked(spec, ctx.saved_tensors)
-        dy, wanted = laid_out(dy, spec), Operands(*ctx.needs_input_grad[1:])
-        if dy.numel():
-            sums, found = backend.sums(spec, operands, saved, dy, wanted)
-        else:
-            sums = new_floats(dy, len(saved.rstd), 2).zero_()
-            found = Operands(
-                *(g if g is None else g.zero_() for g in new_gradients(spec, operands, saved, wanted))
-            )
+        saved, dy = layouts.dense_saved(self.spec, saved), layouts.laid_out(arriving.y, self.spec)
+        sums, gradients = self.stages.sums(saved, dy)
+        shared = [
+            name for name in Parameters._fields if self.header.reduced_gradients and name in self.spec.wanted
+        ]
+        sums, *totals = exchange.sum_over_ranks(
+            [sums, *(getattr(gradients, name) for name in shared)], self.group
+        )
+        gradients = gradients._replace(**{name: total.clone() for name, total in zip(shared, totals)})
+        if "x" not in self.spec.wanted:
+            return gradients
+        # Divided here, because the count is on the device and reading it would stall the host.
+        return gradients._replace(x=self.stages.input_gradient(saved, dy, sums / self.count))
 
-        dx, *others = found
-        if header.reduced_gradients:
-            sums, *totals = exchange.sum_over_ranks([sums, *(g for g in others if g is not None)], group)
-            others = [None if g is None else totals.pop(0).clone() for g in others]
-        else:
-            (sums,) = exchange.sum_over_ranks([sums], group)
+    def rebuild(self, saved: Saved) -> Tensor:
+        return self.stages.rebuild(saved)
 
-        if wanted.x and dy.numel():
-            # Divided here, because the count is on the device and reading it would stall the host.
-            dx = backend.input_gradient(spec, operands, saved, dy, sums / ctx.count, 1)
-        return None, dx, *others
+
+class _EmptyShard(OnOperators):
+    """It adds nothing to any sum."""
+
+    def apply(self, source: Saved) -> tuple[Tensor, Saved]:
+        return self.new.y(), source
+
+    def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
+        dw, db = (new if new is None else new.zero_() for new in (self.new.dw(), self.new.db()))
+        return saved.rstd.new_zeros(len(saved.rstd), 2), Gradients(None, dw, db)
+
+    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
+        return self.new.like_input()

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from normsurgery.spec.formats import FORMATS
 from normsurgery.spec.geometry import CHANNELS_LAST, Geometry
 
 KINDS = ("groupnorm", "layernorm", "rmsnorm")
+INTEGERS: Any = (int, torch.SymInt, numbers.Integral)
 
 
 class Call(NamedTuple):
@@ -27,6 +30,13 @@ class Call(NamedTuple):
     per_sample: bool = False  # weight and bias have a leading dimension for the samples
     out_dtype: torch.dtype | None = None  # in place of the input's, or autocast's
     in_fp32: bool = False  # autocast does not apply
+    scale_offset: bool = True  # multiply by 1 + scale, and not by the scale itself
+
+
+def row_of(call: Call) -> tuple[int, ...]:
+    """A row norm's `normalized_shape`, which may have been given as one number."""
+    over = call.over
+    return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, INTEGERS) else (over,)
 
 
 def changed(record: Any, **fields: Any) -> Any:
@@ -34,22 +44,31 @@ def changed(record: Any, **fields: Any) -> Any:
     return type(record)(*[fields.get(name, value) for name, value in zip(type(record)._fields, record)])
 
 
-class Around(NamedTuple):
-    """What is fused around a norm: `norm(x + residual) * gain + shift`. No backend sees gain or shift."""
-
-    gain: Any = None  # (samples or 1, *parameter shape), as is the shift
-    shift: Any = None
-    residual: Any = None
-    unit_offset: bool = False  # multiply by 1 + gain
-
-
-class Operands(NamedTuple):
-    """A value for each tensor of a call: the tensor, its gradient, or whether that gradient is wanted.
-
-    An absent one is None. So is `x` in backward, where a `Saved` stands for it.
-    """
+class Inputs(NamedTuple):
+    """The activations of `norm(x + residual) * (1 + scale) + shift`. An absent one is None."""
 
     x: Any
+    residual: Any = None
+    scale: Any = None  # (samples or 1, *parameter shape), as is the shift; backends get both as parameters
+    shift: Any = None
+
+
+class Parameters(NamedTuple):
+    weight: Any = None
+    bias: Any = None
+
+
+class Outputs(NamedTuple):
+    """The results of a call, or the gradients that arrive at them."""
+
+    y: Any
+    total: Any = None  # x + residual, which is rounded before it is normalised
+
+
+class Gradients(NamedTuple):
+    """Those that `Spec.wanted` names. The residual shares that of `x`."""
+
+    x: Any = None
     weight: Any = None
     bias: Any = None
 
@@ -69,14 +88,29 @@ class Spec(NamedTuple):
     scale_dtype: torch.dtype
     shape: Sequence[int]
     channels_last: bool
-    negative_slope: float = 0.0
-    channels_first: bool = False  # rows along dimension 1 of a contiguous input
-    per_sample: bool = False
+    negative_slope: float
+    channels_first: bool  # rows along dimension 1 of a contiguous input
+    per_sample: bool
+    weight_dtype: torch.dtype | None  # None where there is no weight
+    bias_dtype: torch.dtype | None
+    has_residual: bool
+    wanted: Sequence[str]  # the fields of `Gradients` that backward fills; empty if there is no backward
+
+    @property
+    def keeps_input(self) -> bool:
+        """Whether backward reads the input itself, and not x̂."""
+        return self.keep == "input"
 
     @property
     def itemsize(self) -> int:
         """Of the narrower of input and output, which decides how many elements fill 128 bits."""
         return min(self.in_dtype.itemsize, self.out_dtype.itemsize)
+
+    @property
+    def backward_reads(self) -> int:
+        """Bytes for each element: of dy, of what was kept, and of the gradient of a residual sum."""
+        kept = FORMATS[self.keep].stored_as or self.in_dtype
+        return self.out_dtype.itemsize + kept.itemsize + self.has_residual * self.in_dtype.itemsize
 
     @property
     def layout(self) -> torch.memory_format:
@@ -114,13 +148,11 @@ class Spec(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The normalised value, in the form that backward reads it."""
+    """All that backward reads."""
 
-    values: Tensor  # in the input's shape and layout
-    scales: (
-        Tensor | None
-    )  # one per block of 8-bit codes: (samples, lines, blocks), the last two swapped if interleaved
-    mean: Tensor | None  # flat fp32, one per row or group; None where nothing is to be subtracted
+    values: Tensor  # the input or x̂, as `Spec.keep` says, in the input's shape and layout
+    scales: Any  # one per block of 8-bit codes: (samples, lines, blocks), the last two swapped if interleaved
+    mean: Any  # flat fp32, one per row or group; only the input itself needs it, and no RMSNorm has it
     rstd: Tensor
-    raw: bool  # `values` is the input itself, still to be normalised
-    centre: Tensor | None = None  # the mean that was subtracted, where it is not; only forward returns it
+    weight: Any = None
+    bias: Any = None

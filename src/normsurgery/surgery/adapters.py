@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from normsurgery.core.arguments import DTYPES, autocast_dtype
 from normsurgery.core.routes import is_exporting
-from normsurgery.dispatch import dispatch, dispatch_around
+from normsurgery.dispatch import dispatch
 from normsurgery.listeners import LISTENERS
 from normsurgery.modules import LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_forward_of
-from normsurgery.spec import Around, Call, Operands, changed
+from normsurgery.spec import Call, Inputs, Parameters, changed
 from normsurgery.surgery.activations import Activation, activation_of, is_plain, why_unfusible
 from normsurgery.surgery.classes import scripting_as, subclass
 
@@ -54,7 +54,8 @@ class Probed(NamedTuple):
 
 class Prepared(NamedTuple):
     call: Call
-    operands: Operands
+    x: Tensor
+    parameters: Parameters
     dims: tuple[int, ...] | None = None  # that the result is permuted by
 
 
@@ -125,25 +126,20 @@ def prepare(spec: NormSpec, x: Tensor, probed: Probed) -> Prepared:
         out_dtype=torch.float32 if probed.output == "float32" else None,
         in_fp32=bool(probed.output),
     )
-    return Prepared(call, Operands(x, weight, bias), dims)
+    return Prepared(call, x, Parameters(weight, bias), dims)
 
 
-def run_spec(spec: NormSpec, x: Tensor, probed: Probed, options: ComputeOptions, run: Any = None) -> Tensor:
+def run_spec(
+    spec: NormSpec, x: Tensor, probed: Probed, options: ComputeOptions, run: Any = dispatch
+) -> Tensor:
     """`run` stands in for the backends."""
-    call, operands, dims = prepare(spec, x, probed)
+    call, rows, parameters, dims = prepare(spec, x, probed)
     activation = fused_activation(spec, options)[0] if spec.then else None
     if activation is not None:
         call = changed(call, activation=activation[0], negative_slope=activation[1])
-    if run is not None:
-        y = run(call, operands, options)
-    else:
-        y = (
-            dispatch_around(call, operands, Around(), options)
-            if call.channels_first
-            else dispatch(call, operands, options)
-        )
-    if _needs_laying_out(call, operands.x):
-        laid_out = torch.empty_like(operands.x, dtype=y.dtype)
+    y = run(call, Inputs(rows), parameters, options).y
+    if _needs_laying_out(call, rows):
+        laid_out = torch.empty_like(rows, dtype=y.dtype)
         y = y if laid_out.is_contiguous() else laid_out.copy_(y)
     y = y if dims is None else y.permute(dims)
     if spec.casts_back:
@@ -278,7 +274,7 @@ def prepared_for_fusion(norm: Any, x: Tensor, dtype: torch.dtype) -> Prepared | 
     if isinstance(spec, str) or spec.then or (spec.casts_back and autocast_dtype(x) not in (None, dtype)):
         return None
     prepared = prepare(spec, x, Probed(*norm.low_precision_probed))
-    return None if _needs_laying_out(prepared.call, prepared.operands.x) else prepared
+    return None if _needs_laying_out(prepared.call, prepared.x) else prepared
 
 
 def _spec_for(norm: Any, x: Tensor, dtype: torch.dtype) -> NormSpec | str:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery._compat import members, outside_any_mode
-from normsurgery.core import operators
 from normsurgery.core.arguments import checked
 from normsurgery.options import ComputeOptions, suggest
-from normsurgery.spec import KINDS, Call, Operands
+from normsurgery.spec import KINDS, Call, Inputs, Outputs, Parameters, operators
 from normsurgery.surgery.adapters import (
     INSTANCE_NORMS,
     Describe,
@@ -189,8 +188,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _with_operators(call: Call, operands: Operands, options: ComputeOptions) -> Tensor:
-    return operators.composite(checked(call, operands, options), operands)
+def _with_operators(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    return Outputs(operators.composite(checked(call, inputs, parameters, options), inputs, parameters))
 
 
 def _agree(own: object, ours: Tensor) -> bool:

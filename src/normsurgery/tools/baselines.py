@@ -4,40 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normsurgery._compat import has_autocast_rule
-from normsurgery.core import operators
 from normsurgery.core.arguments import autocast_dtype
 from normsurgery.modules import SWAPS, LowPrecision
-from normsurgery.spec import Call, Operands
+from normsurgery.spec import Call, Parameters, operators
 
 _WIDENS_RMS_NORM = has_autocast_rule("rms_norm", "CUDA")
-Method = Callable[[Call, Operands], Tensor]
+Method = operators.PlainNorm
 
 
-def stock_autocast(call: Call, operands: Operands) -> Tensor:
+def stock_autocast(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
     """The norm under CUDA autocast. CPU autocast does not widen norms, so there this does it by hand."""
-    x = operands.x
     widens = autocast_dtype(x) is not None and not x.is_cuda and (call.kind != "rmsnorm" or _WIDENS_RMS_NORM)
-    return _cast_then_stock(call, operands, torch.float32) if widens else operators.stock(call, operands)
+    return (
+        _cast_then_stock(call, x, parameters, torch.float32)
+        if widens
+        else operators.stock(call, x, parameters)
+    )
 
 
-def composers_method(call: Call, operands: Operands) -> Tensor:
+def composers_method(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
     """Cast input and parameters down, then call torch with autocast off."""
-    dtype = autocast_dtype(operands.x)
+    dtype = autocast_dtype(x)
     if dtype is None:
-        return operators.stock(call, operands)
-    with torch.autocast(operands.x.device.type, enabled=False):
-        return _cast_then_stock(call, operands, dtype)
+        return operators.stock(call, x, parameters)
+    with torch.autocast(x.device.type, enabled=False):
+        return _cast_then_stock(call, x, parameters, dtype)
 
 
-def _cast_then_stock(call: Call, operands: Operands, dtype: torch.dtype) -> Tensor:
-    return operators.stock(call, Operands(*(t if t is None else t.to(dtype) for t in operands)))
+def _cast_then_stock(call: Call, x: Tensor, parameters: Parameters, dtype: torch.dtype) -> Tensor:
+    return operators.stock(
+        call, x.to(dtype), Parameters(*[p if p is None else p.to(dtype) for p in parameters])
+    )
 
 
 @contextlib.contextmanager
@@ -65,7 +69,7 @@ def running_as(model: nn.Module, method: Method) -> Iterator[None]:
 def _by_method(module: Any, kind: str, method: Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
     (x,) = (*args, *kwargs.values())
     over = module.num_groups if kind == "groupnorm" else module.normalized_shape
-    return method(Call(kind, over, module.eps), Operands(x, module.weight, getattr(module, "bias", None)))
+    return method(Call(kind, over, module.eps), x, Parameters(module.weight, getattr(module, "bias", None)))
 
 
 def _widened(module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
+from normsurgery.backends.settings import override
 from normsurgery.core.recompute import recomputing
+from normsurgery.spec.formats import FORMATS
 from normsurgery.tables import Table
-from normsurgery.tools.accuracy import errors
+from normsurgery.tools.accuracy import errors, relative_error
 from normsurgery.tools.progress import Progress
 from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
@@ -23,7 +25,7 @@ MERGING_APART = {"tuning": Tuning(merge_launch_bytes=0)}
 class Case(NamedTuple):
     workload: Workload
     options: dict[str, Any]
-    planned: dict[str, Any]  # in place of `launch.Settings`
+    planned: dict[str, Any]  # in place of `backends.settings`
 
     def __str__(self) -> str:
         notes = ["looping"] * ("chip" in self.planned) + ["merging apart"] * ("tuning" in self.planned)
@@ -104,7 +106,7 @@ def _check(case: str, workload: Workload, options: dict[str, Any], device: str) 
         with recomputing():
             result = workload.ours(tensors, backend="triton", **options)
             consumer = Consumer.apply(output_of(result))
-        if not torch.equal(kept_by(consumer)[0], output_of(result)):
+        if not _is_rebuilt(kept_by(consumer)[0], output_of(result), workload.spec(tensors, **options).keep):
             problems.append("the rebuilt output differs")
         if tensors.residual is not None and not torch.equal(result[1], tensors.x + tensors.residual):
             problems.append("the residual sum differs")
@@ -118,6 +120,13 @@ def _check(case: str, workload: Workload, options: dict[str, Any], device: str) 
     if device != "cpu" and not all(map(torch.equal, results, run())):
         problems.append("two runs differ")
     return Outcome(case, sorted({n.name for n in launches}), max(e.error / e.bound for e in found), problems)
+
+
+def _is_rebuilt(rebuilt: Tensor, y: Tensor, keep: str) -> bool:
+    """Only the input itself gives the output back to the bit. From fp16, it may round to a neighbour."""
+    if keep == "input":
+        return torch.equal(rebuilt, y)
+    return relative_error(rebuilt, y) <= (FORMATS[keep].gradient_error or torch.finfo(y.dtype).eps)
 
 
 def table(outcomes: list[Outcome]) -> Table:

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normsurgery.core import operators
 from normsurgery.core.arguments import checked
-from normsurgery.dispatch import dispatch, dispatch_around
+from normsurgery.dispatch import dispatch
 from normsurgery.options import compute_options
-from normsurgery.spec import Around, Call, Operands, Spec
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, operators
 from normsurgery.spec.geometry import CHANNELS_LAST
 
 # (channels, side) of Stable Diffusion's GroupNorms at 512 px, all with 32 groups.
@@ -30,6 +29,9 @@ UNET_SHAPES = (
 VAE_SHAPES = ((128, 512), (256, 512), (128, 256), (256, 256), (512, 256), (256, 128), (512, 128), (512, 64))
 ROW_WIDTHS = (96, 320, 768, 1024, 1280, 2048, 4096, 8192, 16384)
 NEGATIVE_SLOPE = 0.2
+_GRADIENT_NAMES = {"x": "dx", "weight": "dW", "bias": "dB"} | {
+    name: f"d{name}" for name in ("scale", "shift", "residual")
+}
 
 
 class _Plain(NamedTuple):
@@ -43,16 +45,16 @@ class Tensors(_Plain):
     scale = shift = residual = of_sum = None
 
     @property
-    def operands(self) -> Operands:
-        return Operands(*self[:3])
+    def inputs(self) -> Inputs:
+        return Inputs(self.x, self.residual, self.scale, self.shift)
 
     @property
-    def around(self) -> Around:
-        return Around(self.scale, self.shift, self.residual, True)
+    def parameters(self) -> Parameters:
+        return Parameters(self.weight, self.bias)
 
     def named_leaves(self) -> dict[str, Tensor]:
         """By the name of each one's gradient."""
-        named = zip(("dx", "dW", "dB", "dscale", "dshift", "dresidual"), (*self[:3], *self.around[:3]))
+        named = [(name, getattr(self, field)) for field, name in _GRADIENT_NAMES.items()]
         return {name: t for name, t in named if t is not None and t.requires_grad}
 
     def leaves(self) -> list[Tensor]:
@@ -180,26 +182,29 @@ class Workload:
         return Call(self.kind, over, self.eps, self.activation, False, NEGATIVE_SLOPE, self.channels_first)
 
     def spec(self, tensors: Tensors, **options: Any) -> Spec:
-        with (
-            torch.autocast(tensors.x.device.type, self.autocast)
-            if self.autocast
-            else contextlib.nullcontext()
-        ):
-            return checked(self.call(), tensors.operands, compute_options(options))
+        with self._autocasting(tensors):
+            return checked(
+                self.call(), Inputs(tensors.x, tensors.residual), tensors.parameters, compute_options(options)
+            )
 
     def ours(self, tensors: Tensors, **options: Any) -> Any:
         """The output; with a residual, it and the sum."""
-        with (
+        with self._autocasting(tensors):
+            return as_returned(
+                dispatch(self.call(), tensors.inputs, tensors.parameters, compute_options(options))
+            )
+
+    def _autocasting(self, tensors: Tensors) -> contextlib.AbstractContextManager:
+        return (
             torch.autocast(tensors.x.device.type, self.autocast)
             if self.autocast
             else contextlib.nullcontext()
-        ):
-            if self.is_plain:
-                return dispatch(self.call(), tensors.operands, compute_options(options))
-            return dispatch_around(self.call(), tensors.operands, tensors.around, compute_options(options))
+        )
 
     def stock(self, tensors: Tensors) -> Any:
-        return operators.unfused(self.call(), tensors.operands, tensors.around, operators.stock)
+        return as_returned(
+            operators.unfused(self.call(), tensors.inputs, tensors.parameters, operators.stock)
+        )
 
 
 class Consumer(torch.autograd.Function):
@@ -219,6 +224,11 @@ class Consumer(torch.autograd.Function):
 def kept_by(result: Tensor) -> tuple:
     """What the Function that made `result` has for backward. An output that was not kept is rebuilt."""
     return result.grad_fn.saved_tensors  # type: ignore[union-attr]
+
+
+def as_returned(outputs: Outputs) -> Any:
+    """As the functions return them: the output; with a residual, it and the sum."""
+    return outputs.y if outputs.total is None else (outputs.y, outputs.total)
 
 
 def output_of(result: Any) -> Tensor:

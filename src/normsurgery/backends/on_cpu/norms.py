@@ -1,4 +1,4 @@
-"""The torch backend for CPU tensors: an implementation of `contract.GroupStages`.
+"""The torch backend for CPU tensors.
 
 torch's operators need fp32 copies to keep the precision contract, which the C++ kernels do without. The
 operators still serve 8-bit codes, the stages of a sharded norm, and tensors that the kernels cannot read.
@@ -9,56 +9,43 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import new_gradients, new_saved, new_source
 from normsurgery.backends.on_cpu import calls
-from normsurgery.backends.on_torch import norms as operators
-from normsurgery.backends.on_torch.norms import apply, input_gradient, moments, sums
+from normsurgery.backends.on_torch.norms import OnOperators
 from normsurgery.backends.on_torch.storage import keep
-from normsurgery.spec import Operands, Saved, Spec
-
-__all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild", "sums", "supports"]
+from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 
 
-def supports(spec: Spec) -> bool:
+def find_kernel(spec: Spec) -> calls.Kernel | None:
     """The kernels are frozen. Whatever is added to `Spec` runs on torch's operators."""
     activations = (None, "silu", "relu", "gelu") if spec.kind == "groupnorm" else (None,)
-    return spec.activation in activations and not (spec.per_sample or spec.channels_first)
+    is_supported = spec.activation in activations and not (spec.per_sample or spec.channels_first)
+    return calls.find(spec) if is_supported else None
 
 
-def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:
-    y, source = torch.empty_like(operands.x, dtype=spec.out_dtype), new_source(spec, operands.x)
-    half = new_saved(spec, source) if spec.keep == "half" else None  # the kernels write no 8-bit codes
-    kept = None if half is None else half.values
-    tensors = (
-        operands.weight,
-        operands.bias,
-        None,
-        None,
-        operands.x,
-        y,
-        kept,
-        None,
-        None,
-        source.mean,
-        source.rstd,
-    )
-    if calls.try_to_run(spec, tensors):
-        return y, half or keep(spec, source)
-    return operators.forward(spec, operands)
+class OnCpu(OnOperators):
+    def __init__(self, spec: Spec, device: torch.device, kernel: calls.Kernel) -> None:
+        super().__init__(spec, device)
+        self.kernel = kernel
 
+    def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
+        y, source = self.new.y(), self.new.source(inputs.x, parameters)
+        half = (
+            self.new.saved(source) if self.spec.keep == "half" else None
+        )  # the kernels write no 8-bit codes
+        if self.kernel.try_to_run(source, x=inputs.x, y=y, kept=None if half is None else half.values):
+            return Outputs(y), half or keep(self.new, source)
+        return super().forward(inputs, parameters)
 
-def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands) -> Operands:
-    if saved.scales is None:
-        found = new_gradients(spec, operands, saved, wanted)
-        parameters = operands.weight, operands.bias, found.weight, found.bias
-        if calls.try_to_run(
-            spec, (*parameters, None, None, saved.values, dy, found.x, saved.mean, saved.rstd)
-        ):
-            return found
-    return operators.backward(spec, operands, saved, dy, wanted)
+    def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
+        if saved.scales is None:
+            new = self.new.gradients()
+            if self.kernel.try_to_run(
+                saved, kept=saved.values, dy=arriving.y, dx=new.x, dw=new.weight, db=new.bias
+            ):
+                return new
+        return super().backward(saved, arriving)
 
-
-def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
-    if saved.raw:
-        return forward(spec, operands._replace(x=saved.values))[0]
-    return operators.rebuild(spec, operands, saved)
+    def rebuild(self, saved: Saved) -> Tensor:
+        if not self.spec.keeps_input:
+            return super().rebuild(saved)
+        return self.forward(Inputs(saved.values), Parameters(saved.weight, saved.bias))[0].y

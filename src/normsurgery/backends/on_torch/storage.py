@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from normsurgery.backends.contract import new_saved
+from normsurgery.backends.allocation import Allocator
 from normsurgery.backends.on_torch.blocks import Blocks
 from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
 from normsurgery.spec import Saved, Spec
@@ -20,8 +20,8 @@ EXPONENT, MANTISSA = 0x7F800000, 0x007FFFFF
 class Normalised:
     """Reads pieces of x̂ in fp32, from whichever form was kept."""
 
-    def __init__(self, spec: Spec, saved: Saved) -> None:
-        self.saved, self.shape, self.cut_as = saved, spec.geometry, cut_as(spec)
+    def __init__(self, spec: Spec, saved: Saved, is_input: bool) -> None:
+        self.saved, self.is_input, self.shape, self.cut_as = saved, is_input, spec.geometry, cut_as(spec)
         self.values = as_lines(saved.values, self.shape)
         self.mean = None if saved.mean is None else per_line(saved.mean, self.shape)
         self.rstd = per_line(saved.rstd, self.shape)
@@ -39,9 +39,11 @@ class Normalised:
             scales = self.blocks.scales_of(self.saved.scales, piece)
             return values.mul_(self.blocks.take(scales.repeat_interleave(self.blocks.size, -1), codes))
         values = widened(self.values[piece])
+        if not self.is_input:
+            return values
         if self.mean is not None:
             values.sub_(self.mean[piece[:2]])
-        return values.mul_(self.rstd[piece[:2]]) if self.saved.raw else values
+        return values.mul_(self.rstd[piece[:2]])
 
 
 def per_line(statistic: Tensor, shape: Geometry) -> Tensor:
@@ -50,11 +52,11 @@ def per_line(statistic: Tensor, shape: Geometry) -> Tensor:
     return grouped.expand(-1, -1, shape.lines // grouped.shape[1]).reshape(shape.samples, shape.lines, 1)
 
 
-def keep(spec: Spec, source: Saved) -> Saved:
-    saved = new_saved(spec, source)
+def keep(new: Allocator, source: Saved) -> Saved:
+    spec, saved = new.spec, new.saved(source)
     if saved is source:
         return saved
-    normalised = Normalised(spec, source)
+    normalised = Normalised(spec, source, True)
     kept, blocks = as_lines(saved.values, normalised.shape), normalised.blocks
     for piece in normalised.pieces():
         values = normalised[piece]

@@ -17,7 +17,7 @@ def activate(z: tl.tensor, K: tl.constexpr) -> tl.tensor:
     elif K.value.activation == "gelu":
         z = z * _normal_cdf(z)
     elif K.value.activation == "gelu_tanh":
-        z = z * _tanh_cdf(z)
+        z = z * _sigmoid(_tanh_argument(z))
     elif K.value.activation == "mish":
         _, above, share = _mish_terms(z)
         z = z * (above * share)
@@ -37,9 +37,12 @@ def through_activation(dy: tl.tensor, z: tl.tensor, K: tl.constexpr) -> tl.tenso
     elif K.value.activation == "gelu":
         dy = dy * tl.fma(z * 0.3989422804014327, tl.exp2(z * z * -0.7213475204444817), _normal_cdf(z))
     elif K.value.activation == "gelu_tanh":
-        cdf = _tanh_cdf(z)
+        odds = tl.exp2(_tanh_argument(z) * -1.4426950408889634)
+        cdf = reciprocal(1.0 + odds)
+        # Both are 1 - cdf. The difference cancels where cdf is near 1, and the odds overflow where it is near 0.
+        rest = tl.where(z > 0, odds * cdf, 1.0 - cdf)
         rate = tl.fma(z * z, 0.21406444881780073, 1.5957691216057308)
-        dy = dy * tl.fma(z * cdf * (1.0 - cdf), rate, cdf)
+        dy = dy * tl.fma(z * cdf * rest, rate, cdf)
     elif K.value.activation == "mish":
         power, above, share = _mish_terms(z)
         dy = dy * tl.fma(z, tl.fma(power, power, power) * share * (4.0 * share), above * share)
@@ -49,9 +52,9 @@ def through_activation(dy: tl.tensor, z: tl.tensor, K: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _tanh_cdf(z: tl.tensor) -> tl.tensor:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    return _sigmoid(z * tl.fma(z * z, 0.07135481627260025, 1.5957691216057308))
+def _tanh_argument(z: tl.tensor) -> tl.tensor:
+    """GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u, which this returns."""
+    return z * tl.fma(z * z, 0.07135481627260025, 1.5957691216057308)
 
 
 @triton.jit

@@ -58,7 +58,7 @@ class Constants:
 
     def __init__(self, tile: Tile, fields: Fields) -> None:
         self.tile, self.fields = tile, fields
-        self.built: dict[tuple, Any] = {}
+        self.built: dict[tuple, dict] = {}  # by kernel and device, and then by the types of the pointers
         self._named = tile._asdict() | fields._asdict()
         if INTERPRETED:
             self.value = types.SimpleNamespace(**self._named)
@@ -77,12 +77,6 @@ def _shared(tile: Tile, fields: Fields) -> Constants:
 
 def constants(tile: Tile, **fields: Any) -> Constants:
     return _shared(tile, Fields(**fields))
-
-
-def supports(spec: Spec) -> bool:
-    """The kernels would take a name that they do not know for no activation, or for fp8."""
-    activations = (None, "silu", "relu", "gelu", "gelu_tanh", "mish", "leaky_relu")
-    return spec.activation in activations and spec.keep in ("input", "half", "int8", "fp8")
 
 
 def epilogue_fields(spec: Spec) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def group_forward(
 def group_backward(
     dy_ptr: Pointer,
     values_ptr: Pointer,
-    scale_ptr: Pointer,
+    values_scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -83,7 +83,7 @@ def group_backward(
         line_mean = per_line(mean, slots, chunk * K.value.lines, K)
         line_rstd = per_line(rstd, slots, chunk * K.value.lines, K)
         dz, normalised = read_gradient(
-            dys[chunk], stored[chunk], scale_ptr, line_mean, line_rstd, weight, bias, place, K
+            dys[chunk], stored[chunk], values_scale_ptr, line_mean, line_rstd, weight, bias, place, K
         )
         dzs += (dz,)
         normaliseds += (normalised,)

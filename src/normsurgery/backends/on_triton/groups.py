@@ -1,196 +1,225 @@
-"""GroupNorm on the Triton kernels: an implementation of `contract.GroupStages`."""
+"""GroupNorm on the Triton kernels, whole and in the stages of `contract.GroupStages`."""
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from normsurgery.backends import plans
-from normsurgery.backends.contract import new_floats, new_gradients, new_saved, new_source
-from normsurgery.backends.on_triton import group_kernels, merge_kernels, merges, split_kernels
-from normsurgery.backends.on_triton.constants import (
-    Constants,
-    constants,
-    epilogue_fields,
-    storage_fields,
-    supports,
+from normsurgery.backends.allocation import Maker
+from normsurgery.backends.on_triton import group_kernels, split_kernels
+from normsurgery.backends.on_triton.constants import Constants, constants, epilogue_fields, storage_fields
+from normsurgery.backends.on_triton.launch import Launcher
+from normsurgery.backends.on_triton.stages import (
+    OnTriton,
+    Spans,
+    merging_sums,
+    plan_columns,
+    reading,
+    writing,
 )
-from normsurgery.backends.on_triton.launch import Settings, chip_of, kept_operands, launch
-from normsurgery.backends.on_triton.tuned import tuning_for
+from normsurgery.backends.plans import Tile
 from normsurgery.backends.plans.groups import GroupPlan, holding_blocks, plan_groups, plan_split, reading_two
-from normsurgery.spec import Operands, Saved, Spec
+from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved
 from normsurgery.spec.formats import EIGHT_BIT, scale_block
-
-__all__ = ["apply", "backward", "forward", "input_gradient", "moments", "rebuild", "sums", "supports"]
 
 # Columns for each program that adds up dW and dB beside the second pass, which keeps the SMs busy anyway.
 FUSED_COLUMNS, FUSED_COLUMNS_PER_SAMPLE = 32, 256
-_DX_ALONE = Operands(True)
 
 
-class _Planned(NamedTuple):
-    plan: GroupPlan
-    fixed: Constants
-    spans: merges.Spans
-    columns: merges.Columns
-    part_rows: int  # of partial dW and dB
-    group_size: int  # in elements
-    merge: Constants  # of the launch that adds up both columns and groups
+class _OnChip(NamedTuple):
+    forward: Launcher
+    new_parts: Maker
+    backward: Launcher
+    merge: Launcher
 
 
-def forward(spec: Spec, operands: Operands) -> tuple[Tensor, Saved]:
-    x = operands.x
-    planned, source = _plan(spec, True, False, None, chip_of(x), Settings.tuning), new_source(spec, x)
-    plan, fixed, spans = planned[:3]
-    if plan.merges_itself:
-        return _apply(spec, operands, source, planned, merges.partial_moments(x, spans))
-    if not plan.resident:
-        merges.merged_moments(x, spans, spec.eps, source.mean, None, source.rstd)
-        return _apply(spec, operands, source, planned)
-    y, saved = torch.empty_like(x, dtype=spec.out_dtype), new_saved(spec, source)
-    tensors = (*operands, y, *kept_operands(saved, source), source.mean, source.rstd)
-    launch(group_kernels.group_forward, plan.programs, tensors, (plan.span, spec.eps), fixed)
-    return y, saved
+class _SplitBackward(NamedTuple):
+    new_parts: Maker
+    new_group_parts: Maker
+    new_sums: Maker
+    first_pass: Launcher
+    merge_columns: Launcher
+    merge_all: Launcher
+    merging_second_pass: Launcher  # from the partials; it also adds up dW and dB
+    second_pass: Launcher  # from merged sums
+    second_pass_of_means: Launcher
 
 
-def backward(spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands) -> Operands:
-    planned = _plan(spec, saved.raw, False, wanted, chip_of(dy), Settings.tuning)
-    plan, fixed, _, columns, part_rows, count, _ = planned
-    inputs, found = (dy, *saved[:4], *operands[1:]), new_gradients(spec, operands, saved, wanted)
-    if plan.resident:
-        parts = merges.new_parts(dy, part_rows, columns)
-        launch(group_kernels.group_backward, plan.programs, (*inputs, found.x, parts), (plan.span,), fixed)
-        merges.sum_columns(parts, part_rows, found, columns)
-    elif not wanted.x:
-        merges.sum_columns(_partial_sums(inputs, planned, False)[0], part_rows, found, columns)
-    elif plan.merges_itself:
-        parts, group_parts = _partial_sums(inputs, planned, True)
-        summers = columns.programs_of(fixed.fields.summed_columns)
-        _input_gradient(
-            (*inputs, found.x, None, group_parts, parts, found.weight, found.bias), planned, count, summers
+class Groups(OnTriton):
+    def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
+        source = self.new.source(inputs.x, parameters)
+        if self._on_chip is not None:
+            y, saved = self.new.y(), self.new.saved(source)
+            self._on_chip.forward(
+                x_ptr=inputs.x,
+                weight_ptr=parameters.weight,
+                bias_ptr=parameters.bias,
+                y_ptr=y,
+                mean_ptr=source.mean,
+                rstd_ptr=source.rstd,
+                **writing(saved, source),
+            )
+        elif self._split.merges_itself:
+            y, saved = self.apply(source, self._spans.partial_moments(inputs.x))
+        else:
+            self._spans.fill_statistics(source)
+            y, saved = self.apply(source)
+        return Outputs(y), saved
+
+    def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
+        pointers, new = reading(saved) | {"dy_ptr": arriving.y}, self.new.gradients()
+        if self._on_chip is not None:
+            parts = self._on_chip.new_parts()
+            self._on_chip.backward(**pointers, dx_ptr=new.x, parts_ptr=parts)
+            if parts is not None:
+                self._on_chip.merge(parts_ptr=parts, dw_ptr=new.weight, db_ptr=new.bias)
+            return new
+        planned = self._split_backward
+        if new.x is None:
+            parts = planned.new_parts()
+            planned.first_pass(**pointers, parts_ptr=parts)
+            planned.merge_columns(parts_ptr=parts, dw_ptr=new.weight, db_ptr=new.bias)
+        elif self._split.merges_itself:
+            partials = self._partial_sums(pointers)
+            planned.merging_second_pass(
+                **pointers, **partials, dx_ptr=new.x, dw_ptr=new.weight, db_ptr=new.bias
+            )
+        else:
+            planned.second_pass(**pointers, sums_ptr=self._merged_sums(pointers, new), dx_ptr=new.x)
+        return new
+
+    def rebuild(self, saved: Saved) -> Tensor:
+        """From the saved statistics, so that it does not depend on how forward was planned."""
+        y = self.new.y()
+        self._rebuild(**reading(saved), y_ptr=y)
+        return y
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, m2 = self.new.mean(), self.new.mean()
+        self._spans.merge(moments_ptr=self._spans.partial_moments(x), mean_ptr=mean, m2_ptr=m2)
+        return mean, m2
+
+    def apply(self, source: Saved, moments: Tensor | None = None) -> tuple[Tensor, Saved]:
+        """With partial `moments`, it fills in the statistics of `source`."""
+        y, saved = self.new.y(), self.new.saved(source)
+        self._apply(**reading(source), moments_ptr=moments, y_ptr=y, **writing(saved, source))
+        return y, saved
+
+    def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
+        new = Gradients(None, self.new.dw(), self.new.db())
+        return self._merged_sums(reading(saved) | {"dy_ptr": dy}, new), new
+
+    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
+        dx = self.new.like_input()
+        self._split_backward.second_pass_of_means(**reading(saved), dy_ptr=dy, sums_ptr=means, dx_ptr=dx)
+        return dx
+
+    def _partial_sums(self, pointers: dict[str, Any]) -> dict[str, Any]:
+        planned = self._split_backward
+        partials = {"parts_ptr": planned.new_parts(), "group_parts_ptr": planned.new_group_parts()}
+        planned.first_pass(**pointers, **partials)
+        return partials
+
+    def _merged_sums(self, pointers: dict[str, Any], new: Gradients) -> Tensor:
+        """Fills in dW and dB, and returns each group's sums."""
+        sums, merge = self._split_backward.new_sums(), self._split_backward.merge_all
+        merge(**self._partial_sums(pointers), dw_ptr=new.weight, db_ptr=new.bias, sums_ptr=sums)
+        return sums
+
+    @cached_property
+    def _on_chip(self) -> _OnChip | None:
+        spec, shape = self.spec, self.spec.geometry
+        plan = plan_groups(shape, spec.size, spec.itemsize, self.chip, self.tuning)
+        if not plan.resident:
+            return None
+        group, slots = shape.lines // spec.size, plan.groups_per_tile
+        fields = {"channels": shape.lines, "group": group, "tile_channels": slots * group, "slots": slots}
+        columns = plan_columns(self, shape.samples * plan.sum_rows)
+        forward = self._constants(plan.tile, True, **fields)
+        backward = self._constants(
+            plan.tile, spec.keeps_input, **fields, **columns.fields | {"summed_columns": 0}
         )
-    else:
-        _input_gradient((*inputs, found.x, _sums(inputs, found, planned), *[None] * 4), planned, count)
-    return found
+        return _OnChip(
+            self.launcher(
+                group_kernels.group_forward, plan.programs, forward, length=plan.span, eps=spec.eps
+            ),
+            columns.new_parts,
+            self.launcher(group_kernels.group_backward, plan.programs, backward, length=plan.span),
+            merging_sums(self, columns),
+        )
 
+    @cached_property
+    def _split(self) -> GroupPlan:
+        """Groups that fit on chip take this plan too, for a rebuild and for the stages."""
+        return plan_split(self.spec.geometry, self.spec.size, self.spec.itemsize, self.chip, self.tuning)
 
-def rebuild(spec: Spec, operands: Operands, saved: Saved) -> Tensor:
-    """From the saved statistics, so that it does not depend on how forward was planned."""
-    return apply(spec, operands, saved)[0]
+    @cached_property
+    def _spans(self) -> Spans:
+        return Spans(self, self.spec.geometry, self.spec.size, self._split)
 
+    @cached_property
+    def _apply(self) -> Launcher:
+        return self._applying(True)
 
-def moments(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor]:
-    mean, m2 = new_floats(x, spec.statistics), new_floats(x, spec.statistics)
-    merges.merged_moments(
-        x, _plan(spec, True, True, None, chip_of(x), Settings.tuning).spans, spec.eps, mean, m2, None
-    )
-    return mean, m2
+    @cached_property
+    def _rebuild(self) -> Launcher:
+        return self._applying(self.spec.keeps_input)
 
+    def _applying(self, raw: bool) -> Launcher:
+        fixed, scalars = self._split_constants(self._split_tile(), raw), self._spans.scalars
+        return self.launcher(
+            split_kernels.group_apply, self._split.programs, fixed, **scalars, eps=self.spec.eps
+        )
 
-def apply(spec: Spec, operands: Operands, source: Saved) -> tuple[Tensor, Saved]:
-    return _apply(
-        spec, operands, source, _plan(spec, source.raw, True, None, chip_of(source.values), Settings.tuning)
-    )
+    @cached_property
+    def _split_backward(self) -> _SplitBackward:
+        spec, shape, plan, spans = self.spec, self.spec.geometry, self._split, self._spans
+        columns = plan_columns(self, shape.samples * plan.sum_rows)
+        fused_columns = FUSED_COLUMNS_PER_SAMPLE if spec.per_sample else FUSED_COLUMNS
+        tile, fields = (
+            reading_two(self._split_tile(), self.tuning),
+            columns.fields | {"summed_columns": fused_columns},
+        )
+        fixed, share = (
+            self._split_constants(tile, spec.keeps_input, **fields),
+            spec.size / shape.lines / shape.length,
+        )
 
+        def second_pass(summers: int, share: float) -> Launcher:
+            scalars = {"summers": summers, "part_rows": columns.rows, "share": share, **spans.scalars}
+            return self.launcher(
+                split_kernels.group_input_gradient, summers + plan.programs, fixed, **scalars
+            )
 
-def sums(
-    spec: Spec, operands: Operands, saved: Saved, dy: Tensor, wanted: Operands
-) -> tuple[Tensor, Operands]:
-    found = new_gradients(spec, operands, saved, wanted._replace(x=False))
-    planned = _plan(spec, saved.raw, True, wanted, chip_of(dy), Settings.tuning)
-    return _sums((dy, *saved[:4], *operands[1:]), found, planned), found
+        return _SplitBackward(
+            new_parts=columns.new_parts,
+            new_group_parts=self.new.maker([2 * spans.partials]),
+            new_sums=self.new.maker([spans.groups, 2]),
+            first_pass=self.launcher(split_kernels.group_partial_sums, plan.programs, fixed, **spans.scalars),
+            merge_columns=merging_sums(self, columns),
+            merge_all=merging_sums(self, columns, spans),
+            merging_second_pass=second_pass(columns.programs(fused_columns), share),
+            second_pass=second_pass(0, share),
+            second_pass_of_means=second_pass(0, 1.0),
+        )
 
+    def _split_tile(self) -> Tile:
+        tile = self._split.tile
+        return (
+            holding_blocks(tile, scale_block(self.spec.geometry.length))
+            if self.spec.keep in EIGHT_BIT
+            else tile
+        )
 
-def input_gradient(
-    spec: Spec, operands: Operands, saved: Saved, dy: Tensor, sums: Tensor, count: int
-) -> Tensor:
-    dx = new_gradients(spec, operands, saved, _DX_ALONE).x
-    planned = _plan(spec, saved.raw, True, _DX_ALONE, chip_of(dy), Settings.tuning)
-    _input_gradient((dy, *saved[:4], *operands[1:], dx, sums, *[None] * 4), planned, count)
-    return dx
+    def _split_constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
+        spans = self._spans
+        return self._constants(
+            tile, raw, slots=spans.slots, merged=self._split.merged, **spans.fields, **fields
+        )
 
-
-def _apply(
-    spec: Spec, operands: Operands, source: Saved, planned: _Planned, partials: Tensor | None = None
-) -> tuple[Tensor, Saved]:
-    """With `partials`, it fills in the statistics of `source`."""
-    y, saved = torch.empty_like(source.values, dtype=spec.out_dtype), new_saved(spec, source)
-    tensors = (*source[:4], *operands[1:], y, *kept_operands(saved, source), partials)
-    launch(
-        split_kernels.group_apply,
-        planned.plan.programs,
-        tensors,
-        (*planned.spans.extent, spec.eps),
-        planned.fixed,
-    )
-    return y, saved
-
-
-def _partial_sums(inputs: tuple, planned: _Planned, for_dx: bool) -> tuple[Tensor | None, Tensor | None]:
-    """The partial dW and dB, and the group partials."""
-    plan, fixed, spans, columns, part_rows, _, _ = planned
-    found = (
-        merges.new_parts(inputs[0], part_rows, columns),
-        new_floats(inputs[0], 2 * spans.partials) if for_dx else None,
-    )
-    launch(split_kernels.group_partial_sums, plan.programs, (*inputs, *found), spans.extent, fixed)
-    return found
-
-
-def _sums(inputs: tuple, found: Operands, planned: _Planned) -> Tensor:
-    """Fills in dW and dB, and returns each group's sums."""
-    plan, _, spans, columns, part_rows, _, merge = planned
-    (parts, group_parts), totals = (
-        _partial_sums(inputs, planned, True),
-        new_floats(inputs[0], spans.groups, 2),
-    )
-    tensors, scalars = (
-        (parts, found.weight, found.bias, group_parts, totals),
-        (part_rows // columns.samples, plan.splits, spans.groups),
-    )
-    launch(merge_kernels.merge_sums, spans.groups + columns.programs, tensors, scalars, merge)
-    return totals
-
-
-def _input_gradient(tensors: tuple, planned: _Planned, count: int, summers: int = 0) -> None:
-    scalars = (*planned.spans.extent, summers, planned.part_rows // planned.columns.samples, 1 / count)
-    launch(
-        split_kernels.group_input_gradient, summers + planned.plan.programs, tensors, scalars, planned.fixed
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    spec: Spec, raw: bool, split: bool, wanted: Operands | None, chip: plans.Chip, tuning: plans.Tuning | None
-) -> _Planned:
-    """`wanted` is None in forward."""
-    shape, tuning = spec.geometry, tuning or tuning_for(spec, chip)
-    plan = (plan_split if split else plan_groups)(shape, spec.size, spec.itemsize, chip, tuning)
-    spans, columns = (
-        merges.spans_of(shape, spec.size, plan),
-        merges.columns_of(spec, shape.lines, wanted or _DX_ALONE, chip),
-    )
-    group, tile = shape.lines // spec.size, plan.tile
-    if plan.resident:
-        fields = {"tile_channels": plan.groups_per_tile * group, "slots": plan.groups_per_tile, "reach": 1}
-    else:
-        fields = {"slots": spans.first_pass.fields.slots, "merged": plan.merged}
-        if spec.keep in EIGHT_BIT:
-            tile = holding_blocks(tile, scale_block(shape.length))
-        if wanted is not None:
-            tile = reading_two(tile, tuning)
-    fixed = constants(
-        tile,
-        interleaved=shape.interleaved,
-        raw=raw,
-        **spans.fields | fields,
-        **columns.fields
-        | epilogue_fields(spec)
-        | {"summed_columns": FUSED_COLUMNS_PER_SAMPLE if spec.per_sample else FUSED_COLUMNS},
-        **storage_fields(spec, tile),
-    )
-    merge = constants(merges.MERGE_TILE, **spans.fields, **columns.fields)
-    return _Planned(plan, fixed, spans, columns, shape.samples * plan.sum_rows, group * shape.length, merge)
+    def _constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
+        spec = self.spec
+        fields |= epilogue_fields(spec) | storage_fields(spec, tile)
+        return constants(tile, interleaved=spec.geometry.interleaved, raw=raw, **fields)

@@ -100,7 +100,7 @@ def row_apply(
 def row_partial_sums(
     dy_ptr: Pointer,
     values_ptr: Pointer,
-    scale_ptr: Pointer,
+    values_scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -123,8 +123,9 @@ def row_partial_sums(
         for chunk in tl.static_range(K.value.chunks):
             place = along(tile, chunk * K.value.positions)
             weight = _weight(weight_ptr, place, K)
-            normalised = read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K)
-            gradient = widen(_before_activation(dys[chunk], normalised, weight, bias_ptr, place, K)) * weight
+            normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
+            bias = _parameter(bias_ptr, place, 0.0, K)
+            gradient = widen(_before_activation(dys[chunk], normalised, weight, bias, K)) * weight
             shift += gradient
             slope = tl.fma(gradient, normalised, slope)
     row, real = lines_of(first, K)
@@ -137,7 +138,7 @@ def row_partial_sums(
 def row_backward(
     dy_ptr: Pointer,
     values_ptr: Pointer,
-    scale_ptr: Pointer,
+    values_scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -175,8 +176,10 @@ def row_backward(
         new_dbs: tl.tuple = ()
         for chunk in tl.static_range(K.value.chunks):
             place = along(tile, chunk * K.value.positions)
-            normalised = read_normalised(stored[chunk], scale_ptr, mean, rstd, place, K)
-            dzs += (_before_activation(dys[chunk], normalised, weights[chunk], bias_ptr, place, K),)
+            normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
+            # Held in registers like the weight, the bias would spill. So each stage prefetches it again.
+            bias = _parameter(bias_ptr, place, 0.0, K)
+            dzs += (_before_activation(dys[chunk], normalised, weights[chunk], bias, K),)
             dz = widen(dzs[chunk])
             if K.value.interleaved:
                 new_dws += (dws[chunk] + _within_thread(dz * normalised, K),)
@@ -205,11 +208,11 @@ def row_backward(
 
 @triton.jit
 def _before_activation(
-    dy: tl.tensor, normalised: tl.tensor, weight: tl.tensor, bias_ptr: Pointer, place: Place, K: tl.constexpr
+    dy: tl.tensor, normalised: tl.tensor, weight: tl.tensor, bias: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
     """Without an activation it stays in its own dtype, which takes fewer registers."""
     if K.value.activation != "none":
-        dy = through_activation(widen(dy), tl.fma(normalised, weight, _parameter(bias_ptr, place, 0.0, K)), K)
+        dy = through_activation(widen(dy), tl.fma(normalised, weight, bias), K)
     return dy
 
 

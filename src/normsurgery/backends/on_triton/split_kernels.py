@@ -139,7 +139,7 @@ def group_apply(
 def group_partial_sums(
     dy_ptr: Pointer,
     values_ptr: Pointer,
-    scale_ptr: Pointer,
+    values_scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -165,7 +165,7 @@ def group_partial_sums(
         for chunk in tl.static_range(K.value.chunks):
             place = along(first, chunk * K.value.positions)
             dz, normalised = read_gradient(
-                dys[chunk], stored[chunk], scale_ptr, mean, rstd, weight, bias, place, K
+                dys[chunk], stored[chunk], values_scale_ptr, mean, rstd, weight, bias, place, K
             )
             terms = by_channel(dz, place, K)
             dw, db = tl.fma(terms.own, normalised, dw), db + terms.own
@@ -184,7 +184,7 @@ def group_partial_sums(
 def group_input_gradient(
     dy_ptr: Pointer,
     values_ptr: Pointer,
-    scale_ptr: Pointer,
+    values_scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -230,7 +230,7 @@ def group_input_gradient(
             for chunk in tl.static_range(K.value.chunks):
                 place = along(first, chunk * K.value.positions)
                 dz, normalised = read_gradient(
-                    dys[chunk], stored[chunk], scale_ptr, mean, rstd, weight, bias, place, K
+                    dys[chunk], stored[chunk], values_scale_ptr, mean, rstd, weight, bias, place, K
                 )
                 write_input_gradient(dx_ptr, dz, normalised, weight, shift, slope, rstd, place, K)
 

@@ -20,6 +20,7 @@ class Chip(NamedTuple):
     prefetches: bool = True  # can copy from global to shared memory asynchronously
     lanes: int = 32  # threads in a warp
     name: str = ""  # of a real GPU, which finds its tuning file
+    shared_bytes: int = 232448  # the most that one program may use, which is about all that an SM has
 
 
 class Tuning(NamedTuple):

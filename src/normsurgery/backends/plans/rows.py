@@ -25,8 +25,9 @@ PLANAR_CHUNK = 2048  # elements, where rows are interleaved
 ROWS_PER_PROGRAM = 30
 # Backward takes up to 255 registers a thread, at which an SM holds this many warps.
 BACKWARD_WARPS_PER_SM = 8
-# What the programs of one SM may prefetch between them. The smallest GPUs have 99 KiB of shared memory.
+# The activations that the programs of one SM prefetch between them, which is enough to hide the latency.
 PREFETCH_BYTES = 80 << 10
+EXCHANGE_BYTES = 16 << 10  # of shared memory, left for sums across threads and for the statistics
 
 
 class RowPlan(NamedTuple):
@@ -56,8 +57,13 @@ def plan_forward(shape: Geometry, itemsize: int, chip: Chip, tuning: Tuning) -> 
     return RowPlan(tile, samples, rows, ceil_div(width, tile.chunks * tile.positions), row_tiles, row_tiles)
 
 
-def plan_backward(shape: Geometry, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning) -> RowPlan:
-    """Few, long-lived programs, each with its own partial dW. They read `read_bytes` per element."""
+def plan_backward(
+    shape: Geometry, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning, bias_bytes: int = 0
+) -> RowPlan:
+    """Few, long-lived programs, each with its own partial dW.
+
+    For each element they read `read_bytes` of activations, and before an activation `bias_bytes` more.
+    """
     samples, rows, width, _ = shape
     # Few rows at once, since a program ends by adding up across them.
     tile = _tile(shape, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048), 8, chip)
@@ -68,7 +74,9 @@ def plan_backward(shape: Geometry, itemsize: int, read_bytes: int, chip: Chip, t
     # Rounded down, because a program more than the chip holds would run alone, after all the others.
     stripes = min(max(1, per_sm * chip.sms // (samples * column_tiles)), row_tiles)
     splits = min(ceil_pow2(ceil_div(chip.sms * occupancy, samples * row_tiles)), ceil_pow2(column_tiles), 32)
-    ahead = min(tuning.prefetch_tiles, PREFETCH_BYTES // (occupancy * tile.lines * columns * read_bytes))
+    held = occupancy * tile.lines * columns  # elements, in one stage of an SM's programs
+    room = (chip.shared_bytes - EXCHANGE_BYTES) // (held * (read_bytes + bias_bytes))
+    ahead = min(tuning.prefetch_tiles, PREFETCH_BYTES // (held * read_bytes), room)
     stages = 1 + ahead if chip.prefetches and tile.vector * itemsize == 16 else 1
     tile = tile._replace(stages=stages, occupancy=occupancy)
     return RowPlan(tile, samples, rows, column_tiles, row_tiles, stripes, splits)

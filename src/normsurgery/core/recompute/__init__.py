@@ -18,10 +18,13 @@ from torch import Tensor, nn
 
 from normsurgery import _compat
 from normsurgery._compat import eager_unless_inlined, version_of
+from normsurgery.backends.contract import Backend
+from normsurgery.core.function import differentiable
 from normsurgery.core.recompute import steps
-from normsurgery.core.recompute.sources import Rebuild, Source
+from normsurgery.core.recompute.sources import Source
 from normsurgery.notices import warn_once
-from normsurgery.spec import Spec
+from normsurgery.options import ComputeOptions
+from normsurgery.spec import Inputs, Outputs, Parameters
 
 _VISITED = "normsurgery"  # in a node's metadata
 _DEEPEST_RESULT = 4  # levels of containers around a tensor
@@ -97,11 +100,11 @@ class _Results(torch.overrides.TorchFunctionMode):
         self.waiting.clear()
 
 
-def rebuildable(run: Callable[[], Any], rebuild: Rebuild, spec: Spec, inputs: Any) -> Any:
-    """The result of `run`, an autograd Function that saves what `layouts.packed` gives. The output comes first."""
+def rebuildable(backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    """As `differentiable`. It also notes the output, so that those who save it can let it go."""
     release(inputs)  # so that a long `forward` does not hold every output until it returns
-    result = run()
-    y = result[0] if isinstance(result, tuple) else result
+    result = differentiable(backend, inputs, parameters, options)
+    y = result.y
     if _hooks_are_set():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
     elif (outputs := _state.outputs) is None:
@@ -109,7 +112,7 @@ def rebuildable(run: Callable[[], Any], rebuild: Rebuild, spec: Spec, inputs: An
     elif y.numel() and _compat.REPLACES_SAVED_TENSORS:
         for key in [key for key, output in outputs.items() if output.storage() is None]:
             del outputs[key]
-        outputs[id(y.untyped_storage())] = Source(y, rebuild, spec, inputs)
+        outputs[id(y.untyped_storage())] = Source(y, inputs, parameters)
     return result
 
 

@@ -10,36 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery._compat import saved_attribute, version_of
-from normsurgery.core import operators
-from normsurgery.spec import Operands, Saved, Spec
+from normsurgery import backends
+from normsurgery._compat import FakeTensor, saved_attribute, version_of
+from normsurgery.backends.on_fake import OnFake
+from normsurgery.core.function import saved_by_norm
+from normsurgery.spec import Inputs, Parameters, Saved, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
-Rebuild = Callable[[Spec, Operands, Saved], Tensor]
 _INPUT = "normsurgery input"  # in the metadata of the node that made a norm's input
 
 
 class Source:
     """The norm's autograd node holds it. It holds nothing large, since a graph may outlive its backward pass."""
 
-    def __init__(self, y: Tensor, rebuild: Rebuild, spec: Spec, x: Any) -> None:
-        """`x` is the input, if that is one tensor."""
+    def __init__(self, y: Tensor, inputs: Inputs, parameters: Parameters) -> None:
         node: Any = y.grad_fn
-        node.source = self
-        self.rebuild, self.spec, self.device = rebuild, spec, y.device
-        # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
-        self.operands = Operands(
-            None, *(t if t is None else t.detach().clone() for t in node.saved_tensors[4:])
+        node.source, x = self, inputs.x
+        self.backend, self.options, self.spec, self.device = (
+            node.backend,
+            node.options,
+            node.backend.spec,
+            y.device,
         )
+        # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
+        self.parameters = Parameters._make([p if p is None else p.detach().clone() for p in parameters])
         self.version, self._watched = version_of(y), _counter_of(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: Callable[[], Kept | None] = lambda: None
-        if (
-            spec.keep in EIGHT_BIT
-            and isinstance(x, Tensor)
-            and x.grad_fn is not None
-            and hasattr(node, "mean")
-        ):
+        if self.spec.keep in EIGHT_BIT and inputs.residual is None and x.grad_fn is not None:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), _counter_of(x)
             self._offer_input(node.next_functions[0], None)
 
@@ -56,7 +54,7 @@ class Source:
         if found is None and node is not None:
             # Unless backward has freed them, or the norm's input has changed in place.
             with contextlib.suppress(RuntimeError):
-                found = Kept(self, *node.saved_tensors[:4])
+                found = Kept(self, saved_by_norm(node))
                 self._kept = weakref.ref(found)
         return found
 
@@ -89,9 +87,10 @@ def _counter_of(tensor: Tensor) -> Tensor:
 class Kept:
     """What the norm keeps for backward. Each replaced tensor holds it, so it outlives the norm's own backward."""
 
-    def __init__(self, source: Source, values: Tensor, *statistics: Any) -> None:
-        self.source, self.version = source, version_of(values)
-        self.saved = Saved(values.detach(), *statistics, raw=source.spec.keep == "input")  # type: ignore[misc]
+    def __init__(self, source: Source, saved: Saved) -> None:
+        self.source, self.version = source, version_of(saved.values)
+        weight, bias = source.parameters
+        self.saved = saved._replace(values=saved.values.detach(), weight=weight, bias=bias)
         self.consumers = self.served = 0
         self._output: Tensor | None = None
 
@@ -105,7 +104,7 @@ class Kept:
                 "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
             )
         with torch.no_grad():
-            return source.rebuild(source.spec, source.operands, self.saved)
+            return source.backend.rebuild(self.saved)
 
     def shared_output(self) -> Tensor:
         """Rebuilt once for all the `consumers` in a backward pass."""
@@ -121,7 +120,11 @@ class Kept:
         plain = spec._replace(
             activation=None, unit_offset=False, per_sample=False, in_dtype=narrow, out_dtype=spec.in_dtype
         )
-        x = self.source.rebuild(plain, Operands(None), self.saved)
+        codes = self.saved._replace(weight=None, bias=None)
+        if isinstance(codes.values, FakeTensor):
+            x = OnFake(plain, codes.values).rebuild(codes)
+        else:
+            x = backends.choose(self.source.options.backend, plain, self.source.device).rebuild(codes)
         grouped, dims = operators.by_statistic(spec, x)
         shape = [
             1 if dim in dims or dim - grouped.dim() in dims else size

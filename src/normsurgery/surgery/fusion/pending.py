@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from normsurgery import modules
 from normsurgery._compat import FakeTensor
 from normsurgery.core import routes
-from normsurgery.core.arguments import autocast_dtype, channels_of
+from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
 from normsurgery.core.modulation import by_sample
-from normsurgery.dispatch import dispatch, dispatch_around
+from normsurgery.dispatch import dispatch
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_forward_of
-from normsurgery.spec import Around, Call, changed
+from normsurgery.spec import Call, Inputs, changed
 from normsurgery.surgery import adapters
 from normsurgery.surgery.activations import is_observed
 
@@ -68,10 +68,10 @@ class WaitingNorm(Pending):
         self, prepared: adapters.Prepared, source: Any, dtype: torch.dtype, options: ComputeOptions
     ) -> None:
         """`dtype` is that of the input as the model has it, which is `source`."""
-        super().__init__(prepared.operands, source if isinstance(source, Sum) else None, None, None)
+        super().__init__(prepared, source if isinstance(source, Sum) else None, None, None)
         self.call: Call = prepared.call
         self.options, self.dims = options, prepared.dims
-        x = prepared.operands.x
+        x = prepared.x
         self.channels = channels_of(self.call, x.shape)  # raises here, at the norm's own line
         self.dtype = self.call.out_dtype or (dtype if self.call.in_fp32 else autocast_dtype(x) or dtype)
         self.was_narrowed = self.is_dense = False
@@ -116,19 +116,16 @@ class WaitingNorm(Pending):
         return self._permute(name, args)
 
     def compute(self) -> Tensor:
-        operands, total, gain, shift = self.parts
-        call, residual = changed(self.call, out_dtype=self.dtype), None
+        prepared, total, gain, shift = self.parts
+        x, residual = prepared.x, None
         if total is not None and total.value is None:
-            operands, residual = changed(operands, x=total.parts[0]), total.parts[1]
+            x, residual = total.parts
         elif total is not None:  # something has read it meanwhile
-            operands = changed(operands, x=total.value)
-        if gain is None and shift is None and residual is None and not call.channels_first:
-            y = dispatch(call, operands, self.options)
-        else:
-            y = dispatch_around(call, operands, Around(gain, shift, residual), self.options)
+            x = total.value
+        call = changed(self.call, out_dtype=self.dtype, scale_offset=False)
+        y, summed = dispatch(call, Inputs(x, residual, gain, shift), prepared.parameters, self.options)
         if residual is not None:
-            total.settle(y[1])
-            y = y[0]
+            total.settle(summed)
         y = y if self.dims is None else y.permute(self.dims)
         return y.contiguous() if self.is_dense else y
 
@@ -218,18 +215,20 @@ def waiting_norm(norm: Any, source: Any) -> WaitingNorm | None:
     if not (is_sharded or is_fusible_tensor(x)) or routes.is_exporting(x) or obstacle(norm):
         return None
     if is_sharded:
-        return _WaitingShardedNorm(
-            adapters.Prepared(*modules.call_of(norm, x)), x, x.dtype, norm.low_precision
-        )
+        call, parameters = modules.call_of(norm)
+        return _WaitingShardedNorm(adapters.Prepared(call, x, parameters), x, x.dtype, norm.low_precision)
     dtype = torch.float32 if isinstance(source, Widened) else x.dtype
     if isinstance(source, Sum):
         dtype = torch.promote_types(dtype, source.parts[1].dtype)
     if adapters.is_adapted(norm):
         prepared = adapters.prepared_for_fusion(norm, x, dtype)
     else:
-        prepared = adapters.Prepared(*modules.call_of(norm, x))
-    if prepared is None or routes.needs_plain_norm(prepared.call, prepared.operands, Around()):
+        call, parameters = modules.call_of(norm)
+        prepared = adapters.Prepared(call, x, parameters)
+    if prepared is None or not all([p is None or is_fusible_tensor(p) for p in prepared.parameters]):
         return None
-    if isinstance(source, Sum) and (prepared.call.kind == "groupnorm" or prepared.operands.x is not x):
+    if refusal(prepared.call, prepared.x, prepared.parameters) is not None:
+        return None
+    if isinstance(source, Sum) and (prepared.call.kind == "groupnorm" or prepared.x is not x):
         return waiting_norm(norm, source.result())
     return WaitingNorm(prepared, source, dtype, norm.low_precision)

@@ -1,17 +1,24 @@
-"""Host time of an eager call, on the compile-only driver: everything but the launch itself."""
+"""Host time of eager calls, on the compile-only driver: everything but the launches themselves."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from normsurgery import functional
+from normsurgery.spec import Call, Parameters
+from normsurgery.surgery import apply_low_precision_norm
+from normsurgery.surgery.selection import find_norms
 from normsurgery.tools.bench import peers
-from normsurgery.tools.inspection.driver import compile_only
+from normsurgery.tools.bench.norms import skipped
+from normsurgery.tools.inspection.driver import Driver, compile_only
+from normsurgery.tools.memory import TorchLaunches
 from normsurgery.tools.workloads import Workload
 
 # One for each path. They have no activation, which Liger would compute on the CPU.
@@ -21,27 +28,130 @@ WORKLOADS = (
     Workload("layernorm", (4096, 768)),
     Workload("rmsnorm", (4096, 768)),
 )
+KERNEL_MS = 0.004  # what a launch is taken to cost the host
+# The kernels that an operator launches on CUDA, where that is more than one.
+CUDA_KERNELS = {"native_group_norm": 3, "native_group_norm_backward": 5, "native_layer_norm_backward": 2}
+SURGERY: dict[str, dict[str, Any]] = {
+    peers.OURS: {},
+    f"{peers.OURS} int8 recompute": {"save_format": "int8", "recompute_output": True},
+}
+BURST = 5
+
+Run = Callable[[], object]
+
+
+def _resnet_block() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    from diffusers.models.resnet import ResnetBlock2D
+
+    x, time_step = torch.randn(1, 8, 4, 4, requires_grad=True), torch.randn(1, 8, requires_grad=True)
+    return ResnetBlock2D(in_channels=8, temb_channels=8, groups=2), lambda block: block(x, time_step)
+
+
+def _transformer_block() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    from diffusers.models.attention import BasicTransformerBlock
+
+    x, text = torch.randn(1, 4, 16, requires_grad=True), torch.randn(1, 4, 16)
+    return BasicTransformerBlock(16, 2, 8, cross_attention_dim=16), lambda block: block(x, None, text)
+
+
+def _qwen3() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    from transformers import Qwen3Config, Qwen3Model
+
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "head_dim": 8,
+        "num_hidden_layers": 2,
+    }
+    config, tokens = Qwen3Config(num_attention_heads=2, num_key_value_heads=2, **sizes), torch.arange(4)[None]
+    return Qwen3Model(config), lambda model: model(tokens, use_cache=False).last_hidden_state
+
+
+# So small that their arithmetic takes no time to speak of.
+BLOCKS = {
+    "ResnetBlock2D": _resnet_block,
+    "BasicTransformerBlock": _transformer_block,
+    "Qwen3, two layers": _qwen3,
+}
+
+
+def time_block(name: str, rounds: int = 200) -> dict[str, Any]:
+    """Each kernel is charged for, on either side, since a fusion saves its launch."""
+    stock, call = BLOCKS[name]()
+    blocks = {peers.EAGER: stock}
+    for method, options in SURGERY.items():
+        blocks[method] = apply_low_precision_norm(copy.deepcopy(stock), backend="triton", **options)
+    if not peers.why_no_liger("cuda"):
+        blocks[peers.LIGER] = _with_liger(copy.deepcopy(stock))
+    dy = torch.ones_like(call(stock))
+
+    def step(block: nn.Module, parameters: list[Tensor]) -> None:
+        torch.autograd.grad(call(block), parameters, dy)
+
+    forwards: dict[str, Run] = {method: functools.partial(call, block) for method, block in blocks.items()}
+    steps: dict[str, Run] = {
+        method: functools.partial(step, b, list(b.parameters())) for method, b in blocks.items()
+    }
+    return {"workload": name, "methods": _timed(forwards, steps, rounds, KERNEL_MS)}
 
 
 def time_host(workload: Workload, rounds: int = 200) -> dict[str, Any]:
     tensors = workload.empty_tensors("cpu")
     call, leaves = workload.call(), tensors.leaves()
     function = getattr(functional, workload.kind.replace("norm", "_norm"))
-    forwards: dict[str, Callable[[], torch.Tensor]] = {
+    forwards: dict[str, Run] = {
         peers.OURS: functools.partial(function, tensors.x, call.over, *leaves[1:], call.eps, backend="triton")
     }
     if not peers.why_no_liger("cuda"):
-        forwards[peers.LIGER] = functools.partial(peers.liger, call, tensors.operands)
-    results = {name: {"forward_ms": float("inf"), "total_ms": float("inf")} for name in forwards}
+        forwards[peers.LIGER] = functools.partial(peers.liger, call, tensors.x, tensors.parameters)
+
+    def step(forward: Any) -> None:
+        torch.autograd.grad(forward(), leaves, tensors.dy)
+
+    steps: dict[str, Run] = {method: functools.partial(step, forward) for method, forward in forwards.items()}
+    return {"workload": str(workload), "methods": _timed(forwards, steps, rounds, 0)}
+
+
+def _timed(forwards: dict[str, Run], steps: dict[str, Run], rounds: int, kernel_ms: float) -> dict[str, Any]:
+    """The fastest of many short, interleaved bursts, since noise only ever adds time."""
+    results: dict[str, dict[str, Any]] = {method: {} for method in forwards}
+    runs = {}
     with compile_only("sm_90"):
-        # The fastest of many short, interleaved bursts, since noise only ever adds time.
+        for method in forwards:
+            try:
+                steps[method]()
+            except Exception as error:  # a peer that fails must not cost the case
+                if method != peers.LIGER:
+                    raise
+                results[method] = skipped(error)
+                continue
+            for phase, run in (("forward_ms", forwards[method]), ("total_ms", steps[method])):
+                runs[method, phase] = run, kernel_ms * _kernels(run)
         for _ in range(rounds):
-            for name, forward in forwards.items():
-                for phase, fastest in results[name].items():
-                    start = time.perf_counter()
-                    for _ in range(10):
-                        y = forward()
-                        if phase == "total_ms":
-                            torch.autograd.grad(y, leaves, tensors.dy)
-                    results[name][phase] = min(fastest, 100 * (time.perf_counter() - start))
-    return {"workload": str(workload), "methods": results}
+            for (method, phase), (run, charge) in runs.items():
+                start = time.perf_counter()
+                for _ in range(BURST):
+                    run()
+                milliseconds = 1000 * (time.perf_counter() - start) / BURST + charge
+                results[method][phase] = min(results[method].get(phase, milliseconds), milliseconds)
+    return results
+
+
+def _kernels(run: Run) -> int:
+    before = Driver.launches
+    with TorchLaunches() as launched:
+        run()
+    return (
+        Driver.launches - before + sum(CUDA_KERNELS.get(name.partition(".")[0], 1) for name in launched.names)
+    )
+
+
+def _with_liger(block: nn.Module) -> nn.Module:
+    for found in find_norms(block):
+        norm: Any = found.module
+        over = getattr(norm, "num_groups", norm.weight.shape)
+        call = Call(found.kind, over, getattr(norm, "eps", None) or norm.variance_epsilon)
+        parameters = Parameters(norm.weight, getattr(norm, "bias", None))
+        norm.forward = functools.partial(peers.liger, call, parameters=parameters)
+    return block

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from normsurgery.backends.plans import ALTERNATIVES, Tuning
+from normsurgery.backends.settings import override
 from normsurgery.tools.accuracy import reference, relative_error
 from normsurgery.tools.bench import peers
 from normsurgery.tools.bench.clock import Clock
@@ -77,13 +78,22 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
             working[name] = method
     del right
     for name in working.keys() & peers.EAGER_TORCH:
-        results[name]["unfused"] = peers.is_unfused(working[name], tensors)
+        ran = peers.operators_run(working[name], tensors)
+        results[name]["unfused"] = not any("norm" in operator for operator in ran)
+        if workload.kind == "rmsnorm":
+            results[name]["ran"] = peers.which_rms_norm(ran, clock.device)
 
     for phase, backward in (("forward_ms", False), ("total_ms", True)):
         runs: dict[str, Callable[[], object]] = {
             name: functools.partial(_step if backward else _forward, method, tensors)
             for name, method in working.items()
         }
+        for name in [name for name in runs if not name.startswith(peers.OURS)]:
+            try:
+                runs[name]()
+            except Exception as error:  # it may have passed the check, and fail on a repeat
+                results[name] |= skipped(error)
+                del runs[name], working[name]
         runs[peers.COPY] = _copy(workload.floor_bytes(backward), clock.device)
         if clock.device == "cuda":
             for name, milliseconds in clock.compare_eager(runs).items():
@@ -104,7 +114,6 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
 
 def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
     """Forward and forward + backward under each change of one `Tuning` field."""
-    from normsurgery.backends.on_triton.launch import override
 
     def tuned(tuning: Tuning, step: Callable[..., Any]) -> Any:
         with override(tuning=tuning):
@@ -148,7 +157,11 @@ def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tenso
 
 
 def skipped(error: Exception) -> dict[str, Any]:
-    return {"skipped": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
+    return {"skipped": cause(error)}
+
+
+def cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def _forward(method: peers.Method, tensors: Tensors) -> Tensor:

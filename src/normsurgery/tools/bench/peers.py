@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.core import operators
 from normsurgery.core.recompute import releasing
-from normsurgery.spec import Around, Call, Operands
+from normsurgery.spec import Call, Inputs, Parameters, operators
 from normsurgery.spec.activations import activate
 from normsurgery.tools import baselines
 from normsurgery.tools.memory import TorchLaunches
-from normsurgery.tools.workloads import Consumer, Tensors, Workload
+from normsurgery.tools.workloads import Consumer, Tensors, Workload, as_returned
 
 OURS, STOCK, COMPOSER, LIGER = "normsurgery", "stock autocast", "Composer's method", "Liger"
-SAME_DTYPES, COPY = "torch, same dtypes", "device copy"
+SAME_DTYPES, COPY, EAGER = "torch, same dtypes", "device copy", "stock"
 COMPILED = {f"compiled {STOCK}": baselines.stock_autocast, f"compiled {COMPOSER}": baselines.composers_method}
 MODES: dict[str, dict[str, Any]] = {
     f"{OURS} int8": {"save_format": "int8"},
@@ -35,17 +34,15 @@ def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method
     dtype = workload.out_dtype
 
     def under_autocast(norm: baselines.Method, compile_it: bool = False) -> Method:
-        def run(call: Call, operands: Operands, around: Around) -> Any:
-            with torch.autocast(operands.x.device.type, dtype):
-                if workload.is_plain:
-                    return norm(call, operands).to(dtype)
-                fused = _liger_fused(call, operands, around) if norm is liger else None
-                return _narrowed(
-                    operators.unfused(call, operands, around, norm) if fused is None else fused, dtype
-                )
+        def run(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
+            with torch.autocast(inputs.x.device.type, dtype):
+                result = _liger_fused(call, inputs, parameters) if norm is liger else None
+                if result is None:
+                    result = as_returned(operators.unfused(call, inputs, parameters, norm))
+                return _narrowed(result, dtype)
 
         chosen = torch.compile(run, dynamic=False) if compile_it else run
-        return lambda tensors: chosen(workload.call(), tensors.operands, tensors.around)
+        return lambda tensors: chosen(workload.call(), tensors.inputs, tensors.parameters)
 
     found = {
         OURS: ours(workload, device),
@@ -81,11 +78,21 @@ def ours(workload: Workload, device: str, **options: Any) -> Method:
     )
 
 
-def is_unfused(method: Method, tensors: Tensors) -> bool:
-    """Whether torch builds the norm from elementwise operators, as it does for an RMSNorm on mixed dtypes."""
+def operators_run(method: Method, tensors: Tensors) -> list[str]:
     with TorchLaunches() as launched:
         method(tensors)
-    return not any("norm" in name for name in launched.names)
+    return launched.names
+
+
+def which_rms_norm(ran: list[str], device: str) -> str:
+    """torch has up to three, by version, dtypes and what is installed."""
+    if not any("rms_norm" in operator for operator in ran):
+        return "elementwise operators"
+    cute = getattr(getattr(torch.backends, "python_native", None), "cutedsl", None)
+    has_quack = device == "cuda" and cute is not None and cute.available and cute.enabled
+    if has_quack and torch.cuda.get_device_capability()[0] in (9, 10):
+        return "quack's kernels, if they take the shape"
+    return "torch's own fused kernel"
 
 
 def why_no_liger(device: str) -> str:
@@ -93,15 +100,17 @@ def why_no_liger(device: str) -> str:
         return "it needs a GPU"
     try:
         _liger_function("layer_norm", "LayerNorm")
-    except ImportError:
+    except ModuleNotFoundError:
         return "it is not installed"
+    except Exception as error:  # it may not fit this torch or this Triton
+        return f"importing it failed: {error}"
     return ""
 
 
-def liger(call: Call, operands: Operands) -> Tensor:
-    x, weight, bias = operands
+def liger(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
+    weight, bias = parameters.weight, parameters.bias
     if call.kind == "layernorm" and weight is None:
-        return operators.stock(call, operands)  # Liger's needs parameters
+        return operators.stock(call, x, parameters)  # Liger's needs parameters
     if call.kind == "groupnorm":
         y = _liger_function("group_norm", "GroupNorm").apply(x, weight, bias, x.shape[1], call.over, call.eps)
     elif call.kind == "layernorm":
@@ -112,18 +121,18 @@ def liger(call: Call, operands: Operands) -> Tensor:
     return activate(y, call)
 
 
-def _liger_fused(call: Call, operands: Operands, around: Around) -> Any:
+def _liger_fused(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
     """Liger's own kernel for the whole of it, where it has one."""
-    x, weight, _ = operands
-    if call.kind != "rmsnorm" or call.channels_first or call.activation:
+    x, weight = inputs.x, parameters.weight
+    if call.kind != "rmsnorm" or call.channels_first or call.activation or operators.is_plain(call, inputs):
         return None
-    if around.gain is None:
+    if inputs.scale is None:
         function = _liger_function("fused_add_rms_norm", "FusedAddRMSNorm")
-        return function.apply(x, around.residual, weight, call.eps, 0.0, "gemma", False)
-    if around.residual is not None:
+        return function.apply(x, inputs.residual, weight, call.eps, 0.0, "gemma", False)
+    if inputs.residual is not None:
         return None
     function = _liger_function("modulated_rms_norm", "ModulatedRMSNorm")
-    return function.apply(x, weight, around.gain, around.shift, call.eps, 0.0, "gemma", False)
+    return function.apply(x, weight, inputs.scale, inputs.shift, call.eps, 0.0, "gemma", False)
 
 
 @functools.cache

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from normsurgery.tables import Table
-from normsurgery.tools.bench.peers import COPY, OURS, STOCK
+from normsurgery.tools.bench.peers import COPY, EAGER, OURS, STOCK
 from normsurgery.tools.plots import new_figure
 
 FORMAT = 1
 PHASES = {"total_ms": "forward + backward", "forward_ms": "forward"}
+BASES = {"norms": OURS, "blocks": EAGER, "host": OURS, "sweep": "default"}  # what each section is set against
 CLOCKS = (
     "Device time is that of the kernels alone, from a cold cache. Eager time is that of each call in a loop, "
     "so it shows the host where that is slower. Training steps are timed eagerly."
@@ -52,20 +53,22 @@ def markdown(results: dict[str, Any]) -> str:
         parts.append("No GPU was used, and no figure here is the time of a Triton kernel.")
     if _has_two_clocks(results.get("norms", [])):
         parts.append(CLOCKS)
-    for section in ("norms", "host", "sweep"):
+    for section, base in BASES.items():
         for phase, title in _phases(results[section]).items() if section in results else ():
-            base = "default" if section == "sweep" else OURS
             parts.append(f"## {section.capitalize()}: {title}\n\nOther columns are time over that of {base}.")
             parts.append(str(_ratio_table(results[section], base, phase)))
     for step in results.get("steps", ()):
         parts += [f"## Training step: {step['workload']}", str(_step_table(step["methods"]))]
     notes = [f"- Skipped {name}: {reason}." for name, reason in results["skipped"].items()]
-    for case in (*results.get("norms", ()), *results.get("sweep", ()), *results.get("steps", ())):
+    notes += [f"- Failed on {name}: {reason}" for name, reason in results.get("failed", {}).items()]
+    for case in (case for section in (*BASES, "steps") for case in results.get(section, ())):
         for name, result in _entries(case).items():
             if "skipped" in result:
                 notes.append(f"- Skipped {name} on {case['workload']}: {result['skipped']}")
             elif result.get("wrong"):
                 notes.append(f"- {name} is off by {result['error']:.2g} (relative L2) on {case['workload']}.")
+            if "ran" in result:
+                notes.append(f"- On {case['workload']}, {name} ran {result['ran']}.")
     for name, workloads in _unfused(results.get("norms", [])).items():
         notes.append(
             f"- {name} is unfused in this torch, so it is a weak baseline, on {', '.join(workloads)}."
@@ -134,7 +137,7 @@ def _step_table(methods: dict[str, dict[str, Any]]) -> Table:
         (
             name,
             f"{result['step_ms']:.1f}",
-            f"{methods[STOCK]['step_ms'] / result['step_ms']:.2f}",
+            f"{methods[STOCK]['step_ms'] / result['step_ms']:.2f}" if "step_ms" in methods[STOCK] else "",
             *(
                 f"{result[key] / 2**20:.0f}" if key in result else ""
                 for key in ("activation_bytes", "peak_bytes")
@@ -150,12 +153,9 @@ def _step_table(methods: dict[str, dict[str, Any]]) -> Table:
 
 def plot(results: dict[str, Any]) -> Any:
     base = "default" if "sweep" in results else OURS
-    rows = [
-        (c["workload"], _ratios(c, base, "total_ms"))
-        for s in ("norms", "host", "sweep")
-        for c in results.get(s, ())
-    ]
-    rows += [(step["workload"], _ratios(step, OURS, "step_ms")) for step in results.get("steps", ())]
+    rows = [(c["workload"], _ratios(c, base, "total_ms")) for s in BASES for c in results.get(s, ())]
+    timed = [step for step in results.get("steps", ()) if "step_ms" in step["methods"][OURS]]
+    rows += [(step["workload"], _ratios(step, OURS, "step_ms")) for step in timed]
     figure = new_figure(11, 2.6 + 0.3 * len(rows))
     axes = figure.subplots()
     names = dict.fromkeys(name for _, ratios in rows for name in ratios if name != base)

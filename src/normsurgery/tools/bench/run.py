@@ -63,8 +63,12 @@ def run(
         try:
             result = measure()
             results.setdefault(section, []).append(result)
+        except ModuleNotFoundError as error:
+            results["skipped"][label] = f"{error.name} is not installed"
         except torch.OutOfMemoryError:
             results["skipped"][label] = "out of memory"
+        except Exception as error:  # one case must not cost the rest of the run
+            results.setdefault("failed", {})[label] = norms.cause(error)
         # After every case, so that a run that is cut short leaves what it has.
         (out / "results.json").write_text(json.dumps(results, indent=1))
     progress.close()
@@ -93,7 +97,8 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
 def _host_cases() -> list[Case]:
     from normsurgery.tools.bench import host
 
-    return [("host", str(w), functools.partial(host.time_host, w)) for w in host.WORKLOADS]
+    blocks: list[Case] = [("blocks", name, functools.partial(host.time_block, name)) for name in host.BLOCKS]
+    return blocks + [("host", str(w), functools.partial(host.time_host, w)) for w in host.WORKLOADS]
 
 
 def environment(device: str) -> dict[str, Any]:

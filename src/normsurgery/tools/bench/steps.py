@@ -99,7 +99,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
                 loss, result["activation_bytes"] = live_bytes(functools.partial(forward, model))
             result["loss"] = loss.item()
             del loss
-            expected = results.get(peers.STOCK, result)["loss"]
+            expected = results.get(peers.STOCK, {}).get("loss", result["loss"])
             if not abs(result["loss"] / expected - 1) <= TOLERANCE:
                 raise WrongResult(f"{method} gives a loss of {result['loss']}, not {expected}.")
             step(model)
@@ -111,13 +111,14 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
         return result
 
     results: dict[str, dict[str, Any]] = {}
-    for method in (*BASELINES, *OUR_MODES):
-        results[method] = measure(method, False)
-    for method in (peers.STOCK, peers.OURS) if compiled else ():
+    eager = [(method, False) for method in (*BASELINES, *OUR_MODES)]
+    for method, compile_it in eager + [(peers.STOCK, True), (peers.OURS, True)] * compiled:
+        name = "compiled " * compile_it + method
         try:
-            results[f"compiled {method}"] = measure(method, True)
-        except WrongResult:
-            raise
-        except Exception as error:  # a compiler that fails must not cost the eager results
-            results[f"compiled {method}"] = skipped(error)
+            results[name] = measure(method, compile_it)
+        except Exception as error:  # stock may run out of memory where we do not, and a compiler may fail
+            if isinstance(error, WrongResult) and method not in BASELINES:
+                raise
+            results[name] = skipped(error)
+            optimizer.zero_grad()
     return {"workload": job.name, "methods": results}

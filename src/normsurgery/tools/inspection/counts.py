@@ -8,6 +8,7 @@ from typing import Any
 
 from normsurgery.backends.on_triton.launch import Launch, recording
 from normsurgery.backends.plans import REGISTERS_PER_SM, ceil_div
+from normsurgery.core.function import saved_by_norm
 from normsurgery.core.recompute import recomputing
 from normsurgery.tables import Table
 from normsurgery.tools.inspection import machine_code
@@ -108,7 +109,8 @@ def inspect_workload(workload: Workload, target: str = "sm_90", **options: Any) 
         node: Any = output_of(result).grad_fn
         while not hasattr(node, "saved_tensors"):  # a channels-last row norm returns a view
             node = node.next_functions[0][0]
-        kept = sum(t.nbytes for t in node.saved_tensors[:4] if t is not None)
+        saved = saved_by_norm(node)
+        kept = sum(t.nbytes for t in (saved.values, saved.scales, saved.mean, saved.rstd) if t is not None)
         with operators, recording() as phases["backward"]:
             with_gradients(result, tensors)
     launches = [_count(phase, launch, chosen) for phase, made in phases.items() for launch in made]
@@ -125,7 +127,9 @@ def _count(phase: str, launch: Launch, target: Target) -> LaunchCount:
         threads = 32 * tile.warps
         instructions = threads * (launch.programs * code.issue.once + trips(launch) * code.issue.each_trip)
         by_registers = REGISTERS_PER_SM // (8 * ceil_div(code.registers, 8) * threads)
-        by_shared = (target.shared_bytes + 1024) // (code.shared_bytes + 1024)  # CUDA takes 1 KiB of each
+        by_shared = (target.chip.shared_bytes + 1024) // (
+            code.shared_bytes + 1024
+        )  # CUDA takes 1 KiB of each
         occupancy = min(by_registers, by_shared, target.warps // tile.warps, target.programs)
         # Loads of parameters look the same in machine code, so no more count than the tiles hold.
         itemsizes = sum(launch.operands[name].itemsize for name in launch.operands.keys() & _READ_ACTIVATIONS)

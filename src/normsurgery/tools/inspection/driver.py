@@ -11,8 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from normsurgery.backends.on_triton.constants import INTERPRETED
-from normsurgery.backends.on_triton.launch import TRITON_VERSION, override
+from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import Chip
+from normsurgery.backends.settings import override
 from normsurgery.options import suggest
 from normsurgery.tools.inspection.machine_code import registers_and_spills
 
@@ -20,20 +21,28 @@ from normsurgery.tools.inspection.machine_code import registers_and_spills
 class Target(NamedTuple):
     gpu: GPUTarget
     chip: Chip
-    shared_bytes: int  # the most that one program may use
     warps: int = 64  # that an SM can hold
     programs: int = 32
     oldest_triton: tuple[int, int] = (3, 3)
 
 
+def _nvidia(architecture: int, sms: int, shared_bytes: int, *limits: Any) -> Target:
+    chip = Chip(sms, prefetches=architecture >= 80, shared_bytes=shared_bytes)
+    return Target(GPUTarget("cuda", architecture, 32), chip, *limits)
+
+
 TARGETS = {
-    "sm_80": Target(GPUTarget("cuda", 80, 32), Chip(108), 166912),  # A100
-    "sm_89": Target(GPUTarget("cuda", 89, 32), Chip(142), 101376, 48, 24),  # L40S
-    "sm_90": Target(GPUTarget("cuda", 90, 32), Chip(132), 232448),  # H100
-    "sm_100": Target(GPUTarget("cuda", 100, 32), Chip(148), 232448),  # B200
+    "sm_75": _nvidia(75, 40, 65536, 32, 16),  # T4
+    "sm_80": _nvidia(80, 108, 166912),  # A100
+    "sm_86": _nvidia(86, 82, 101376, 48, 16),  # RTX 3090
+    "sm_89": _nvidia(89, 142, 101376, 48, 24),  # L40S
+    "sm_90": _nvidia(90, 132, 232448),  # H100
+    "sm_100": _nvidia(100, 148, 232448),  # B200
+    "sm_120": _nvidia(120, 170, 101376, 48, 24),  # RTX 5090
+    # An MI300X.
     "gfx942": Target(
-        GPUTarget("hip", "gfx942", 64), Chip(304, False, 64), 65536, oldest_triton=(3, 6)
-    ),  # MI300X
+        GPUTarget("hip", "gfx942", 64), Chip(304, False, 64, shared_bytes=65536), oldest_triton=(3, 6)
+    ),
 }
 
 
@@ -57,13 +66,19 @@ def standing_in(driver: Driver) -> Iterator[None]:
     before = dict(vars(triton.runtime.driver))
     triton.runtime.driver.set_active(driver)
     try:
-        with override(chip=driver.target.chip, on_amd=driver.target.gpu.backend == "hip"):
+        with override(
+            chip=driver.target.chip,
+            driver=driver.get_current_device(),
+            on_amd=driver.target.gpu.backend == "hip",
+        ):
             yield
     finally:
         vars(triton.runtime.driver).update(before)
 
 
 class Driver:
+    launches = 0  # of any library's kernels, by all such drivers
+
     def __init__(self, target: Target) -> None:
         self.target, self.utils, self.device = target, self, f"{type(self).__module__} {target.gpu.arch}"
 
@@ -81,7 +96,7 @@ class Driver:
         return torch.device("cpu")
 
     def get_device_properties(self, device: object) -> dict[str, int]:
-        return {"max_shared_mem": self.target.shared_bytes, "multiprocessor_count": self.target.chip.sms}
+        return {"max_shared_mem": self.target.chip.shared_bytes, "multiprocessor_count": self.target.chip.sms}
 
     def load_binary(self, name: str, binary: bytes, *rest: Any) -> tuple:
         """Module, function, registers, spills and, in newer Tritons, the most threads in a program."""
@@ -92,4 +107,7 @@ class Driver:
         """Nothing was loaded."""
 
     def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
-        return lambda *arguments: None
+        def launch(*arguments: Any) -> None:
+            Driver.launches += 1
+
+        return launch

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from normsurgery.backends.on_triton.launch import override, recording
+from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Tuning
+from normsurgery.backends.settings import override
 from normsurgery.tools.bench.clock import Clock
+from normsurgery.tools.bench.norms import cause
 from normsurgery.tools.check import Case, check_case
 from normsurgery.tools.tuning.search import Rejected
 from normsurgery.tools.workloads import Workload, with_gradients
@@ -69,7 +71,7 @@ def _serve(connection: Connection) -> None:
         try:
             connection.send(("", function(*arguments)))
         except Exception as error:
-            connection.send((f"{type(error).__name__}: {' '.join(str(error).split())[:200]}", None))
+            connection.send((cause(error), None))
 
 
 def _verify(workload: Workload, device: str, tuning: Tuning) -> str:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normsurgery.core.arguments import row_of
-from normsurgery.spec import Around, Call, Operands, Spec, changed
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, changed, row_of
 from normsurgery.spec.activations import activate
 
+# A norm of one tensor over its usual dimensions, with nothing around it but an activation.
+PlainNorm = Callable[[Call, Tensor, Parameters], Tensor]
 
-def stock(call: Call, operands: Operands) -> Tensor:
+
+def stock(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
     """What the model ran before surgery."""
-    x, weight, bias = operands.x, operands.weight, operands.bias
+    weight, bias = parameters.weight, parameters.bias
     if call.unit_offset and weight is not None:
         weight = weight + 1
     if call.kind == "groupnorm":
@@ -29,25 +30,32 @@ def stock(call: Call, operands: Operands) -> Tensor:
     return activate(y, call)
 
 
-def unfused(call: Call, operands: Operands, around: Around, norm: Callable[[Call, Operands], Tensor]) -> Any:
+def is_plain(call: Call, inputs: Inputs) -> bool:
+    """Whether a `PlainNorm` computes all of it."""
+    return not call.channels_first and sum([tensor is not None for tensor in inputs]) <= 1
+
+
+def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm) -> Outputs:
     """Each step as an operator of its own, around a plain `norm`."""
-    x = operands.x if around.residual is None else operands.x + around.residual
+    if is_plain(call, inputs):
+        return Outputs(norm(call, inputs.x, parameters))
+    total = None if inputs.residual is None else inputs.x + inputs.residual
+    x = inputs.x if total is None else total
     plain = changed(call, activation=None, channels_first=False)
-    y = norm(plain, Operands(x.movedim(1, -1) if call.channels_first else x, operands.weight, operands.bias))
+    y = norm(plain, x.movedim(1, -1) if call.channels_first else x, parameters)
     y = y.movedim(-1, 1) if call.channels_first else y
     dtype, by_channel = y.dtype, call.kind == "groupnorm" or call.channels_first
-    if around.gain is not None:
-        gain = spread(around.gain, y.dim(), by_channel, True)
-        y = y * (1 + gain if around.unit_offset else gain)
-    if around.shift is not None:
-        y = y + spread(around.shift, y.dim(), by_channel, True)
-    y = activate(y, call).to(dtype)
-    return y if around.residual is None else (y, x)
+    if inputs.scale is not None:
+        scale = spread(inputs.scale, y.dim(), by_channel, True)
+        y = y * (1 + scale if call.scale_offset else scale)
+    if inputs.shift is not None:
+        y = y + spread(inputs.shift, y.dim(), by_channel, True)
+    return Outputs(activate(y, call).to(dtype), total)
 
 
-def composite(spec: Spec, operands: Operands) -> Tensor:
+def composite(spec: Spec, inputs: Inputs, parameters: Parameters) -> Tensor:
     """The precision and dtypes of the backends, differentiable to any order and by any transform."""
-    return finish(spec, operands, normalise(spec, operands.x)[0])
+    return finish(spec, parameters, normalise(spec, inputs.x)[0])
 
 
 def normalise(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -69,14 +77,14 @@ def by_statistic(spec: Spec, x: Tensor) -> tuple[Tensor, list[int]]:
     return x, [1] if spec.channels_first else list(range(-spec.size, 0))
 
 
-def finish(spec: Spec, operands: Operands, normalised: Tensor) -> Tensor:
+def finish(spec: Spec, parameters: Parameters, normalised: Tensor) -> Tensor:
     """The output, from x̂."""
-    return activate(affine(spec, operands, normalised), spec).to(spec.out_dtype)
+    return activate(affine(spec, parameters, normalised), spec).to(spec.out_dtype)
 
 
-def affine(spec: Spec, operands: Operands, normalised: Tensor) -> Tensor:
-    z = weighted(spec, operands.weight, normalised)
-    return z if operands.bias is None else z + spread_over(spec, operands.bias, z)
+def affine(spec: Spec, parameters: Parameters, normalised: Tensor) -> Tensor:
+    z = weighted(spec, parameters.weight, normalised)
+    return z if parameters.bias is None else z + spread_over(spec, parameters.bias, z)
 
 
 def weighted(spec: Spec, weight: Tensor | None, values: Tensor) -> Tensor:

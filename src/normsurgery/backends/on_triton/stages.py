@@ -1,0 +1,126 @@
+"""What the Triton backends for GroupNorm and for the row norms share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normsurgery.backends import plans
+from normsurgery.backends.allocation import Allocator, Maker, nothing
+from normsurgery.backends.on_triton import merge_kernels, split_kernels
+from normsurgery.backends.on_triton.constants import Constants, constants
+from normsurgery.backends.on_triton.launch import Launcher
+from normsurgery.backends.plans.groups import GroupPlan, overlap
+from normsurgery.spec import Saved, Spec
+from normsurgery.spec.geometry import Geometry
+
+MERGE_TILE = plans.Tile(1, 1, 1, 4)  # the merge kernels read only its warps
+PER_SAMPLE_COLUMNS = 64
+
+
+class OnTriton:
+    """Subclasses plan each stage when it is first used, and keep it."""
+
+    takes_any_backward = False
+
+    def __init__(self, spec: Spec, device: torch.device, chip: plans.Chip, tuning: plans.Tuning) -> None:
+        self.spec, self.device, self.chip, self.tuning = spec, device, chip, tuning
+        self.new = Allocator.on(spec, device)
+
+    def launcher(self, kernel: Any, programs: int, fixed: Constants, **scalars: Any) -> Launcher:
+        return Launcher(kernel, self.device, programs, fixed, **scalars)
+
+
+def reading(saved: Saved) -> dict[str, Any]:
+    """The pointers of a kernel that reads what was saved."""
+    return {
+        "values_ptr": saved.values,
+        "values_scale_ptr": saved.scales,
+        "mean_ptr": saved.mean,
+        "rstd_ptr": saved.rstd,
+        "weight_ptr": saved.weight,
+        "bias_ptr": saved.bias,
+    }
+
+
+def writing(saved: Saved, source: Saved) -> dict[str, Any]:
+    """The pointers of a kernel that writes what backward keeps of `source`."""
+    return {} if saved is source else {"kept_ptr": saved.values, "scale_ptr": saved.scales}
+
+
+class Spans:
+    """The first pass over groups that are split over programs, and the launch that merges their moments."""
+
+    def __init__(self, backend: OnTriton, shape: Geometry, groups: int, plan: GroupPlan) -> None:
+        group, lines = shape.lines // groups, plan.tile.lines
+        met = overlap(shape.lines, group, lines)
+        self.groups = shape.samples * groups
+        self.partials = self.groups * met.reach * plan.splits  # for each term
+        self.fields = {"channels": shape.lines, "group": group, "tile_channels": lines, "reach": met.reach}
+        self.slots = met.slots
+        self.scalars = {"length": shape.length, "span_length": plan.span, "splits": plan.splits}
+        fixed = constants(plan.tile, interleaved=shape.interleaved, slots=met.slots, **self.fields)
+        self._new_moments = backend.new.maker([3 * self.partials])
+        self._first_pass = backend.launcher(
+            split_kernels.group_partial_moments, plan.programs, fixed, **self.scalars
+        )
+        self.merge = backend.launcher(
+            merge_kernels.merge_moments,
+            self.groups,
+            constants(MERGE_TILE, **self.fields),
+            splits=plan.splits,
+            eps=backend.spec.eps,
+        )
+
+    def partial_moments(self, x: Tensor) -> Tensor:
+        moments = self._new_moments()
+        self._first_pass(x_ptr=x, moments_ptr=moments)
+        return moments
+
+    def fill_statistics(self, source: Saved) -> None:
+        self.merge(
+            moments_ptr=self.partial_moments(source.values), mean_ptr=source.mean, rstd_ptr=source.rstd
+        )
+
+
+class Columns(NamedTuple):
+    """Partial dW and dB, and how they are added up."""
+
+    new_parts: Maker
+    width: int  # of a row of partials, which holds those of the two that are wanted
+    samples: int  # that have sums of their own
+    rows: int  # for each of those samples
+    fields: dict[str, Any]  # the constants that `parameter_sums` reads
+
+    def programs(self, columns_each: int) -> int:
+        return self.samples * plans.ceil_div(self.width, columns_each)
+
+
+def plan_columns(backend: OnTriton, rows: int) -> Columns:
+    """For that many rows of partials in the whole batch."""
+    spec = backend.spec
+    samples = spec.shape[0] if spec.per_sample else 1
+    parameters = math.prod(spec.parameter_shape) // samples
+    dw, db = int("weight" in spec.wanted), int("bias" in spec.wanted)
+    width = (dw + db) * parameters
+    # A sample has few partial rows, so a program takes many columns, whatever the batch.
+    summed = PER_SAMPLE_COLUMNS if spec.per_sample else plans.summed_columns(width, backend.chip)
+    fields = {"parameters": parameters, "sums_dw": dw, "sums_db": db, "summed_columns": summed}
+    new_parts = backend.new.maker([rows * width]) if width else nothing
+    return Columns(new_parts, width, samples, rows // samples, fields | {"per_sample": spec.per_sample})
+
+
+def merging_sums(backend: OnTriton, columns: Columns, spans: Spans | None = None) -> Launcher:
+    """The launch that adds up dW and dB; with `spans`, also the sums of each group."""
+    groups, splits, fields = (spans.groups, spans.scalars["splits"], spans.fields) if spans else (0, 0, {})
+    return backend.launcher(
+        merge_kernels.merge_sums,
+        groups + columns.programs(columns.fields["summed_columns"]),
+        constants(MERGE_TILE, **fields, **columns.fields),
+        part_rows=columns.rows,
+        splits=splits,
+        groups=groups,
+    )
