@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import inspect
 import logging
 import operator
 import pkgutil
@@ -146,12 +147,35 @@ def is_exporting(may_be_strict: bool) -> bool:
     return _compiler._is_exporting_flag or (may_be_strict and _dynamo_is_exporting())
 
 
+def _dynamo() -> Any:
+    """The translator of the outermost frame that Dynamo is compiling, if any."""
+    try:
+        return pkgutil.resolve_name("torch._dynamo.symbolic_convert:tls").current_tx
+    except (ImportError, AttributeError):
+        return None
+
+
 @constant_while_compiling
 def _dynamo_is_exporting() -> bool:
-    try:
-        return pkgutil.resolve_name("torch._dynamo.symbolic_convert:tls").current_tx.export
-    except (ImportError, AttributeError):
-        return False
+    return getattr(_dynamo(), "export", False)
+
+
+@constant_while_compiling
+def pin_tensors_of_exported_root() -> None:
+    """Strict export on torch 2.7 takes them for inputs if the root has a `forward` on the instance, and then fails.
+
+    It leaves alone those that are marked as static, so they have that mark until the trace ends.
+    """
+    translator = _dynamo() if "torch._dynamo" in sys.modules else None
+    mark = "_dynamo_static_input_type"
+    roots = [value for value in getattr(translator, "f_locals", {}).values() if isinstance(value, nn.Module)]
+    for root in roots if torch.__version__ < "2.8" else ():
+        for tensor in (*root.parameters(False), *root.buffers(False), *vars(root).values()):
+            if isinstance(tensor, Tensor):
+                translator.output.add_cleanup_hook(
+                    functools.partial(setattr, tensor, mark, getattr(tensor, mark, None))
+                )
+                setattr(tensor, mark, "guarded")
 
 
 # Autograd
@@ -177,6 +201,11 @@ def detached_from_memory(tensor: Tensor) -> Tensor:
 def version_of(tensor: Tensor) -> int:
     """It rises with each change in place. Call this only where `REPLACES_SAVED_TENSORS`."""
     return tensor._version
+
+
+def version_if_known(tensor: Tensor) -> int | None:
+    is_unknown = _VERSION is None or torch.compiler.is_dynamo_compiling() or tensor.is_inference()
+    return None if is_unknown else tensor._version
 
 
 def saved_by(node: Any) -> Iterator[tuple[Any, Tensor]]:
@@ -282,6 +311,31 @@ REPLICATE = "_replicate_for_data_parallel"
 REPLICATES = (
     _find(f"torch.nn:Module.{REPLICATE}", "nothing is fused, and recompute_output does nothing") is not None
 )
+
+
+_call_impl = _find("torch.nn:Module._call_impl", "nothing is fused, and recompute_output does nothing")
+SEES_MODULE_CALLS = _call_impl is not None
+_slow_forward = getattr(nn.Module, "_slow_forward", None)  # which calls it under torch.jit.trace
+# The code that calls a module's `forward`. With hooks, that is a function within `_call_impl`.
+_CALLING_CODE = {id(function.__code__) for function in (_call_impl, _slow_forward) if function}
+_CALLING_CODE |= {
+    id(inner) for inner in (_call_impl.__code__.co_consts if _call_impl else ()) if inspect.iscode(inner)
+}
+
+
+def module_being_called(depth: int) -> nn.Module | None:
+    """If the frame that far above the caller's is torch calling a module's `forward`."""
+    frame = sys._getframe(depth + 1)
+    return frame.f_locals["self"] if id(frame.f_code) in _CALLING_CODE else None
+
+
+def own_annotations(cls: type) -> dict[str, Any]:
+    """From Python 3.14 they are evaluated on demand, and may name what exists only for a type checker."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
+    return inspect.get_annotations(cls)
 
 
 def has_hooks(module: nn.Module) -> bool:

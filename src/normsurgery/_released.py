@@ -1,12 +1,15 @@
-"""What exists only so that programs and pickles from 0.1.0 keep working. Nothing else may use it."""
+"""What exists only so that programs and pickles from earlier releases keep working. Nothing else may use it."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
+
+from normsurgery.surgery import fusion, parents
 
 # These were at the top of the package, and are now in `tools`.
 MOVED = (
@@ -23,21 +26,14 @@ MOVED = (
 )
 
 
-def fusing(base: type) -> type:
-    """Pickles name this, as `surgery.fusion.fusing`, for a parent that 0.1.0 had subclassed."""
-    return base
+def fusing(base: Any) -> Any:
+    """Format 1 names this for a parent that 0.1.0 had subclassed. It now keeps its class, and gets our `forward`."""
+    return functools.partial(parents.equipped, object.__new__, (base,)) if isinstance(base, type) else base
 
 
-def scoped(base: type) -> type:
-    """Likewise `surgery.scopes.scoped`."""
-    return base
-
-
-def revived(module: Any, derivations: tuple) -> Any:
-    """Such a parent now keeps its class, and gets our `forward` on the instance."""
-    if fusing in derivations or scoped in derivations:
-        importlib.import_module("normsurgery.surgery.parents").equip(module, is_empty=True)
-    return module
+def _bound_forward(module: Any) -> Any:
+    """Format 2 has this for a `forward` of ours that another library's wrapper holds."""
+    return MethodType(type(module).forward, module)
 
 
 class _MovedModules:
@@ -57,3 +53,5 @@ class _MovedModules:
 
 sys.meta_path.insert(0, _MovedModules())
 sys.modules["normsurgery.surgery.scopes"] = sys.modules[__name__]
+scoped = vars(fusion)["fusing"] = fusing
+vars(parents)["Forward"] = _bound_forward

@@ -13,6 +13,10 @@ from normsurgery._compat import constant_while_compiling
 COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
 
 
+# Saves time on every call. It has only torch's classes and ours, which live as long as the process.
+_own_forwards: dict[type, object] = {}
+
+
 def _origin(function: object) -> str:
     """Where it was written. Nothing for a wrapper, which has copied its names from what it wraps."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
@@ -23,7 +27,12 @@ def _origin(function: object) -> str:
 @constant_while_compiling
 def is_forward_of(function: object, cls: type) -> bool:
     """Whether it is the `forward` in the source of `cls`. A patch may be older than this module's import."""
-    return _origin(function) == f"{cls.__module__}.{cls.__qualname__}.forward"
+    if _own_forwards.get(cls) is function:
+        return True
+    is_own = _origin(function) == f"{cls.__module__}.{cls.__qualname__}.forward"
+    if is_own and cls.__module__.startswith(("torch.", "normsurgery.")):
+        _own_forwards[cls] = function
+    return is_own
 
 
 @constant_while_compiling

@@ -7,7 +7,7 @@ import inspect
 import pickle
 import threading
 import weakref
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -62,8 +62,13 @@ def test_the_forward_looks_like_the_stock_one(build, more):
     model = swapped(stock, recompute_output=True)
     assert "forward" in vars(model) and model.forward.__self__ is model
     wrapped = [functools.wraps(each.forward)(lambda *args: None) for each in (model, stock)]
-    for look in (inspect.signature, inspect.getfullargspec, inspect.getsource, inspect.getdoc):
+    for look in (inspect.signature, inspect.getsource, inspect.getdoc):
         assert look(model.forward) == look(stock.forward) and look(wrapped[0]) == look(wrapped[1])
+    assert inspect.getfullargspec(model.forward)[:6] == inspect.getfullargspec(stock.forward)[:6]
+    assert type(model.forward) is MethodType and weakref.WeakMethod(model.forward)() == model.forward
+    assert set(inspect.signature(stock.forward).parameters) - {"args", "kwargs"} < set(
+        model.forward.__code__.co_varnames
+    )
     assert pickle.loads(pickle.dumps(type(model))) is type(stock)
 
 
@@ -128,13 +133,19 @@ def test_copies_stay_fused_and_use_their_own_weights(build, more, duplicate):
 
 @each_parent
 @pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
-def test_del_frees_the_model_at_once(build, more, duplicate):
+@pytest.mark.parametrize("restored", [True, False])
+def test_del_frees_the_model_at_the_next_collection_or_at_once_if_restored(build, more, duplicate, restored):
     model = duplicate(apply_low_precision_norm(build(), recompute_output=True))
     step(model, small_images(), *more)
     references = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+    gc.collect()
     gc.disable()
     try:
+        if restored:
+            restore_torch_norms(model)
         del model
+        if not restored:
+            gc.collect()
         assert not any(reference() is not None for reference in references)
     finally:
         gc.enable()

@@ -245,9 +245,10 @@ def test_audit_covers_the_fused_forms(build, monkeypatch):
         return audit(stock, lambda model: model(*inputs()).float().square().mean(), progress=False)
 
     assert run().exclude == []
-    from normsurgery.surgery.fusion.pending import WaitingNorm
+    from normsurgery.surgery.fusion.waiting import WaitingNorm
 
-    monkeypatch.setattr(WaitingNorm, "plus", lambda norm, value: True)  # a fault that only fusion has
+    compute = WaitingNorm.compute  # a fault that only fusion has: the shift is dropped
+    monkeypatch.setattr(WaitingNorm, "compute", lambda norm: setattr(norm, "shift", None) or compute(norm))
     assert run().exclude == ["a"]
 
 

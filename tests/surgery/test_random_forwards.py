@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from normsurgery import apply_low_precision_norm
-from normsurgery.surgery.fusion import pending
+from normsurgery.surgery.fusion import waiting
 from support import DEVICE, assert_same, flat, randomised
 
 PRELUDE = """
@@ -239,19 +239,19 @@ def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
     path.write_text(PRELUDE + "".join(sources))
     found = importlib.util.spec_from_file_location(path.stem, path)
     found.loader.exec_module(module := importlib.util.module_from_spec(found))
-    fused, compute = set(), pending.WaitingNorm.compute
+    fused, compute = set(), waiting.WaitingNorm.compute
 
     def noting(norm):
         fused.update(
             kind
             for kind, part in zip(
-                ("sum", "gain", "shift", "activation"), (*norm.parts[1:], norm.call.activation)
+                ("sum", "gain", "shift", "activation"), (norm.total, norm.scale, norm.shift, norm.activation)
             )
             if part is not None
         )
         return compute(norm)
 
-    monkeypatch.setattr(pending.WaitingNorm, "compute", noting)
+    monkeypatch.setattr(waiting.WaitingNorm, "compute", noting)
     inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((2, 4, 8), (2, 8), (2, 8))]
     for index, source in enumerate(sources):
         stock = randomised(getattr(module, f"make{index}")(torch.nn.functional.silu)())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from normsurgery import apply_low_precision_norm, summary
-from normsurgery.surgery.fusion import pending
+from normsurgery.surgery.fusion import waiting
 from support import DEVICE, assert_same, randomised, step
 
 diffusers = pytest.importorskip("diffusers")
@@ -113,14 +113,16 @@ def gpt2():
 @pytest.fixture
 def calls(monkeypatch):
     """Of fused norms, by what they took over."""
-    counts, compute = Counter(), pending.WaitingNorm.compute
+    counts, compute = Counter(), waiting.WaitingNorm.compute
 
     def noting(norm):
-        parts = zip(("sum", "scale", "shift", "activation"), (*norm.parts[1:], norm.call.activation))
+        parts = zip(
+            ("sum", "scale", "shift", "activation"), (norm.total, norm.scale, norm.shift, norm.activation)
+        )
         counts.update(kind for kind, part in parts if part is not None)
         return compute(norm)
 
-    monkeypatch.setattr(pending.WaitingNorm, "compute", noting)
+    monkeypatch.setattr(waiting.WaitingNorm, "compute", noting)
     return counts
 
 

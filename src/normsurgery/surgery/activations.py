@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,20 +24,26 @@ _FUNCTIONS: list[tuple[Any, str, dict[str, Any]]] = [
     (torch.relu, "relu", {}),
     (torch.relu_, "relu_", {}),
 ]
-Activation = tuple[str, float, bool]  # its name, its negative slope, and whether it works in place
+_MODULES = tuple((row.module, name, row.settings) for name, row in ACTIVATIONS.items())
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+class Activation(NamedTuple):
+    name: str
+    negative_slope: float
+    in_place: bool
 
 
 def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activation | None:
     """What `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
     if isinstance(callee, nn.Module):
-        for name, row in ACTIVATIONS.items():
-            if type(callee) is row.module and all(
-                getattr(callee, key) == value for key, value in row.settings
-            ):
-                if args or kwargs or not is_forward_of(row.module.forward, row.module):
+        for cls, name, settings in _MODULES:
+            if type(callee) is cls and all([getattr(callee, key) == value for key, value in settings]):
+                if args or kwargs or not is_forward_of(cls.forward, cls):
                     return None
+                slope = callee.negative_slope if name == "leaky_relu" else 0.01
                 return _checked(
-                    name, getattr(callee, "negative_slope", 0.01), getattr(callee, "inplace", False)
+                    name, slope, name in ("silu", "relu", "mish", "leaky_relu") and callee.inplace
                 )
         return None
     index = _function_index(callee)
@@ -54,7 +60,7 @@ def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activati
 
 
 def _checked(name: str, slope: Any, in_place: Any) -> Activation | None:
-    return (name, slope, bool(in_place)) if isinstance(slope, (int, float)) else None
+    return Activation(name, slope, bool(in_place)) if isinstance(slope, (int, float)) else None
 
 
 @constant_while_compiling
@@ -64,7 +70,7 @@ def _function_index(callee: Any) -> int:
 
 def is_sigmoid(callee: Any) -> bool:
     if isinstance(callee, nn.Module):
-        return is_plain(callee, nn.Sigmoid)
+        return _is_stock(callee, nn.Sigmoid)
     return _is_sigmoid_function(callee)
 
 
@@ -88,9 +94,14 @@ def why_unfusible(callee: object, activation: Activation | None, options: Comput
     )
 
 
-def is_plain(module: Any, cls: Any) -> bool:
-    """Whether calling the module runs torch's own `forward` of `cls`, and nothing else."""
-    return type(module) is cls and is_forward_of(cls.forward, cls) and not is_observed(module)
+def is_identity(callee: Any) -> bool:
+    if any([_is_stock(callee, cls) for cls in _DROPOUTS]):
+        return callee.p == 0
+    return _is_stock(callee, nn.Identity)
+
+
+def _is_stock(module: Any, cls: Any) -> bool:
+    return type(module) is cls and is_forward_of(cls.forward, cls)
 
 
 def is_observed(module: nn.Module) -> bool:

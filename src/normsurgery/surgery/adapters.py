@@ -20,7 +20,7 @@ from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_forward_of
 from normsurgery.spec import Call, Inputs, Parameters, changed
-from normsurgery.surgery.activations import Activation, activation_of, is_plain, why_unfusible
+from normsurgery.surgery.activations import Activation, activation_of, is_identity, is_observed, why_unfusible
 from normsurgery.surgery.classes import scripting_as, subclass
 
 LIBRARIES = ("diffusers", "timm", "transformers")
@@ -173,7 +173,7 @@ def row_shape(spec: NormSpec) -> tuple[int, ...]:
 
 def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[Activation | None, str]:
     """The activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
-    acting = [module for module in spec.then if not is_plain(module, nn.Identity)]
+    acting = [module for module in spec.then if not is_identity(module) or is_observed(module)]
     if len(acting) != 1:
         return None, "its output does not go straight to an activation"
     activation = activation_of(acting[0])
@@ -183,6 +183,11 @@ def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[Activatio
 
 def is_adapted(module: Any) -> bool:
     return isinstance(module, _Adapted)
+
+
+def kind_of_taken(norm: Any) -> str:
+    spec = spec_of(norm)
+    return norm.low_precision_stock.__name__.lower() if spec is None else spec.kind
 
 
 def spec_of(module: Any) -> NormSpec | None:

@@ -7,7 +7,6 @@ so a derivation's name and module are a stored format.
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import types
 import weakref
@@ -16,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from normsurgery import _released
+from normsurgery._compat import own_annotations
 from normsurgery.modules import SWAPS
 
 Derivation = Callable[[type], type]
@@ -42,7 +41,7 @@ def subclass(base: type, derivation: Derivation, *mixins: type, **members: Any) 
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     # TorchScript reads `Final` and the like from the nearest class with annotations, which would be a mixin.
-    members["__annotations__"] = next(filter(None, map(inspect.get_annotations, base.__mro__)), {})
+    members["__annotations__"] = next(filter(None, map(own_annotations, base.__mro__)), {})
     members = {**names, "_derived_by": (derivation, base), "__reduce_ex__": reduce, **members}
     if not issubclass(base, _Unannounced):
         mixins = (_Unannounced, *mixins)
@@ -52,9 +51,10 @@ def subclass(base: type, derivation: Derivation, *mixins: type, **members: Any) 
 
 def revive(base: type, *derivations: Derivation) -> Any:
     """An empty instance for pickle to fill."""
+    made: Any = base
     for derivation in derivations:
-        base = derivation(base)
-    return _released.revived(object.__new__(base), derivations)
+        made = derivation(made)
+    return object.__new__(made) if isinstance(made, type) else made()  # see `_released.fusing`
 
 
 def _lineage(cls: type) -> tuple:

@@ -1,11 +1,12 @@
-"""The `forward` that surgery sets on a parent of norms. The parent's class stays as it is.
+"""The `forward` that surgery sets on a parent of norms: an ordinary bound method. The parent's class stays as it is.
 
-It runs the class's `forward`, fused if that is still the one that surgery saw, and then releases the outputs
-that `recompute_output` can rebuild. It has no settings: each norm's own decide, on every call.
+It runs the class's `forward`, fused where that is safe, and then releases the outputs that `recompute_output` can
+rebuild. It has no settings: each norm's own decide, on every call.
 """
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 import weakref
@@ -13,192 +14,223 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import fx, nn
 
-from normsurgery._compat import REPLICATE, REPLICATES, eager_unless_inlined
+from normsurgery import _compat
 from normsurgery.core.recompute import releasing
-from normsurgery.surgery import fusion, wrappers
-from normsurgery.surgery.classes import scripting_as
+from normsurgery.core.routes import is_exporting
+from normsurgery.surgery import wrappers
+from normsurgery.surgery.fusion.chains import Edit, edits_of
+from normsurgery.surgery.fusion.emit import rewritten
+from normsurgery.surgery.fusion.follow import chains_of
+from normsurgery.surgery.fusion.run import Run, is_unedited
+from normsurgery.surgery.fusion.source import RUN, function_like
 
-# The ways to copy a module's attributes wholesale. A copy needs a `forward` that is bound to itself.
-_COPIERS = {REPLICATE: "replicate", "__reduce_ex__": "reduce"}
-_functions: dict[
-    tuple[Callable, Callable | None], Callable
-] = {}  # ours, by the class's `forward` and its fused form
-_made_from: dict[int, tuple[Callable, fusion.Fusion]] = {}  # by the id of ours
+# Equal blocks share one, or torch.compile would compile each anew. It lives as long as a parent holds it.
+_stand_ins: weakref.WeakValueDictionary[tuple, StandIn] = weakref.WeakValueDictionary()
 
 
-def equip(module: nn.Module, is_empty: bool = False) -> None:
+class StandIn:
+    """What runs in place of one `forward`, with one set of edits."""
+
+    def __init__(self, own: FunctionType, edits: tuple[Edit, ...]) -> None:
+        self.own, self.code, self.defaults, self.edits = own, own.__code__, own.__defaults__, frozenset(edits)
+        edited = dict.fromkeys(edit.function for edit in edits)
+        self.functions = tuple(rewritten(function, edits) for function in edited)
+        self.fused = next((each.copy for each in self.functions if each.original is own), None)
+        self.forward = _entry(own, self)
+
+    def is_current(self, module: nn.Module) -> bool:
+        return type(module).forward is self.own and is_unedited(self.own, self.code, self.defaults)
+
+    def is_set_on(self, module: nn.Module) -> bool:
+        """Dynamo 2.7 cannot look into a method, but the wrappers that libraries set are no methods."""
+        forward = module.forward
+        return isinstance(forward, MethodType) and (
+            torch.compiler.is_compiling() or forward.__func__ is self.forward
+        )
+
+    def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        called = module if torch.compiler.is_compiling() else _compat.module_being_called(depth=2)
+        if called is not module and called is not None and _has_attributes_of(called, module):
+            unequip(called)
+            return called.forward(*args, **kwargs)
+        is_current = self.is_current(module)
+        if not is_current and self.is_set_on(module):
+            return _renewed(module)(*args, **kwargs)
+        if exports := is_exporting(None):
+            _compat.pin_tensors_of_exported_root()
+        # A wrapper may hold this method from before a change. Then it runs what a stock method would: its own function.
+        if not is_current or self.fused is None or exports:
+            return releasing(self.own, module, *args, **kwargs)
+        return releasing(Run(self.functions).start, self.fused, module, *args, **kwargs)
+
+
+_compat.eager_unless_inlined(StandIn.enter, with_callees=False)
+
+
+def equip(module: nn.Module, recomputes: bool = True) -> None:
+    """Unless it `recomputes`, a module with nothing to fuse is left alone."""
     if is_wrapped(module):
         # Ours stays under another library's, or else goes around it without fusing.
-        if not (_is_around(found := vars(module)["forward"]) or running_fusion(module) is not None):
-            vars(module)["forward"] = functools.update_wrapper(functools.partial(releasing, found), found)
-    elif (
-        REPLICATES
-        and isinstance(type(module).forward, FunctionType)
-        and not isinstance(module, fx.GraphModule)
-    ):
-        # Not for a GraphModule, which makes its own class and its own copies.
-        forward = Forward(module, None if is_empty else _function_for(module))
-        vars(module)["forward"] = forward
+        wrapper = vars(module)["forward"]
+        if recomputes and not _is_around(wrapper) and running_stand_in(module) is None:
+            vars(module)["forward"] = functools.update_wrapper(functools.partial(releasing, wrapper), wrapper)
+    elif not why_unequippable(module):
+        edits = edits_of(chains_of(module))
+        if edits or recomputes:
+            own: Any = type(module).forward
+            key = (
+                id(own),
+                id(own.__code__),
+                id(own.__defaults__),
+                *((id(e.function), e.action, e.node, e.form) for e in edits),
+            )
+            stand_in = _stand_ins.get(key) or _stand_ins.setdefault(key, StandIn(own, edits))
+            _bind(module, stand_in.forward)
 
 
 def unequip(module: nn.Module) -> None:
     """Under another library's wrapper ours has to stay, and then does what the class's `forward` does."""
     attributes = vars(module)
-    found = attributes.get("forward")
-    if _is_around(found):
-        attributes["forward"] = found.args[0]  # type: ignore[union-attr]
-    elif type(attributes) is _Attributes:
-        dropped = _ours_among(attributes)
-        object.__setattr__(module, "__dict__", {k: v for k, v in attributes.items() if k not in dropped})
+    if _is_around(attributes.get("forward")):
+        attributes["forward"] = attributes["forward"].args[0]
+    for name in _ours_among(attributes):
+        del attributes[name]
 
 
-def running_fusion(module: nn.Module) -> fusion.Fusion | None:
-    """What our `forward` fuses, if a call of the module reaches one for its class as it now is."""
-    ours = wrappers.find(module, lambda value: id(value) in _made_from) if "forward" in vars(module) else None
-    own, found = _made_from.get(id(ours), (None, None))
-    return found if own is type(module).forward else None
+def why_unequippable(module: nn.Module) -> str:
+    cls = type(module)
+    if not (_compat.REPLICATES and _compat.SEES_MODULE_CALLS) or type(cls.forward) is not FunctionType:
+        return "its parent's forward is not a plain method"
+    if isinstance(module, fx.GraphModule):
+        return "its parent is a GraphModule, which makes its own class and its own copies"
+    for name in ("__deepcopy__", "__getstate__"):
+        # A deep copy of a bound method copies its module, so such code would never end.
+        code = getattr(getattr(cls, name, None), "__code__", None)
+        if code and "deepcopy" in code.co_names and not getattr(cls, name).__module__.startswith("torch."):
+            return f"its parent has a {name} of its own"
+    return ""
+
+
+def running_stand_in(module: nn.Module) -> StandIn | None:
+    """The one that a call of the module reaches, through any wrappers."""
+    return _stand_in_of(wrappers.find(module, _stand_in_of)) if "forward" in vars(module) else None
+
+
+def running_edits(module: nn.Module) -> frozenset[Edit]:
+    """Those of its next call. Code that has changed under our `forward` is read again then."""
+    stand_in = running_stand_in(module)
+    if stand_in is None or stand_in.is_current(module):
+        return stand_in.edits if stand_in else frozenset()
+    return frozenset(edits_of(chains_of(module)) if _stand_in_of(vars(module)["forward"]) else ())
 
 
 def is_wrapped(module: nn.Module) -> bool:
     """Whether it has a `forward` of its own. Libraries leave the class's there when they take a wrapper off."""
-    found = vars(module).get("forward")
-    return found is not None and not (
-        type(found) is MethodType and found == MethodType(type(module).forward, module)
-    )
-
-
-def _is_around(found: Any) -> bool:
-    return type(found) is functools.partial and found.func is releasing
-
-
-def _ours_among(attributes: dict[str, Any]) -> list[str]:
-    names = [name for name in _COPIERS if type(getattr(attributes.get(name), "__self__", None)) is Forward]
-    return [*names, "forward"] if type(attributes.get("forward")) is Forward else names
-
-
-def _function_for(module: nn.Module) -> Callable:
-    own, found = type(module).forward, fusion.fusion_of(module)
-    key = own, found.forward
-    if key not in _functions:
-        fused, run, bound_like_a_method = found.forward or own, releasing, FunctionType
-
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            current = self.__class__.forward
-            if current is own:
-                return run(fused, self, *args, **kwargs)
-            if current.__class__ is bound_like_a_method:
-                return run(current, self, *args, **kwargs)
-            return run(current, *args, **kwargs)
-
-        ours = _functions[key] = scripting_as(own, forward)
-        ours.__signature__ = inspect.signature(own)
-        _made_from[id(ours)] = own, found
-    return _functions[key]
-
-
-class _Attributes(dict):
-    """A module's `__dict__` that can be referred to weakly."""
-
-    def __reduce__(self) -> Any:
-        return dict, (), None, None, iter(self.items())
-
-
-class Forward:
-    """A bound method that does not keep its module alive, so that `del model` frees the model at once.
-
-    It passes for a real one, because TorchScript, Dynamo and `inspect` accept nothing else. Pickles name it.
-    """
-
-    __slots__ = ("__dict__", "__weakref__", "_attributes", "_function", "_module", "_remains")
-    __class__ = MethodType  # type: ignore[assignment]
-
-    def __init__(self, module: nn.Module, function: Callable | None = None) -> None:
-        if type(vars(module)) is not _Attributes:
-            object.__setattr__(module, "__dict__", _Attributes(vars(module)))
-        # Without one, it is chosen on first use: pickle and `copy` have yet to fill the module.
-        self._function: Any = None
-        self._remains = None
-        if function is not None:
-            self._choose(function)
-        self._attributes = weakref.ref(vars(module))
-        vars(module).update({name: getattr(self, method) for name, method in _COPIERS.items()})
-        self._module: Callable[[], Any] = weakref.ref(module, functools.partial(self._outlive, type(module)))
-
-    def _outlive(self, cls: type, reference: Any) -> None:
-        """Someone may hold this alone, as in `build().forward(x)`. If nobody does, both are freed now."""
-        if (attributes := self._attributes()) is not None:
-            dropped = {"forward", *_COPIERS}
-            kept = {k: v for k, v in attributes.items() if k not in dropped and v is not self}
-            self._remains = cls, kept  # type: ignore[assignment]
-
-    @property
-    def __self__(self) -> nn.Module:
-        if (module := self._module()) is not None:
-            return module
-        if self._remains is None:
-            raise ReferenceError(
-                "the module of this forward has been freed. Keep the module itself, and call that."
-            )
-        cls, attributes = self._remains
-        heir = object.__new__(cls)
-        vars(heir).update(attributes)
-        self._module = lambda: heir
-        return heir
-
-    @property
-    def __func__(self) -> Callable:
-        module, function = self.__self__, self._function
-        current = type(module).forward
-        if function is None or (current is not function.__wrapped__ and type(current) is FunctionType):
-            self._choose(_function_for(module))
-        return self._function
-
-    def _choose(self, function: Callable) -> None:
-        self._function = function
-        # What `functools.wraps` copies. Our function's signature would give the wrapper a `self`.
-        self.__dict__ = {k: v for k, v in vars(function).items() if k not in ("__signature__", "__wrapped__")}
-
-    @property
-    def __doc__(self) -> str | None:  # type: ignore[override]
-        return self.__func__.__doc__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__func__, name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return Forward, (self.__self__,)
-
-    def replicate(self) -> nn.Module:
-        module = self.__self__
-        replica = getattr(type(module), REPLICATE)(module)
-        for name in (ours := _ours_among(vars(module))):
-            del vars(replica)[name]
-        if "forward" in ours:
-            vars(replica)["forward"] = Forward(replica, self.__func__)
-        return replica
-
-    def reduce(self, protocol: int) -> Any:
-        module = self.__self__
-        reduced: Any = type(module).__reduce_ex__(module, protocol)
-        if len(reduced) < 3 or not isinstance(reduced[2], dict):
-            return reduced
-        ours = _ours_among(reduced[2])
-        state = {name: value for name, value in reduced[2].items() if name not in ours}
-        return (*((equipped, reduced[:2]) if "forward" in ours else reduced[:2]), state, *reduced[3:])
-
-
-eager_unless_inlined(Forward.__call__, with_callees=False)
-for _property in (Forward.__self__, Forward.__func__):
-    eager_unless_inlined(_property.fget)  # type: ignore[attr-defined]
+    forward = vars(module).get("forward")
+    is_plain = type(forward) is MethodType and forward == MethodType(type(module).forward, module)
+    return forward is not None and not is_plain
 
 
 def equipped(make: Callable[..., nn.Module], arguments: tuple) -> nn.Module:
-    """An empty parent for pickle or `copy` to fill. Pickles name this."""
+    """An empty parent for pickle or `copy` to fill, which then gets its `forward`. Pickles name this."""
     module = make(*arguments)
-    equip(module, is_empty=True)
+
+    def fill(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        equip(module)
+
+    vars(module)["__setstate__"] = fill
     return module
+
+
+def _entry(own: FunctionType, stand_in: StandIn) -> Any:
+    """A function that hands any arguments to the stand-in, since `own` may be replaced by one that takes others.
+
+    Its last two lines never run. They give it the variables of `own`: the parameters, for code that looks among
+    `co_varnames`, and the closure, where TorchScript looks up the names in the source of `own`.
+    """
+    code = own.__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    text = f"""def forward(_module, /, *_args, **_kwargs):
+        return {RUN}.enter(_module, _args, _kwargs)
+        [{", ".join(parameters)}] = ()
+        [{", ".join(name for name in code.co_freevars if name != "__class__")}]"""
+    entry = function_like(own, ast.parse(text).body[0], **{RUN: stand_in})  # type: ignore[arg-type]
+    # torch.compile keeps what it learns about shapes under the name of the code.
+    name = own.__qualname__.replace(".", "_").replace("<locals>", "")
+    entry.__code__ = entry.__code__.replace(co_name=name, co_filename="<normsurgery>")
+    # `getfullargspec` reads this. A `__signature__` would give every wrapper of the bound method a `self`.
+    unannotated = FunctionType(code, {}, None, own.__defaults__, own.__closure__)
+    unannotated.__kwdefaults__ = own.__kwdefaults__
+    entry.__text_signature__ = str(inspect.signature(unannotated))
+    return functools.update_wrapper(entry, own)
+
+
+def _stand_in_of(value: Any) -> StandIn | None:
+    function = value.__func__ if type(value) is MethodType else value
+    if type(function) is not FunctionType or RUN not in function.__code__.co_freevars:
+        return None
+    return function.__closure__[function.__code__.co_freevars.index(RUN)].cell_contents  # type: ignore[index]
+
+
+def _renewed(module: nn.Module) -> Callable:
+    """Its `forward`, after the class's has been replaced or edited."""
+    if torch.compiler.is_compiling():
+        return functools.partial(type(module).forward, module)
+    unequip(module)
+    equip(module)
+    return module.forward
+
+
+def _is_around(forward: Any) -> bool:
+    return type(forward) is functools.partial and forward.func is releasing
+
+
+# Copies. These two methods copy a module's attributes wholesale, and a copy needs a `forward` that is bound to itself.
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    replica = getattr(type(module), _compat.REPLICATE)(module)
+    for name in _ours_among(vars(replica)):
+        vars(replica)[name] = MethodType(vars(replica)[name].__func__, replica)
+    return replica
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    if len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    make, arguments, state, *rest = reduced
+    ours = _ours_among(state)
+    return (
+        equipped,
+        (make, arguments),
+        {name: value for name, value in state.items() if name not in ours},
+        *rest,
+    )
+
+
+_COPIERS: dict[str, Callable] = {_compat.REPLICATE: _replicate, "__reduce_ex__": _reduce}
+for _name, _copier in _COPIERS.items():
+    _copier.__name__ = _name  # pickle finds a bound method again by this name
+
+
+def _bind(module: nn.Module, forward: Callable) -> None:
+    for name, function in {"forward": forward, **_COPIERS}.items():
+        vars(module)[name] = MethodType(function, module)
+
+
+def _ours_among(attributes: dict[str, Any]) -> list[str]:
+    names = [
+        name for name, copier in _COPIERS.items() if getattr(attributes.get(name), "__func__", None) is copier
+    ]
+    return [*names, "forward"] if names and _stand_in_of(attributes.get("forward")) else names
+
+
+def _has_attributes_of(copy: Any, original: nn.Module) -> bool:
+    """Whether its `__dict__` was copied by hand. One that was only given the original's `forward` means to run it."""
+    return getattr(vars(copy).get("__reduce_ex__"), "__self__", None) is original

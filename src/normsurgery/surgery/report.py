@@ -12,10 +12,9 @@ from torch.jit import ScriptModule
 
 from normsurgery import modules
 from normsurgery.core.arguments import DTYPES
-from normsurgery.patches import is_forward_of
-from normsurgery.surgery import adapters, fusion, parents, wrappers
+from normsurgery.surgery import adapters, parents, wrappers
 from normsurgery.surgery.classes import original_class
-from normsurgery.surgery.fusion import sites
+from normsurgery.surgery.fusion.outcomes import Outcome, in_words, outcomes
 from normsurgery.surgery.fusion.source import source_of
 from normsurgery.surgery.recognise import Verdict, recognise, replaced
 from normsurgery.surgery.selection import Found, find_norms, require_module
@@ -23,12 +22,18 @@ from normsurgery.surgery.swap import skip_reasons
 from normsurgery.tables import Table
 
 
-class NormEntry(NamedTuple):
+class _Fields(NamedTuple):
     name: str
     type: str  # the original class
     kind: str  # "groupnorm", "layernorm", "rmsnorm" or "instancenorm"
     status: str  # "taken", "fused" or "skipped"
     reason: str  # why it was skipped or not fused, or what it is fused with; and when it falls back
+
+
+class NormEntry(_Fields):
+    """It unpacks to five fields. `fused_with` has the name of each step that its kernel takes over, in order."""
+
+    fused_with: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,17 +83,11 @@ class _Reader:
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.known: dict[Any, Verdict] = {}
-        self.outcomes: dict[int, list[sites.Outcome]] = {}
+        self.outcomes: dict[int, list[Outcome]] = {}
         for parent in (module for module in model.modules() if not isinstance(module, ScriptModule)):
-            running, possible = parents.running_fusion(parent), fusion.fusion_of(parent)
-            runs = running is not None and running.forward is not None
-            # A Sequential's loop fuses whatever it holds now. Rewritten code has the sites that it was given.
-            is_loop = is_forward_of(type(parent).forward, nn.Sequential)
-            for norm, outcome in sites.outcomes(
-                parent, running if running and runs and not is_loop else possible
+            for norm, outcome in outcomes(
+                parent, parents.running_edits(parent), _why_parent_does_not_fuse(parent)
             ):
-                if not runs:
-                    outcome = sites.Outcome((), outcome.obstacle or _why_parent_does_not_fuse(parent))
                 self.outcomes.setdefault(id(norm), []).append(outcome)
         sizes: Counter[Any] = Counter()
         for parameter in model.parameters():
@@ -98,12 +97,19 @@ class _Reader:
 
     def entry(self, norm: Found) -> NormEntry:
         module = norm.module
+        fused_with: tuple[str, ...] = ()
         status, notes = "skipped", [_why_skipped(module, norm.kind, self.known)]
         if not notes[0]:
-            status, fused = self._fusion(norm)
-            notes = [fused, self._fallback(module)]
+            fused_with, obstacle = self._fusion(norm)
+            status = "fused" if fused_with else "taken"
+            notes = [
+                in_words(fused_with) if fused_with else obstacle and f"not fused: {obstacle}",
+                self._fallback(module),
+            ]
         name = original_class(module).__name__
-        return NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
+        entry = NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
+        entry.fused_with = fused_with
+        return entry
 
     def _fallback(self, norm: Any) -> str:
         spec = adapters.spec_of(norm)
@@ -124,17 +130,14 @@ class _Reader:
             )
         return ""
 
-    def _fusion(self, found: Found) -> tuple[str, str]:
+    def _fusion(self, found: Found) -> Outcome:
         norm: Any = found.module
         spec = adapters.spec_of(norm)
         if spec is not None and spec.then:
-            activation, reason = adapters.fused_activation(spec, norm.low_precision)
-            return ("fused", f"with {activation[0]}") if activation else ("taken", f"not fused: {reason}")
-        outcomes = self.outcomes.get(id(norm), [])
-        if fused := max((outcome.fused for outcome in outcomes), key=len, default=()):
-            return "fused", "with " + " and ".join(filter(None, (", ".join(fused[:-1]), fused[-1])))
-        reason = outcomes[0].obstacle if outcomes else self._why_no_site(found)
-        return "taken", reason and f"not fused: {reason}"
+            activation, obstacle = adapters.fused_activation(spec, norm.low_precision)
+            return Outcome((activation.name,) if activation else (), obstacle)
+        possible = self.outcomes.get(id(norm)) or [Outcome((), self._why_no_site(found))]
+        return max(possible, key=lambda outcome: len(outcome.fused_with))
 
     def _why_no_site(self, found: Found) -> str:
         """Most row norms have nothing to fuse with, so that alone needs no note."""
@@ -165,6 +168,6 @@ def _why_skipped(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> str
 
 
 def _why_parent_does_not_fuse(parent: nn.Module) -> str:
-    if parents.is_wrapped(parent):
+    if parents.is_wrapped(parent) and parents.running_stand_in(parent) is None:
         return f"its parent's forward was replaced on the instance, by {wrappers.author(parent)}"
-    return "its parent could not be fused when surgery was applied"
+    return parents.why_unequippable(parent) or "its parent could not be fused when surgery was applied"

@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import ComputeOptions, Options, SurgeryKeywords
-from normsurgery.surgery import fusion, parents
+from normsurgery.surgery import parents
 from normsurgery.surgery.classes import original_class, set_class
 from normsurgery.surgery.recognise import Verdict, recognise
 from normsurgery.surgery.selection import Selector, find_norms, is_wrapper, require_module, resolve
@@ -94,6 +94,6 @@ def _equip_parents(module: nn.Module) -> tuple[bool, bool]:
     may_fuse, recomputes = (any(flags[index] for flags in below) for index in range(2))
     # A container is never called, and a wrapper has its own rules for attributes.
     if type(module).forward is not nn.Module.forward and not is_wrapper(module):
-        if recomputes or (may_fuse and not parents.is_wrapped(module) and fusion.fusion_of(module).forward):
-            parents.equip(module)
+        if recomputes or may_fuse:
+            parents.equip(module, recomputes)
     return may_fuse, recomputes

@@ -1,4 +1,4 @@
-"""The syntax tree of a running function, and a function from a changed copy of that tree."""
+"""The syntax tree of a running function, and a function from another tree in the same surroundings."""
 
 from __future__ import annotations
 import __future__
@@ -8,93 +8,72 @@ import functools
 import inspect
 import linecache
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-# A new keyword parameter, since neither the class nor the globals may change.
-RUNTIME = "_normsurgery"
+from normsurgery.surgery.fusion.flow import Flow
+
+RUN = "_normsurgery"  # the one name that is added to the model's code
 # These see or set local variables behind the tree's back.
-_INTROSPECTIVE = {"locals", "vars", "eval", "exec", "dir", "breakpoint", "f_locals", RUNTIME}
+_INTROSPECTIVE = {"locals", "vars", "eval", "exec", "dir", "breakpoint", "f_locals", RUN}
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Source(NamedTuple):
-    function: Any  # under any decorators
     tree: ast.FunctionDef
-    nodes: list[ast.AST]  # as `ast.walk` gives them, so that a position names a node in any copy
+    flow: Flow
     class_name: str  # that private names are mangled with
 
 
-@functools.cache
-def source_of(decorated: Callable) -> Source | None:
+def source_of(function: Any) -> Source | None:
     """None unless the text on file compiles to the very code that is running."""
-    function = inspect.unwrap(decorated) if type(decorated) is FunctionType else None
     if type(function) is not FunctionType:
         return None
-    code = function.__code__
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        return None
-    module = _parsed("".join(linecache.getlines(code.co_filename, function.__globals__)))
+    linecache.lazycache(function.__code__.co_filename, function.__globals__)
+    return _source(function.__code__, function.__code__.co_filename)
+
+
+def can_rewrite(function: Any) -> bool:
+    if type(function) is not FunctionType or function.__code__.co_flags & _SUSPENDS:
+        return False
+    is_introspective = any(_INTROSPECTIVE.intersection(code.co_names) for code in _within(function.__code__))
+    return not is_introspective and source_of(function) is not None
+
+
+def function_like(original: FunctionType, tree: ast.FunctionDef, class_name: str = "_", **added: Any) -> Any:
+    """A function from `tree`, with the globals, the closure and the defaults of `original`, and `added` variables."""
+    old = original.__code__
+    cells = dict(zip(old.co_freevars, original.__closure__ or ())) | {
+        n: CellType(v) for n, v in added.items()
+    }
+    free = [name for name in cells if name != "__class__"]
+    # Scopes like those that it was written in. They are compiled, never run.
+    declared = "pass" if class_name in free else f"global {class_name}"
+    scopes: Any = ast.parse(f"def outer({', '.join(free)}):\n {declared}\n class {class_name}: pass")
+    scopes.body[0].body[1].body = [tree]
+    tree.decorator_list = []
+    compiled = _compile(ast.fix_missing_locations(scopes), old.co_filename, _future(old))
+    new = next(
+        code for code in _within(compiled) if (code.co_name, code.co_firstlineno) == (tree.name, tree.lineno)
+    )
+    closure = tuple(cells[name] for name in new.co_freevars)
+    function = FunctionType(new, original.__globals__, None, original.__defaults__, closure)
+    function.__kwdefaults__ = original.__kwdefaults__
+    return function
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(code: CodeType, filename: str) -> Source | None:
+    """Code objects refer to no class and no variable, so this cache keeps no model alive."""
+    linecache.checkcache(filename)
+    module = _parsed("".join(linecache.getlines(filename)))
     for top in module.body if module else ():
         if _first_line(top) <= code.co_firstlineno <= (top.end_lineno or 0):
             # A notebook compiles each statement on its own.
-            if code in _codes(module, code.co_filename, _future(code)) or code in _codes(
-                top, code.co_filename, _future(code)
-            ):
-                return _find(top, function, "_")
+            if any(code in _codes(tree, filename, _future(code)) for tree in (module, top)):
+                return _find(top, code, "_")
     return None
-
-
-def can_rewrite(source: Source) -> bool:
-    return not any(
-        getattr(node, "id", None) in _INTROSPECTIVE or getattr(node, "attr", None) == "f_locals"
-        for node in source.nodes
-    )
-
-
-def rebuilt(decorated: Callable, source: Source, tree: ast.FunctionDef, runtime: Any) -> Callable | None:
-    """A copy of the function and its decorators, with `tree` at the centre and `runtime` as a default."""
-    function, old = source.function, source.function.__code__
-    tree.args.kwonlyargs.append(ast.arg(RUNTIME))
-    tree.args.kw_defaults.append(None)
-    free = [name for name in old.co_freevars if name != "__class__"]
-    # Scopes like those that it was written in. They are compiled, never run.
-    declared = "pass" if source.class_name in free else f"global {source.class_name}"
-    scopes: Any = ast.parse(f"def outer({', '.join(free)}):\n {declared}\n class {source.class_name}: pass")
-    scopes.body[0].body[1].body = [tree]
-    code = list(_within(_compile(ast.fix_missing_locations(scopes), old.co_filename, _future(old))))
-    new = next(
-        each
-        for each in code
-        if (each.co_name, each.co_firstlineno) == (old.co_name, old.co_firstlineno)
-        and RUNTIME in each.co_varnames
-    )
-    cells = dict(zip(old.co_freevars, function.__closure__ or ()))
-    if not cells.keys() >= set(new.co_freevars):
-        return None
-    inner = FunctionType(
-        new, function.__globals__, None, function.__defaults__, tuple(cells[n] for n in new.co_freevars)
-    )
-    inner.__kwdefaults__ = {**(function.__kwdefaults__ or {}), RUNTIME: runtime}
-    return _decorated_like(decorated, inner)
-
-
-def _decorated_like(function: Any, inner: FunctionType) -> Callable | None:
-    """Each decorator's wrapper is copied, with the next copy in its closure."""
-    wrapped = getattr(function, "__wrapped__", None)
-    if wrapped is None:
-        return inner
-    if type(function) is not FunctionType or (replacement := _decorated_like(wrapped, inner)) is None:
-        return None
-    holds = [CellType() != cell and cell.cell_contents is wrapped for cell in function.__closure__ or ()]
-    if not any(holds):
-        return None
-    closure = tuple(
-        CellType(replacement) if held else cell for cell, held in zip(function.__closure__ or (), holds)
-    )
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 @functools.lru_cache(maxsize=32)
@@ -109,12 +88,9 @@ def _parsed(text: str) -> ast.Module | None:
 
 @functools.lru_cache(maxsize=32)
 def _codes(tree: Any, filename: str, flags: int) -> list[CodeType]:
+    module = tree if isinstance(tree, ast.Module) else ast.Module([tree], [])
     try:
-        return list(
-            _within(
-                _compile(tree if isinstance(tree, ast.Module) else ast.Module([tree], []), filename, flags)
-            )
-        )
+        return list(_within(_compile(module, filename, flags)))
     except SyntaxError:
         return []
 
@@ -140,13 +116,12 @@ def _first_line(node: Any) -> int:
     return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 
-def _find(node: ast.AST, function: FunctionType, class_name: str) -> Source | None:
-    code = function.__code__
+def _find(node: ast.AST, code: CodeType, class_name: str) -> Source | None:
     if isinstance(node, ast.FunctionDef) and (node.name, _first_line(node)) == (
         code.co_name,
         code.co_firstlineno,
     ):
-        return Source(function, node, list(ast.walk(node)), class_name)
+        return Source(node, Flow(node), class_name)
     class_name = node.name if isinstance(node, ast.ClassDef) else class_name
     children = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
-    return next(filter(None, (_find(child, function, class_name) for child in children)), None)
+    return next(filter(None, (_find(child, code, class_name) for child in children)), None)

@@ -1,0 +1,94 @@
+"""What the analysis returns: chains of steps, and the edits to the model's code that each one needs."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any, Literal, NamedTuple
+
+from normsurgery.surgery.fusion import flow
+from normsurgery.surgery.fusion.forms import Form
+from normsurgery.surgery.fusion.frames import Frame
+from normsurgery.surgery.fusion.steps import ANYWHERE, BEFORE, Step
+
+MOST_CROSSED = 4
+
+
+class Edit(NamedTuple):
+    """One thing that `emit` does to a node of a function.
+
+    site      it goes through `Run`: as its `form`, or as a call if that is None
+    hand      its value stays waiting, on its way to a site, a variable or the caller
+    lend      likewise, but only a sum may stay waiting, because other code reads this variable too
+    carry     this loop lets a value wait from one trip to the next
+    receive   this parameter may get a waiting norm
+    """
+
+    function: FunctionType
+    action: Literal["site", "hand", "lend", "carry", "receive"]
+    node: ast.AST
+    form: Form | None = None
+
+
+class Chain(NamedTuple):
+    """A norm and the steps that one kernel computes with it, on one path through the code."""
+
+    norm: Any = None  # None while only a step before it has been met
+    names: tuple[str, ...] = ()  # of the steps
+    order: int = BEFORE  # of the last step
+    is_worthwhile: bool = False
+    edits: tuple[Edit, ...] = ()
+    crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are sites too
+    callees: tuple[Any, ...] = ()  # of the steps, and of the calls that lead to them
+    conditions: tuple[
+        tuple[ast.expr, bool, Any], ...
+    ] = ()  # the test of an `if`, its outcome, and its `self`
+
+    def edited(self, frame: Frame, action: Any, node: ast.AST, form: Form | None = None) -> Chain:
+        return self._replace(edits=(*self.edits, Edit(frame.function, action, node, form)))
+
+    def handing(self, frame: Frame, node: ast.AST) -> Chain:
+        return self.edited(
+            frame, "lend" if self.norm is None and isinstance(node, ast.Name) else "hand", node
+        )
+
+    def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
+        return self._replace(callees=(*self.callees, callee)).edited(frame, "site", call)
+
+    def with_step(self, step: Step, name: str, site: Any, callee: Any = None) -> Chain:
+        return self._replace(
+            names=(*self.names, name),
+            order=self.order if step.order == ANYWHERE else step.order,
+            is_worthwhile=self.is_worthwhile or (name != "" and step.is_worthwhile(site)),
+            callees=(*self.callees, callee),
+        )
+
+    def given(self, frame: Frame, tests: Iterable[tuple[ast.expr, bool]]) -> Chain:
+        owner = next(iter(frame.given.get("self", ())), None)
+        return self._replace(conditions=(*self.conditions, *((test, holds, owner) for test, holds in tests)))
+
+    def crossing(self, trees: Iterable[ast.AST]) -> Chain | None:
+        """Once that code has run. None if it is sure to end the wait."""
+        barriers = {node for tree in trees for node in ast.walk(tree) if flow.is_barrier(node)}
+        if len(self.crossed) + len(barriers) > MOST_CROSSED or not all(
+            isinstance(b, ast.Call) for b in barriers
+        ):
+            return None
+        return self._replace(crossed=(*self.crossed, *barriers))
+
+
+def unbroken(chains: list[Chain]) -> list[Chain]:
+    """Those that cross no calls but each other's sites."""
+    sites = {edit.node for chain in chains for edit in chain.edits if edit.action == "site"}
+    kept = [chain for chain in chains if sites.issuperset(chain.crossed)]
+    return kept if len(kept) == len(chains) else unbroken(kept)
+
+
+def edits_of(chains: list[Chain]) -> tuple[Edit, ...]:
+    """Where two chains would make one site two different steps, the first has it."""
+    edits: dict[tuple, Edit] = {}
+    for chain in chains:
+        for edit in chain.edits:
+            edits.setdefault((edit.function, edit.action, edit.node), edit)
+    return tuple(edits.values())

@@ -1,0 +1,112 @@
+"""One call of a function, as the analysis pictures it. The same frame serves a helper, a method and a child module."""
+
+from __future__ import annotations
+
+import ast
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from normsurgery.surgery.fusion import names
+from normsurgery.surgery.fusion.flow import Flow
+from normsurgery.surgery.fusion.run import function_of
+from normsurgery.surgery.fusion.source import Source, can_rewrite, source_of
+
+DEEPEST = 5  # decorators, methods and helpers within each other
+LONGEST_CODE = (
+    2000  # bytes, of a callee that gets only a waiting value; reading a long one costs time and gains nothing
+)
+
+
+class Frame(NamedTuple):
+    function: FunctionType
+    source: Source
+    given: dict[str, list[Any]]  # what some of its variables stand for
+    caller: Frame | None = None
+    call: Any = None  # in the caller
+    callee: Any = None
+    trip: tuple[ast.For, int] | None = None  # of a loop over a container, whose variable is then in `given`
+
+    @classmethod
+    def of(cls, function: Any, leading: list[list[Any]], **more: Any) -> Frame | None:
+        """`leading` has the candidates for each of the first positional arguments."""
+        source = source_of(function) if can_rewrite(function) else None
+        if source is None:
+            return None
+        parameters = positional_parameters(function)
+        given = {name: candidates for name, candidates in zip(parameters, leading) if candidates}
+        if source.tree.args.vararg:
+            rest = leading[len(parameters) :]
+            given[source.tree.args.vararg.arg] = [tuple(each[0] if each else None for each in rest)]
+        return cls(function, source, given, **more)
+
+    @property
+    def flow(self) -> Flow:
+        return self.source.flow
+
+    def parameter(self, index: int) -> ast.arg | None:
+        parameters = [*self.source.tree.args.posonlyargs, *self.source.tree.args.args]
+        return parameters[index] if index < len(parameters) else None
+
+    def callees(self, call: ast.AST) -> list[tuple[Frame, Any]]:
+        """Each with its own trip, if a loop over a container supplies them."""
+        if not isinstance(call, ast.Call):
+            return []
+        for loop in self.flow.ancestors(call):
+            if isinstance(loop, ast.For) and ast.unparse(call.func) == ast.unparse(loop.target):
+                if (items := self.loop_items(loop)) is not None:
+                    return [(self.on_trip(loop, index, item), item) for index, item in enumerate(items)]
+        return [(self, callee) for callee in self.resolve(call.func)]
+
+    def resolve(self, node: ast.expr) -> list[Any]:
+        return names.resolve(node, self.function, self.source, self.given)
+
+    def lineage(self) -> list[Frame]:
+        return [self, *self.caller.lineage()] if self.caller else [self]
+
+    def arguments(self, arguments: list[ast.expr], callee: Any) -> list[list[Any]]:
+        """The candidates for the callee's first positional parameters, its `self` included."""
+        owner = function_of(callee)[1]
+        leading = [] if owner is None else [[owner]]
+        for argument in arguments:
+            if isinstance(argument, ast.Starred):
+                return leading + [
+                    [item] for holder in self.resolve(argument.value) for item in names.items(holder)
+                ]
+            leading.append(self.resolve(argument))
+        return leading
+
+    def entering(self, call: ast.Call, callee: Any, longest: float = LONGEST_CODE) -> Frame | None:
+        function, lineage = function_of(callee)[0], self.lineage()
+        if (
+            type(function) is not FunctionType
+            or len(function.__code__.co_code) > longest
+            or len(lineage) > DEEPEST
+        ):
+            return None
+        # Of torch's own code, only a Sequential's and that of its decorators lead anywhere.
+        is_torchs = function.__globals__.get("__name__", "").startswith("torch.")
+        if is_torchs and function is not nn.Sequential.forward and not hasattr(function, "__wrapped__"):
+            return None
+        return Frame.of(function, self.arguments(call.args, callee), caller=self, call=call, callee=callee)
+
+    def on_trip(self, loop: ast.For, index: int, item: Any) -> Frame:
+        return self._replace(given=self.given | {ast.unparse(loop.target): [item]}, trip=(loop, index))
+
+    def loop_items(self, loop: ast.For) -> list[Any] | None:
+        """None unless it walks one plain container, which runs none of the model's code between two trips."""
+        holders = self.resolve(loop.iter)
+        if len(holders) != 1 or not isinstance(loop.target, ast.Name) or loop.orelse:
+            return None
+        walkers = [container.__iter__ for container in (nn.Sequential, nn.ModuleList, list, tuple)]
+        return names.items(holders[0]) if getattr(type(holders[0]), "__iter__", None) in walkers else None
+
+
+def positional_parameters(function: FunctionType) -> tuple[str, ...]:
+    return function.__code__.co_varnames[: function.__code__.co_argcount]
+
+
+def belongs_to(candidate: Any, parent: nn.Module) -> bool:
+    """Whether it is the parent or one of its methods, and so a way to its norms."""
+    return candidate is parent or (type(candidate) is MethodType and candidate.__self__ is parent)

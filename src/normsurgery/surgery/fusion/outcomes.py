@@ -1,0 +1,64 @@
+"""What a parent's next call will fuse with each norm, for `summary`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from normsurgery.surgery import adapters
+from normsurgery.surgery.activations import is_observed
+from normsurgery.surgery.fusion.chains import Chain, Edit
+from normsurgery.surgery.fusion.follow import chains_of
+from normsurgery.surgery.fusion.steps import WORDS
+from normsurgery.surgery.fusion.waiting import obstacle
+
+_SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple, ast.List)
+
+
+class Outcome(NamedTuple):
+    fused_with: tuple[str, ...]  # empty if something stands in the way
+    obstacle: str
+
+
+def outcomes(
+    parent: nn.Module, edits: Collection[Edit], why_not_edited: str
+) -> Iterator[tuple[nn.Module, Outcome]]:
+    """For each chain that the parent's settings can reach. `edits` are those of the `forward` that it runs."""
+    for chain in chains_of(parent):
+        if all(_may_come_out(*condition) for condition in chain.conditions):
+            problem = _obstacle(chain) or (
+                "" if all(edit in edits for edit in chain.edits) else why_not_edited
+            )
+            yield (
+                chain.norm,
+                Outcome(() if problem else tuple(dict.fromkeys(filter(None, chain.names))), problem),
+            )
+
+
+def in_words(fused_with: tuple[str, ...]) -> str:
+    *others, last = (WORDS.get(name, name) for name in fused_with)
+    return f"with {', '.join(others)} and {last}" if others else f"with {last}"
+
+
+def _obstacle(chain: Chain) -> str:
+    spec = adapters.spec_of(chain.norm)
+    if spec is not None and spec.then:
+        return "other modules come between"
+    if any(isinstance(callee, nn.Module) and is_observed(callee) for callee in chain.callees):
+        return obstacle(chain.norm) or "what follows it has hooks or is wrapped"
+    if chain.norm.low_precision.save_format != "half" and any("relu" in name for name in chain.names):
+        return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
+    return obstacle(chain.norm)
+
+
+def _may_come_out(test: ast.expr, holds: bool, owner: Any) -> bool:
+    """Only a test of the module's own attributes can be ruled out."""
+    parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
+    if all(isinstance(node, _SETTINGS) or getattr(node, "id", None) == "self" for node in parts):
+        with contextlib.suppress(Exception):  # the model's own properties may raise anything
+            return bool(eval(compile(ast.Expression(test), "<summary>", "eval"), {"self": owner})) == holds
+    return True

@@ -1,0 +1,256 @@
+"""Values that have not been computed yet. Each method of a waiting norm takes a step over if it can."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normsurgery import modules
+from normsurgery._compat import FakeTensor, version_if_known
+from normsurgery.core import routes
+from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
+from normsurgery.core.modulation import by_sample
+from normsurgery.dispatch import dispatch
+from normsurgery.patches import is_forward_of
+from normsurgery.spec import Call, Inputs
+from normsurgery.surgery import adapters
+from normsurgery.surgery.activations import is_observed
+
+_TYPES = (Tensor, nn.Parameter, FakeTensor)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_fusible_tensor(value: Any) -> bool:
+    return (
+        type(value) in _TYPES
+        and value.dtype in _DTYPES
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+class Waiting:
+    """It drops its tensors once it has a value, so that nothing lives longer than it would unfused."""
+
+    value: Any = None
+    other: Any = None  # the second term, if it is a sum or the norm of one
+
+    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
+        self.x: Any = x
+        self.dtype, self.version = dtype, version_if_known(x)
+
+    def result(self) -> Tensor:
+        if self.value is None:
+            self.require_unchanged()
+            self.settle(self.compute())
+        return self.value
+
+    def require_unchanged(self) -> None:
+        if self.version is not None and version_if_known(self.x) not in (None, self.version):
+            raise RuntimeError(
+                "a property or an operator changed a norm's input in place, between the norm and a step that is "
+                "fused with it. Move that change, or set fuse_activation=False."
+            )
+
+    def settle(self, value: Tensor) -> None:
+        self.value, self.x, self.other = value, None, None
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+
+class Sum(Waiting):
+    def compute(self) -> Tensor:
+        return self.x + self.other
+
+
+class Widened(Waiting):
+    def compute(self) -> Tensor:
+        return self.x.float()
+
+
+def start_sum(left: Any, right: Any) -> Sum | None:
+    if not (is_fusible_tensor(left) and is_fusible_tensor(right)):
+        return None
+    if left.shape != right.shape or left.device != right.device:
+        return None
+    total = Sum(left, left.dtype if left.dtype is right.dtype else torch.float32)
+    total.other = right
+    return total
+
+
+def start_widening(x: Any, dtype: Any = torch.float32) -> Widened | None:
+    is_widened = dtype is torch.float32 and is_fusible_tensor(x) and x.dtype is not torch.float32
+    return Widened(x, torch.float32) if is_widened else None
+
+
+class WaitingNorm(Waiting):
+    order = 0  # of the last step that it took
+    total: Any = None  # the `Sum` that it normalises
+    scale: Any = None
+    shift: Any = None
+    activation: str | None = None
+    negative_slope: Any = 0.01
+    was_narrowed = is_contiguous = False
+    takes_only_activations = False  # as the kernels of a sharded norm do
+
+    def __init__(self, norm: Any, prepared: adapters.Prepared, in_dtype: torch.dtype) -> None:
+        """`in_dtype` is that of the input as the model has it."""
+        call, x, self.parameters, self.dims = prepared
+        super().__init__(x, call.out_dtype or (in_dtype if call.in_fp32 else autocast_dtype(x) or in_dtype))
+        self.call, self.options = call, norm.low_precision
+        self.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
+
+    def compute(self) -> Tensor:
+        own, x, residual = self.call, self.x, None
+        if self.total is not None:
+            x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
+        call = Call(
+            own.kind,
+            own.over,
+            own.eps,
+            self.activation,
+            own.unit_offset,
+            self.negative_slope,
+            own.channels_first,
+            out_dtype=self.dtype,
+            in_fp32=own.in_fp32,
+            scale_offset=False,
+        )
+        y, total = dispatch(call, Inputs(x, residual, self.scale, self.shift), self.parameters, self.options)
+        if residual is not None:
+            self.total.settle(total)
+        self.total = self.scale = self.shift = self.parameters = None
+        y = y if self.dims is None else y.permute(self.dims)
+        return y.contiguous() if self.is_contiguous else y
+
+    def activate(self, name: str, negative_slope: float = 0.01) -> bool:
+        if "relu" in name and self.options.save_format != "half":
+            return False
+        self.activation, self.negative_slope = name, negative_slope
+        return True
+
+    def multiply(self, value: Any) -> bool:
+        self.scale = self._modulation(value)
+        return self.scale is not None
+
+    def add(self, value: Any) -> bool:
+        shift = self._modulation(value)
+        # A copy, because a stock sum saves nothing, and so the model is free to change its tensor afterwards.
+        self.shift = None if shift is None else shift.clone(memory_format=torch.contiguous_format)
+        return shift is not None
+
+    def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
+        """With the arguments of `Tensor.to`."""
+        if others or keywords or self.takes_only_activations or (target is not None and dtype is not None):
+            return False
+        if is_fusible_tensor(target) and target.device == self.x.device:
+            target = target.dtype
+        dtype = dtype if target is None else target
+        narrows = dtype is not self.dtype and dtype is not torch.float32
+        if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES or not self._become(dtype):
+            return False
+        self.was_narrowed = self.was_narrowed or narrows
+        return True
+
+    def make_contiguous(self) -> bool:
+        self.is_contiguous = not self.takes_only_activations
+        return self.is_contiguous
+
+    def permute(self, *dims: Any, **keywords: Any) -> bool:
+        order = self._dims(dims[0] if len(dims) == 1 and isinstance(dims[0], (tuple, list)) else dims)
+        if keywords or order is None or sorted(order) != list(range(self.x.dim())):
+            return False
+        self.dims = tuple(order if self.dims is None else [self.dims[dim] for dim in order])
+        return True
+
+    def transpose(self, first: Any, second: Any) -> bool:
+        pair, order = self._dims((first, second)), list(range(self.x.dim()))
+        if pair is not None:
+            order[pair[0]], order[pair[1]] = pair[1], pair[0]
+        return pair is not None and self.permute(order)
+
+    def move_dim(self, source: Any, destination: Any) -> bool:
+        pair, order = self._dims((source, destination)), list(range(self.x.dim()))
+        if pair is not None:
+            order.insert(pair[1], order.pop(pair[0]))
+        return pair is not None and self.permute(order)
+
+    def _dims(self, given: Any) -> list[int] | None:
+        """Counted from the front. None unless they are valid, and the output's layout is still open."""
+        rank = self.x.dim()
+        are_valid = all([type(dim) is int and -rank <= dim < rank for dim in given])
+        is_open = not (self.is_contiguous or self.takes_only_activations)
+        return [dim % rank for dim in given] if are_valid and is_open else None
+
+    def _modulation(self, value: Any) -> Tensor | None:
+        x = self.x
+        if self.takes_only_activations or not is_fusible_tensor(value) or value.device != x.device:
+            return None
+        # With a value for every element, the partial sums would cost more than fusion saves.
+        if not 0 < value.dim() <= x.dim() or value.numel() >= x.numel():
+            return None
+        if self.dims is not None:
+            value = value[(None,) * (x.dim() - value.dim())].permute(
+                [self.dims.index(d) for d in range(x.dim())]
+            )
+        compact = by_sample(value, self.call, x.shape, self.channels)
+        return (
+            compact
+            if compact is not None and self._become(torch.promote_types(self.dtype, value.dtype))
+            else None
+        )
+
+    def _become(self, dtype: torch.dtype) -> bool:
+        """A model that rounds to 16 bits and then widens again gets that rounding."""
+        if self.was_narrowed and dtype is not self.dtype:
+            return False
+        self.dtype = dtype
+        return True
+
+
+def obstacle(norm: Any) -> str:
+    """Why nothing can be fused with this taken norm right now, or nothing."""
+    if not norm.low_precision.fuse_activation:
+        return "fuse_activation is off"
+    if is_observed(norm):
+        return "it has hooks or is wrapped"
+    if adapters.is_adapted(norm):
+        is_ours = type(norm).forward is norm.low_precision_forward[0]
+    else:
+        ours = modules.SWAPS[norm.low_precision_stock]
+        is_ours = is_forward_of(type(norm).forward, ours) and not modules.is_patched(norm)
+    return "" if is_ours else "its class has a forward of its own"
+
+
+def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
+    """The call `norm(source)`, not yet run. None if it has to run as it is."""
+    if isinstance(source, Waiting) and (source.value is not None or isinstance(source, WaitingNorm)):
+        source = source.result()
+    is_waiting, is_adapted = isinstance(source, Waiting), adapters.is_adapted(norm)
+    x = source.x if is_waiting else source
+    is_plain = is_waiting or is_fusible_tensor(x)
+    if not (is_plain or (routes.is_dtensor(x) and x.dtype in _DTYPES and not is_adapted)) or obstacle(norm):
+        return None
+    if is_adapted:
+        prepared = adapters.prepared_for_fusion(norm, x, source.dtype)
+    else:
+        call, parameters = modules.call_of(norm)
+        prepared = adapters.Prepared(call, x, parameters)
+    if prepared is None or refusal(prepared.call, x, prepared.parameters) is not None:
+        return None
+    if is_plain and not all([p is None or type(p) in _TYPES for p in prepared.parameters]):
+        return None
+    if isinstance(source, Sum) and (prepared.call.kind == "groupnorm" or prepared.x is not x):
+        return start_norm(norm, source.result())
+    waiting = WaitingNorm(norm, prepared, source.dtype)
+    waiting.takes_only_activations = not is_plain
+    if is_waiting:
+        source.require_unchanged()
+    if isinstance(source, Sum):
+        waiting.total = source
+    elif is_waiting:
+        source.settle(x)  # nothing else has the widened input, so it need never exist
+    return waiting
