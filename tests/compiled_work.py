@@ -32,7 +32,10 @@ def counts(workloads):
     """(kernel, programs, bytes) of each launch of each workload, compiling nothing."""
 
     counted = []
-    with compile_only("sm_90"), mock.patch.object(launch.Launcher, "_start"):
+    with (
+        compile_only("sm_90"),
+        mock.patch.object(launch.Launcher, "_prepare", return_value=[mock.Mock()] * 4),
+    ):
         for workload in workloads:
             with launch.recording() as launches:
                 step(workload)

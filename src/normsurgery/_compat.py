@@ -96,11 +96,12 @@ _is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.
 def is_watched() -> bool:
     """Whether any compiler, tracer, transform or mode may be looking on. A pre-dispatch make_fx is a function mode."""
     return bool(
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or _count_modes()
         or _count_function_modes()
         or _is_tracing()
-        or is_transforming()
+        or _functorch_is_active()
+        or _forward_ad._current_level >= 0
     )
 
 
@@ -194,8 +195,13 @@ _unsafe_view = _find(
 def detached_from_memory(tensor: Tensor) -> Tensor:
     """An empty tensor in its place in the graph. An ordinary view would keep the tensor alive as its base."""
     placeholder = _unsafe_view(tensor, tensor.shape)
-    placeholder.data = torch.empty_strided((0,), (1,), dtype=tensor.dtype, device=tensor.device)
+    placeholder.data = no_elements_like(tensor)
     return placeholder
+
+
+def no_elements_like(tensor: Tensor) -> Tensor:
+    """With no elements. Of torch's ways to make one, this parses its arguments fastest."""
+    return tensor.new_empty_strided((0,), (1,))
 
 
 def version_of(tensor: Tensor) -> int:
@@ -204,8 +210,34 @@ def version_of(tensor: Tensor) -> int:
 
 
 def version_if_known(tensor: Tensor) -> int | None:
-    is_unknown = _VERSION is None or torch.compiler.is_dynamo_compiling() or tensor.is_inference()
-    return None if is_unknown else tensor._version
+    return (
+        None
+        if torch.compiler.is_dynamo_compiling() or _VERSION is None or tensor.is_inference()
+        else tensor._version
+    )
+
+
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
+
+
+def has_saved_tensor_hooks() -> bool:
+    if _top_hooks is not None:
+        return _top_hooks(False) is not None
+    # torch 2.7 cannot be asked, but it refuses to disable hooks that are in use.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
+_NODES = _find("torch._C:_functions", "recompute_output rebuilds no copy of an output", object)
+# The operator of each of torch's own autograd nodes, such as "View". A user's Function may have any name.
+NODE_KINDS = {
+    cls: name.rstrip("0123456789").removesuffix("Backward")
+    for name, cls in vars(_NODES).items()
+    if isinstance(cls, type)
+}
 
 
 def saved_by(node: Any) -> Iterator[tuple[Any, Tensor]]:
@@ -237,7 +269,7 @@ def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
     return found.shape, found.dtype
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _slot_names(cls: type) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]
 

@@ -22,8 +22,15 @@ known_routes: dict[tuple | None, tuple[routes.Route, ComputeOptions]] = {}
 
 @_compat.eager_unless_inlined
 def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
-    key = None if _compat.is_watched() else _key(call, inputs, parameters, options)
-    known = None if key is None else known_routes.get(key)
+    try:
+        key = None if _compat.is_watched() else _key(call, inputs, parameters, options)
+        known = None if key is None else known_routes.get(key)
+    except (
+        RuntimeError,
+        AttributeError,
+        TypeError,
+    ):  # a tensor is sparse or nested, or an argument is no number
+        key = known = None
     route = _choose(call, inputs, parameters, options, key) if known is None else known[0]
     return route(call, inputs, parameters, options)
 
@@ -54,17 +61,19 @@ def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOpt
     """All that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
     # 32.0 equals 32, but is no number of groups.
     facts: list[Any] = [call, type(call.over), id(options), settings.current, torch.is_grad_enabled()]
-    try:
-        for tensor in inputs + parameters:
-            if tensor is None:
-                facts.append(None)
-            elif type(tensor) in PLAIN_TYPES:
-                facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.layout
-                facts += tensor.requires_grad, tensor.is_neg()
-            else:
-                return None
-        facts.append(autocast_dtype(inputs.x))
-        hash(call)
-    except (RuntimeError, AttributeError, TypeError):  # it is sparse or nested, or an argument is no number
-        return None
+    for tensor in inputs + parameters:
+        if tensor is None:
+            facts.append(None)
+        elif type(tensor) in PLAIN_TYPES:
+            facts += (
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+                tensor.device,
+                tensor.requires_grad,
+                tensor.is_neg(),
+            )
+        else:
+            return None
+    facts += inputs.x.layout, autocast_dtype(inputs.x)
     return tuple(facts)

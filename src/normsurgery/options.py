@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import enum
+import functools
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,14 @@ class ComputeOptions:
     def __post_init__(self) -> None:
         for name in self.__dataclass_fields__:
             object.__setattr__(self, name, _checked(name, getattr(self, name)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @functools.cached_property
+    def histories(self) -> dict[int, Any]:
+        """What `recompute_output` has checked for the norm that holds these options. A copy starts anew."""
+        return {}
 
 
 @dataclass(frozen=True)

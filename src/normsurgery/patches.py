@@ -17,6 +17,9 @@ COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
 _own_forwards: dict[type, object] = {}
 
 
+_STOCK_CALL = nn.Module.__call__ if nn.Module.__call__.__module__ == nn.Module.__module__ else None
+
+
 def _origin(function: object) -> str:
     """Where it was written. Nothing for a wrapper, which has copied its names from what it wraps."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
@@ -44,7 +47,8 @@ def computes_as(function: object, stock: type) -> bool:
 
 
 def has_own_call(module: nn.Module) -> bool:
-    return not _is_plain_call(type(module).__call__)
+    call = type(module).__call__
+    return call is not _STOCK_CALL and not _is_plain_call(call)
 
 
 @constant_while_compiling

@@ -118,6 +118,7 @@ NOT_CHEAP = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:recompute_output does not apply to an output that is changed")
 @pytest.mark.parametrize("name", NOT_CHEAP)
 def test_anything_else_is_kept(name):
     models, results = both(Video(NOT_CHEAP[name])), []

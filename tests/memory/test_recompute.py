@@ -22,7 +22,7 @@ from normsurgery import (
     recomputing,
     restore_torch_norms,
 )
-from normsurgery.core import recompute
+from normsurgery._compat import has_saved_tensor_hooks
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Workload
 from support import DEVICE, assert_identical, assert_same, autocast, randomised, small_images, small_net, step
@@ -115,6 +115,8 @@ def test_every_path_rebuilds_its_output(workload, save_format, backend):
 
 def test_several_consumers_share_one_rebuild(kernels):
     recomputed, _, x = pair(lambda block, y: block.a(y) + block.b(y), backend="triton")
+    step(recomputed, x, dtype=BF16)  # the first step checks each site
+    kernels.clear()
     step(recomputed, x, dtype=BF16)
     assert kernels.count("row_forward") == kernels.count("row_apply") == 1
 
@@ -176,7 +178,7 @@ def test_an_exception_in_forward_leaves_no_hooks_behind(error):
     recomputed.use = fail
     with pytest.raises(error):
         recomputed(x)
-    assert not recompute._hooks_are_set()
+    assert not has_saved_tensor_hooks()
     recomputed.use = one_linear
     assert_identical(step(recomputed, x), step(plain, x))
 

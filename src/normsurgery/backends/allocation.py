@@ -13,10 +13,7 @@ from normsurgery.spec import Gradients, Parameters, Saved, Spec
 from normsurgery.spec.formats import FORMATS, scale_block
 
 Maker = Callable[[], Any]  # returns a new, unset tensor, or None for one that the call does not have
-
-
-def nothing() -> None:
-    """The maker of an absent tensor."""
+nothing: Maker = type(None)  # the maker of an absent tensor
 
 
 class Allocator:

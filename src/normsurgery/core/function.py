@@ -21,11 +21,12 @@ _READABLE = (Tensor, _compat.FakeTensor)
 def differentiable(
     backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
+    # Autograd follows only those tensors that are arguments themselves.
     result = NormFunction.apply(
         backend, options, inputs.x, inputs.residual, parameters.weight, parameters.bias
     )
     outputs = Outputs(result) if inputs.residual is None else Outputs(*result)
-    if not (backend.spec.keeps_input or backend.takes_any_backward):
+    if backend.spec.keep != "input" and not backend.takes_any_backward:
         # A second derivative needs the input's place in the graph. These are never saved as tensors, because
         # hooks are promised only what backward reads.
         terms = [term for term in (inputs.x, inputs.residual) if term is not None and term.requires_grad]
@@ -40,7 +41,7 @@ class NormFunction(torch.autograd.Function):
     ) -> Any:
         ctx.backend, ctx.options = backend, options
         outputs, saved = backend.forward(Inputs(x, residual), Parameters(weight, bias))
-        if not backend.spec.keeps_input:
+        if backend.spec.keep != "input":
             # Only a rebuild of the input would need the mean.
             ctx.mean = saved.mean if options.recompute_output and saved.scales is not None else None
             saved = saved._replace(mean=None)
@@ -55,23 +56,26 @@ class NormFunction(torch.autograd.Function):
     @staticmethod
     @_compat.eager_unless_inlined
     def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> Any:
-        spec = ctx.backend.spec
-        gradients = Gradients(of_total) if dy is None else _gradients(ctx, spec, dy, of_total)
-        of_residual = gradients.x if spec.has_residual else None
+        gradients = Gradients(of_total) if dy is None else _gradients(ctx, dy, of_total)
+        of_residual = gradients.x if ctx.backend.spec.has_residual else None
         return None, None, gradients.x, of_residual, gradients.weight, gradients.bias
 
 
-def _gradients(ctx: Any, spec: Spec, dy: Tensor, of_total: Tensor | None) -> Gradients:
+def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
     backend, saved = ctx.backend, saved_by_norm(ctx)
-    if of_total is not None and "x" not in spec.wanted:
-        of_total = None
+    spec = backend.spec
     if backend.takes_any_backward:
         return backend.backward(saved, Outputs(dy, of_total))
-    if torch.compiler.is_dynamo_compiling():  # compiled autograd
+    is_watched = _compat.is_watched()
+    if is_watched and torch.compiler.is_dynamo_compiling():  # compiled autograd
         return OnCustomOps(spec, ctx.options.backend).backward(saved, Outputs(dy, of_total))
-    is_watched = torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
-    if not is_watched and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
-        arriving = Outputs(layouts.laid_out(dy, spec), layouts.contiguous(of_total))
+    is_traced = torch.is_grad_enabled() or (
+        is_watched and (_compat.is_transforming() or _compat.is_under_make_fx())
+    )
+    if not is_traced and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
+        arriving = Outputs(
+            layouts.laid_out(dy, spec), None if of_total is None else layouts.contiguous(of_total)
+        )
         return backend.backward(layouts.dense_saved(spec, saved), arriving)
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
     gradients = _differentiable_gradients(spec, Inputs(x), Parameters(saved.weight, saved.bias), dy)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -26,14 +25,16 @@ def dense_parameters(parameters: Parameters) -> Parameters:
 
 def dense_saved(spec: Spec, saved: Saved) -> Saved:
     """Hooks and compilers may have handed the tensors back with other strides."""
-    size = math.prod(spec.parameter_shape)
+    # Autograd does not notice a new `.data`, and a kernel would run past its end.
+    shape = spec.parameter_shape
     for name, parameter in (("weight", saved.weight), ("bias", saved.bias)):
-        # Autograd does not notice a new `.data`, and a kernel would run past its end.
-        if parameter is not None and parameter.numel() != size:
+        if parameter is not None and parameter.shape != shape:
             raise RuntimeError(
-                f"the {name} of a {spec.kind} had shape {tuple(spec.parameter_shape)} in forward, "
+                f"the {name} of a {spec.kind} had shape {tuple(shape)} in forward, "
                 f"but has shape {tuple(parameter.shape)} in backward."
             )
+    if not spec.channels_last and all([t is None or (t.is_contiguous() and not t.is_neg()) for t in saved]):
+        return saved
     return Saved(
         laid_out(saved.values, spec),
         contiguous(saved.scales),

@@ -24,7 +24,9 @@ _FUNCTIONS: list[tuple[Any, str, dict[str, Any]]] = [
     (torch.relu, "relu", {}),
     (torch.relu_, "relu_", {}),
 ]
-_MODULES = tuple((row.module, name, row.settings) for name, row in ACTIVATIONS.items())
+_MODULES = tuple(
+    (row.module, name, dict(row.settings).get("approximate")) for name, row in ACTIVATIONS.items()
+)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
@@ -37,8 +39,8 @@ class Activation(NamedTuple):
 def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activation | None:
     """What `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
     if isinstance(callee, nn.Module):
-        for cls, name, settings in _MODULES:
-            if type(callee) is cls and all([getattr(callee, key) == value for key, value in settings]):
+        for cls, name, approximate in _MODULES:
+            if type(callee) is cls and (approximate is None or callee.approximate == approximate):
                 if args or kwargs or not is_forward_of(cls.forward, cls):
                     return None
                 slope = callee.negative_slope if name == "leaky_relu" else 0.01

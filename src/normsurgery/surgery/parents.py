@@ -20,10 +20,12 @@ from torch import fx, nn
 from normsurgery import _compat
 from normsurgery.core.recompute import releasing
 from normsurgery.core.routes import is_exporting
+from normsurgery.modules import LowPrecision
 from normsurgery.surgery import wrappers
 from normsurgery.surgery.fusion.chains import Edit, edits_of
 from normsurgery.surgery.fusion.emit import rewritten
 from normsurgery.surgery.fusion.follow import chains_of
+from normsurgery.surgery.fusion.names import children_of
 from normsurgery.surgery.fusion.run import Run, is_unedited
 from normsurgery.surgery.fusion.source import RUN, function_like
 
@@ -34,8 +36,9 @@ _stand_ins: weakref.WeakValueDictionary[tuple, StandIn] = weakref.WeakValueDicti
 class StandIn:
     """What runs in place of one `forward`, with one set of edits."""
 
-    def __init__(self, own: FunctionType, edits: tuple[Edit, ...]) -> None:
-        self.own, self.code, self.defaults, self.edits = own, own.__code__, own.__defaults__, frozenset(edits)
+    def __init__(self, own: FunctionType, edits: tuple[Edit, ...], releases: bool) -> None:
+        self.own, self.code, self.defaults = own, own.__code__, own.__defaults__
+        self.edits, self.releases = frozenset(edits), releases
         edited = dict.fromkeys(edit.function for edit in edits)
         self.functions = tuple(rewritten(function, edits) for function in edited)
         self.fused = next((each.copy for each in self.functions if each.original is own), None)
@@ -52,43 +55,59 @@ class StandIn:
         )
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        called = module if torch.compiler.is_compiling() else _compat.module_being_called(depth=2)
+        is_watched = _compat.is_watched()
+        called = (
+            module
+            if is_watched and torch.compiler.is_dynamo_compiling()
+            else _compat.module_being_called(depth=2)
+        )
         if called is not module and called is not None and _has_attributes_of(called, module):
             unequip(called)
             return called.forward(*args, **kwargs)
         is_current = self.is_current(module)
         if not is_current and self.is_set_on(module):
             return _renewed(module)(*args, **kwargs)
-        if exports := is_exporting(None):
+        if exports := is_watched and is_exporting(None):
             _compat.pin_tensors_of_exported_root()
         # A wrapper may hold this method from before a change. Then it runs what a stock method would: its own function.
         if not is_current or self.fused is None or exports:
             return releasing(self.own, module, *args, **kwargs)
-        return releasing(Run(self.functions).start, self.fused, module, *args, **kwargs)
+        start = Run(self.functions).start
+        return (
+            releasing(start, self.fused, module, args, kwargs)
+            if self.releases
+            else start(self.fused, module, args, kwargs)
+        )
 
 
 _compat.eager_unless_inlined(StandIn.enter, with_callees=False)
 
 
-def equip(module: nn.Module, recomputes: bool = True) -> None:
-    """Unless it `recomputes`, a module with nothing to fuse is left alone."""
+def equip(module: nn.Module) -> None:
+    """A module with nothing to fuse and nothing to release is left alone."""
+    releases = _recomputes(module)
     if is_wrapped(module):
         # Ours stays under another library's, or else goes around it without fusing.
-        wrapper = vars(module)["forward"]
-        if recomputes and not _is_around(wrapper) and running_stand_in(module) is None:
+        wrapper, running = vars(module)["forward"], running_stand_in(module)
+        if releases and not _is_around(wrapper) and not (running and running.releases):
             vars(module)["forward"] = functools.update_wrapper(functools.partial(releasing, wrapper), wrapper)
-    elif not why_unequippable(module):
-        edits = edits_of(chains_of(module))
-        if edits or recomputes:
-            own: Any = type(module).forward
-            key = (
-                id(own),
-                id(own.__code__),
-                id(own.__defaults__),
-                *((id(e.function), e.action, e.node, e.form) for e in edits),
-            )
-            stand_in = _stand_ins.get(key) or _stand_ins.setdefault(key, StandIn(own, edits))
-            _bind(module, stand_in.forward)
+    elif not why_unequippable(module) and ((edits := edits_of(chains_of(module))) or releases):
+        own: Any = type(module).forward
+        # By ids, so that the key keeps nothing alive. The stand-in holds each of these objects.
+        key = (
+            *map(id, (own, own.__code__, own.__defaults__)),
+            releases,
+            *(e._replace(function=id(e.function)) for e in edits),
+        )  # type: ignore[arg-type]
+        stand_in = _stand_ins.get(key) or _stand_ins.setdefault(key, StandIn(own, edits, releases))
+        for name, function in {"forward": stand_in.forward, **_COPIERS}.items():
+            vars(module)[name] = MethodType(function, module)
+
+
+def _recomputes(module: Any) -> bool:
+    if isinstance(module, LowPrecision):
+        return module.low_precision.recompute_output
+    return module is not None and any(map(_recomputes, children_of(module).values()))
 
 
 def unequip(module: nn.Module) -> None:
@@ -217,11 +236,6 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
 _COPIERS: dict[str, Callable] = {_compat.REPLICATE: _replicate, "__reduce_ex__": _reduce}
 for _name, _copier in _COPIERS.items():
     _copier.__name__ = _name  # pickle finds a bound method again by this name
-
-
-def _bind(module: nn.Module, forward: Callable) -> None:
-    for name, function in {"forward": forward, **_COPIERS}.items():
-        vars(module)[name] = MethodType(function, module)
 
 
 def _ours_among(attributes: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -53,7 +54,8 @@ def apply_low_precision_norm(model: Model, **options: Unpack[SurgeryKeywords]) -
             skip_reasons[module] = decision.obstacle
             continue
         set_class(module, decision.replacement)
-        vars(module)["low_precision"] = compute
+        # recompute_output tells a norm by its options. Otherwise norms share them, and so share their routes.
+        vars(module)["low_precision"] = copy.copy(compute) if compute.recompute_output else compute
         if decision.description is not None:
             vars(module)["low_precision_description"] = decision.description
             vars(module)["low_precision_probed"] = decision.probed
@@ -84,16 +86,13 @@ def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
     ]
 
 
-def _equip_parents(module: nn.Module) -> tuple[bool, bool]:
-    """Returns whether `module` is or holds a norm that may fuse, and one that recomputes."""
-    if isinstance(module, ScriptModule):
-        return False, False
-    below = [_equip_parents(child) for child in module.children()]
+def _equip_parents(module: nn.Module) -> bool:
+    """Returns whether `module` is or holds a norm that may fuse or recompute."""
     if isinstance(module, LowPrecision):
-        return module.low_precision.fuse_activation, module.low_precision.recompute_output
-    may_fuse, recomputes = (any(flags[index] for flags in below) for index in range(2))
+        return module.low_precision.fuse_activation or module.low_precision.recompute_output
+    if isinstance(module, ScriptModule) or not any([_equip_parents(child) for child in module.children()]):
+        return False
     # A container is never called, and a wrapper has its own rules for attributes.
     if type(module).forward is not nn.Module.forward and not is_wrapper(module):
-        if recomputes or may_fuse:
-            parents.equip(module, recomputes)
-    return may_fuse, recomputes
+        parents.equip(module)
+    return True

@@ -77,37 +77,42 @@ class Launcher:
             if address < _LARGEST_OFFSET and not self.settings.compiles_only and not has_memory(tensor):
                 _refuse(self.kernel.arg_names[len(types)], tensor)
             types.append((tensor.dtype,) if address & 15 else tensor.dtype)
-        result = self._interpret(tensors) if INTERPRETED else self._start(tensors, types)
+        if self.settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
+            types += (t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
+        key, arguments = tuple(types), tensors + self.trailing
+        result, run, function, metadata = self.built.get(key) or self._prepare(key, arguments)
+        try:
+            if run is not None:
+                stream = 0 if self.gpu is None else raw_stream(self.gpu)
+                run(self.programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+            else:
+                result = self._start_slowly(result, arguments)
+        except RuntimeError as error:  # CUDA may put off loading a kernel until its first launch
+            _raise_if_out_of_memory(error)
+            raise
         for launches in RECORDS:
             given = {name: tensor for name, tensor in pointers.items() if tensor is not None}
             launches.append(
                 Launch(self.kernel.fn.__name__, self.programs, given, self.scalars, self.fixed, result)
             )
 
-    def _interpret(self, tensors: tuple) -> dict[str, int]:
-        from normsurgery.backends.on_triton.interpreter import interpret
+    def _prepare(self, key: tuple, arguments: tuple) -> tuple:
+        """The compiled kernel, and the parts of it that a direct launch needs."""
+        compiled = None if INTERPRETED else _build(self.kernel, arguments, self.fixed.tile)
+        is_direct = _CALLS_LAUNCHER and not isinstance(compiled, str | None)
+        parts = (
+            (compiled.run, compiled.function, compiled.packed_metadata) if is_direct else (None, None, None)
+        )  # type: ignore[union-attr]
+        return self.built.setdefault(key, (compiled, *parts))
 
-        return interpret(self.kernel, self.programs, tensors + self.trailing)
+    def _start_slowly(self, compiled: Any, arguments: tuple) -> Any:
+        if INTERPRETED:
+            from normsurgery.backends.on_triton.interpreter import interpret
 
-    def _start(self, tensors: tuple, types: list[Any]) -> Any:
-        if self.settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
-            types += (t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
-        key, arguments = tuple(types), tensors + self.trailing
-        compiled = self.built.get(key)
-        if compiled is None:
-            compiled = self.built[key] = _build(self.kernel, arguments, self.fixed.tile)
+            return interpret(self.kernel, self.programs, arguments)
         if isinstance(compiled, str):
             raise KernelBuildError(compiled)
-        try:
-            if _CALLS_LAUNCHER:
-                stream = 0 if self.gpu is None else raw_stream(self.gpu)
-                function, metadata = compiled.function, compiled.packed_metadata
-                compiled.run(self.programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
-            else:
-                compiled[self.programs, 1, 1](*arguments)
-        except RuntimeError as error:  # CUDA may put off loading a kernel until its first launch
-            _raise_if_out_of_memory(error)
-            raise
+        compiled[self.programs, 1, 1](*arguments)
         return compiled
 
 

@@ -1,7 +1,7 @@
 """`recompute_output`: whoever has saved a norm's output for backward gets a way to rebuild it instead.
 
 `release` walks the autograd graph back from some result, and replaces the saved tensors that can be rebuilt. It
-touches no other, and visits each node once. Nothing here has a finaliser, which would swallow a KeyboardInterrupt.
+looks at no other, and visits each node once. Nothing here has a finaliser, which would swallow a KeyboardInterrupt.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from normsurgery import _compat
 from normsurgery._compat import eager_unless_inlined, version_of
 from normsurgery.backends.contract import Backend
 from normsurgery.core.function import differentiable
-from normsurgery.core.recompute import steps
-from normsurgery.core.recompute.sources import Source
+from normsurgery.core.recompute import checks, steps
+from normsurgery.core.recompute.sources import IS_DERIVED, Replay, Source
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
@@ -30,9 +30,16 @@ _VISITED = "normsurgery"  # in a node's metadata
 _DEEPEST_RESULT = 4  # levels of containers around a tensor
 
 
+class _Scope:
+    """The stretch of a forward pass whose result will be released."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[int, Source] = {}  # by the id of their storage
+        self.turns: dict[int, int] = {}  # how often each norm has been called, by the id of its options
+
+
 class _State(threading.local):
-    # By the id of their storage. None unless something further up the stack will release its result.
-    outputs: dict[int, Source] | None = None
+    scope: _Scope | None = None
 
 
 _state = _State()
@@ -46,14 +53,14 @@ def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`, and release what its result was computed from."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
-    before = _state.outputs
+    before = _state.scope
     try:
-        _state.outputs = {} if before is None else before
+        _state.scope = before or _Scope()
         result = function(*args, **kwargs)
         release(result)
         return result
     finally:
-        _state.outputs = before
+        _state.scope = before
 
 
 eager_unless_inlined(releasing, with_callees=False)
@@ -65,14 +72,14 @@ def recomputing() -> Iterator[None]:
 
     Open it around them and the layers that consume their results. A model needs none after surgery.
     """
-    before = _state.outputs
+    before = _state.scope
     try:
-        _state.outputs = {} if before is None else before
+        _state.scope = before or _Scope()
         with _Results() as results:
             yield
         results.release()
     finally:
-        _state.outputs = before
+        _state.scope = before
 
 
 class _Results(torch.overrides.TorchFunctionMode):
@@ -102,36 +109,64 @@ class _Results(torch.overrides.TorchFunctionMode):
 
 def rebuildable(backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
     """As `differentiable`. It also notes the output, so that those who save it can let it go."""
-    release(inputs)  # so that a long `forward` does not hold every output until it returns
-    result = differentiable(backend, inputs, parameters, options)
-    y = result.y
-    if _hooks_are_set():
+    scope = _state.scope
+    release(
+        [inputs.x, inputs.residual]
+    )  # so that a long `forward` does not hold every output until it returns
+    outputs = differentiable(backend, inputs, parameters, options)
+    if _compat.has_saved_tensor_hooks():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
-    elif (outputs := _state.outputs) is None:
+    elif scope is None:
         step_aside("to a norm that is called outside its parent module and outside normsurgery.recomputing()")
-    elif y.numel() and _compat.REPLACES_SAVED_TENSORS:
-        for key in [key for key, output in outputs.items() if output.storage() is None]:
-            del outputs[key]
-        outputs[id(y.untyped_storage())] = Source(y, inputs, parameters)
-    return result
+    elif outputs.y.numel() and _compat.REPLACES_SAVED_TENSORS:
+        turn = scope.turns[id(options)] = scope.turns.get(id(options), 0) + 1
+        scope.outputs = {key: source for key, source in scope.outputs.items() if source.storage() is not None}
+        scope.outputs[id(outputs.y.untyped_storage())] = Source(outputs.y, inputs, parameters, turn)
+    return outputs
 
 
 @eager_unless_inlined
 def release(result: Any) -> None:
-    if not _state.outputs or _compat.is_transforming():
+    scope = _state.scope
+    if scope is None or not scope.turns or _compat.is_transforming():
         return
-    nodes: list[Any] = [tensor.grad_fn for tensor in _tensors_in(result)]
+    for consumer in _new_consumers([tensor.grad_fn for tensor in _tensors_in(result)]):
+        for slot, tensor in _compat.saved_by(consumer):
+            if (remake := _way_to_rebuild(tensor, consumer, scope)) is not None:
+                slot.register_hooks(lambda _, remake=remake: remake, _unpack)
+
+
+def _new_consumers(nodes: list[Any]) -> list[Any]:
+    """Of the nodes that lead to these and are new, those that read a norm's output or a cheap copy of it."""
+    readers: dict[Any, list[Any]] = {}
+    derived = []  # nodes whose results can be rebuilt
     while nodes:
         node = nodes.pop()
-        if node is None or not node.next_functions or _VISITED in node.metadata:
+        if node is None or not (edges := node.next_functions):
             continue
-        node.metadata[_VISITED] = True
-        nodes += [earlier for earlier, _ in node.next_functions]
-        if isinstance(getattr(node, "source", None), Source):
-            continue  # its own output is rebuilt from what it has saved
-        for slot, tensor in _compat.saved_by(node):
-            if (remake := _way_to_rebuild(tensor, node)) is not None:
-                slot.register_hooks(lambda _, remake=remake: remake, _unpack)
+        marks = node.metadata
+        if IS_DERIVED in marks:
+            derived.append(node)
+        if _VISITED not in marks:
+            marks[_VISITED] = True
+            for earlier, _ in edges:
+                if earlier in readers:
+                    readers[earlier].append(node)
+                else:
+                    readers[earlier] = [node]
+                    nodes.append(earlier)
+    consumers: dict[Any, None] = {}
+    for node in derived:
+        if isinstance(source := node.metadata[IS_DERIVED], Source) and not source.is_output_unchanged:
+            step_aside("to an output that is changed in place")
+        for reader in readers.pop(node, ()):
+            if steps.is_cheap(reader):
+                reader.metadata.setdefault(IS_DERIVED, None)
+                derived.append(reader)
+            # A norm's own output is rebuilt from what it has saved.
+            if not isinstance(reader.metadata.get(IS_DERIVED), Source):
+                consumers[reader] = None
+    return list(consumers)
 
 
 def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
@@ -145,35 +180,39 @@ def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
     return [tensor for item in value for tensor in _tensors_in(item, depth - 1)]
 
 
-def _way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None:
+def _way_to_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+    if tensor.grad_fn is None or IS_DERIVED not in tensor.grad_fn.metadata:
+        return None
     is_plain = type(tensor) in (Tensor, _compat.FakeTensor) and tensor.layout == torch.strided
     if not is_plain or tensor.is_nested or tensor.is_neg() or not _compat.has_storage(tensor):
         return None
     storage = tensor.untyped_storage()
-    source = (_state.outputs or {}).get(id(storage))
-    if source is None or source.storage() is not storage:
-        return steps.way_to_rebuild(tensor, consumer)
-    if version_of(tensor) != source.version:
-        step_aside("to an output that is changed in place")
-        return None
-    if tensor.dtype != source.spec.out_dtype or (kept := source.kept()) is None:
+    source = scope.outputs.get(id(storage))
+    is_output = source is not None and source.storage() is storage
+    replay = _view_of(source, tensor) if source and is_output else steps.way_to_rebuild(tensor, consumer)
+    if replay is None or replay.version != version_of(tensor):
         return None
     if steps.reads_only_the_shape(consumer):
         return steps.blank_like(tensor)
+    verdict = checks.verdict(replay, tensor, consumer)
+    if verdict is False:
+        step_aside(
+            "where a rebuilt tensor differs from the real one, which has been changed behind autograd's back"
+        )
+    if not verdict or not is_output:
+        return replay.make if verdict else None
+    kept, layout = replay.kept_by[0], (tensor.shape, tensor.stride(), tensor.storage_offset())
     kept.consumers += 1
-    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
     return lambda: kept.shared_output().as_strided(*layout)
+
+
+def _view_of(source: Source, tensor: Tensor) -> Replay | None:
+    if tensor.dtype != source.spec.out_dtype or (kept := source.kept()) is None:
+        return None
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return Replay(lambda: kept.output().as_strided(*layout), source.version, (kept,), ("output",))
 
 
 @eager_unless_inlined
 def _unpack(remake: Callable[[], Tensor]) -> Tensor:
     return remake()
-
-
-def _hooks_are_set() -> bool:
-    # torch 2.7 cannot be asked, but it refuses to disable hooks that are in use.
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
-            return False
-    except RuntimeError:
-        return True

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from normsurgery._compat import (
+    NODE_KINDS,
     TorchDispatchMode,
     output_of_node,
     saved_attribute,
@@ -61,7 +62,11 @@ def circular_padding(last: Any) -> tuple[tuple[Any, int], list[int], int] | None
 
 def _chain(node: Any) -> list[Any] | None:
     chain: list[Any] = []
-    while type(node).__name__ == "CopySlices" and len(chain) < MOST_COPIES and len(node.next_functions) == 2:
+    while (
+        NODE_KINDS.get(type(node)) == "CopySlices"
+        and len(chain) < MOST_COPIES
+        and len(node.next_functions) == 2
+    ):
         chain.append(node)
         node = node.next_functions[0][0]
     return chain if chain and node is None else None

@@ -5,41 +5,87 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normsurgery import backends
-from normsurgery._compat import FakeTensor, saved_attribute, version_of
+from normsurgery._compat import NODE_KINDS, FakeTensor, no_elements_like, saved_attribute, version_of
+from normsurgery.backends import settings
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
 from normsurgery.spec import Inputs, Parameters, Saved, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
-_INPUT = "normsurgery input"  # in the metadata of the node that made a norm's input
+# Keys in the metadata of autograd nodes. A node whose result may be rebuildable has the first, with a `Source` if
+# it is a norm's own. The node that made a norm's input has the second too.
+IS_DERIVED, _INPUT = "normsurgery derived", "normsurgery input"
+
+
+class Replay(NamedTuple):
+    """A way to make a tensor again."""
+
+    make: Callable[[], Tensor]
+    version: int  # that the result has, unless something has changed it in place
+    kept_by: tuple[Kept, ...]  # the norms that it starts from
+    path: tuple[str, ...]  # "output" or "input" for each of those, and the kind of each step
+    copied: int = 0  # bytes, in pieces that cannot be rebuilt
+
+    def then(self, kind: str, step: Callable[[Tensor], Tensor], is_view: bool) -> Replay:
+        make, version = self.make, self.version if is_view else 0
+        return Replay(lambda: step(make()), version, self.kept_by, (*self.path, kind), self.copied)
+
+
+class History:
+    """What earlier steps have shown about one call of a norm. See `checks`."""
+
+    def __init__(self) -> None:
+        self.verdicts: dict[tuple, bool] = {}
+        self.errors: dict[str, Tensor] = {}  # the largest that its storage gave the "output" and the "input"
 
 
 class Source:
     """The norm's autograd node holds it. It holds nothing large, since a graph may outlive its backward pass."""
 
-    def __init__(self, y: Tensor, inputs: Inputs, parameters: Parameters) -> None:
+    def __init__(self, y: Tensor, inputs: Inputs, parameters: Parameters, turn: int) -> None:
+        """`turn` counts this norm's calls in the forward pass."""
         node: Any = y.grad_fn
-        node.source, x = self, inputs.x
+        node.metadata[IS_DERIVED], x = self, inputs.x
         self.backend, self.options, self.spec, self.device = (
             node.backend,
             node.options,
             node.backend.spec,
             y.device,
         )
-        # Copies, because FSDP may have freed the parameters when a later layer's backward runs.
-        self.parameters = Parameters._make([p if p is None else p.detach().clone() for p in parameters])
+        # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
+        is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        own = Tensor.clone if is_sharded else Tensor.detach
+        with torch.no_grad():
+            self.parameters = Parameters(
+                *[parameter if parameter is None else own(parameter) for parameter in parameters]
+            )
         self.version, self._watched = version_of(y), _counter_of(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: Callable[[], Kept | None] = lambda: None
-        if self.spec.keep in EIGHT_BIT and inputs.residual is None and x.grad_fn is not None:
+        offers_input = self.spec.keep in EIGHT_BIT and inputs.residual is None and x.grad_fn is not None
+        if offers_input:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), _counter_of(x)
             self._offer_input(node.next_functions[0], None)
+        self.history = self.options.histories.get(turn) or self.options.histories.setdefault(turn, History())
+        # Where the input itself is kept, a rebuild is exact.
+        self.is_measured = self.spec.keep == "input"
+        if not (self.is_measured or self.history.errors) and can_compare(y):
+            self._measure(y, x if offers_input else None)
+
+    def _measure(self, y: Tensor, x: Tensor | None) -> None:
+        """The results stay on the device until a check needs them."""
+        kept: Any = self.kept()
+        with torch.no_grad():
+            self.history.errors["output"] = kept.output().sub_(y).abs_().max()
+            if x is not None:
+                self.history.errors["input"] = kept.input().sub_(x).abs_().max()
+        self.is_measured = True
 
     @property
     def is_output_unchanged(self) -> bool:
@@ -62,13 +108,19 @@ class Source:
         """The norm's input, permuted by `dims`, is what comes along that edge of the graph."""
         node, index = edge
         node.metadata[_INPUT, index] = weakref.ref(self), dims
-        if (
-            dims is None
-            and type(node).__name__ == "PermuteBackward0"
-            and node.next_functions[0][0] is not None
-        ):
+        node.metadata.setdefault(IS_DERIVED, None)
+        if dims is None and NODE_KINDS.get(type(node)) == "Permute" and node.next_functions[0][0] is not None:
             order = [dim % len(self.spec.shape) for dim in saved_attribute(node, "dims")]
             self._offer_input(node.next_functions[0], [order.index(dim) for dim in range(len(order))])
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (isinstance(tensor, FakeTensor) or tensor.is_meta or settings.current.compiles_only)
+
+
+def can_compare(tensor: Tensor) -> bool:
+    """Reading a result would end the capture of a CUDA graph."""
+    return has_values(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def source_of_input(node: Any, index: int) -> tuple[Source | None, Any]:
@@ -80,7 +132,7 @@ def source_of_input(node: Any, index: int) -> tuple[Source | None, Any]:
 def _counter_of(tensor: Tensor) -> Tensor:
     """An empty tensor whose version is that of `tensor`, now and later."""
     watched = tensor.detach()
-    watched.data = tensor.new_empty(0)
+    watched.data = no_elements_like(tensor)
     return watched
 
 
@@ -89,8 +141,10 @@ class Kept:
 
     def __init__(self, source: Source, saved: Saved) -> None:
         self.source, self.version = source, version_of(saved.values)
-        weight, bias = source.parameters
-        self.saved = saved._replace(values=saved.values.detach(), weight=weight, bias=bias)
+        parameters = source.parameters
+        self.saved = Saved(
+            saved.values.detach(), saved.scales, saved.mean, saved.rstd, parameters.weight, parameters.bias
+        )
         self.consumers = self.served = 0
         self._output: Tensor | None = None
 
@@ -117,9 +171,7 @@ class Kept:
         spec, mean = self.source.spec, self.source.mean
         # With the narrower dtype on one side still, since that decides how the codes lie.
         narrow = spec.in_dtype if spec.in_dtype.itemsize == spec.itemsize else spec.out_dtype
-        plain = spec._replace(
-            activation=None, unit_offset=False, per_sample=False, in_dtype=narrow, out_dtype=spec.in_dtype
-        )
+        plain = spec._replace(activation=None, unit_offset=False, in_dtype=narrow, out_dtype=spec.in_dtype)
         codes = self.saved._replace(weight=None, bias=None)
         if isinstance(codes.values, FakeTensor):
             x = OnFake(plain, codes.values).rebuild(codes)

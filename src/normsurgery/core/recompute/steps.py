@@ -7,52 +7,47 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normsurgery._compat import output_of_node, saved_attribute, version_of
+from normsurgery._compat import NODE_KINDS, output_of_node, saved_attribute
 from normsurgery.core.recompute.circular import circular_padding
-from normsurgery.core.recompute.sources import Source, source_of_input
+from normsurgery.core.recompute.sources import IS_DERIVED, Replay, Source, source_of_input
 
 MOST_STEPS = 12
 MOST_REBUILT = 8  # elements that norms rebuild, for each element that is freed
-MOST_KEPT = 0.7  # of a joined tensor's bytes, in pieces that cannot be rebuilt
+MOST_COPIED = 0.7  # of a joined tensor's bytes, in pieces that cannot be rebuilt
 # These read their input only for their weight's gradient, where an error averages out as it does in the norm's own.
 # Anything else, such as a ReLU's mask, would pass an 8-bit error on to every layer before it.
-_LINEAR = {"ConvolutionBackward0", "AddmmBackward0", "MmBackward0"}
-_PADDING_MODES = {"Replication": "replicate", "Reflection": "reflect"}
+_WEIGHT_POSITIONS = {"Convolution": 1, "Mm": 1, "Addmm": 2}
+_PADDING_MODES = {
+    f"{kind}Pad{rank}D": mode
+    for kind, mode in (("Replication", "replicate"), ("Reflection", "reflect"))
+    for rank in (1, 2, 3)
+}
+_PADS = {"ConstantPadNd", "CopySlices", *_PADDING_MODES}
+# No step replays these. What is saved of their results lies in the output's own storage, and is known by that.
+_OTHER_VIEWS = {"Split", "SplitWithSizes", "Unbind", "AsStrided", "Unfold", "Diagonal"}
 
 
-class Replay(NamedTuple):
-    """A way to make a tensor again, and what that costs."""
-
-    make: Callable[[], Tensor]
-    version: int  # that the result has, unless something has changed it in place
-    rebuilt: int  # elements
-    kept: int = 0  # bytes
-
-    def then(self, step: Callable[[Tensor], Tensor], is_view: bool) -> Replay:
-        make = self.make
-        return self._replace(make=lambda: step(make()), version=self.version if is_view else 0)
+def is_cheap(node: Any) -> bool:
+    return NODE_KINDS.get(type(node)) in _CHEAP
 
 
-def way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None:
-    if tensor.grad_fn is None or not tensor.numel() or 0 in tensor.stride():
+def way_to_rebuild(tensor: Tensor, consumer: Any) -> Replay | None:
+    if not tensor.numel() or 0 in tensor.stride():
         return None
-    takes_input = reads_only_the_shape(consumer) or (
-        type(consumer).__name__ in _LINEAR and _has_weight(consumer)
-    )
-    replay = _Reader(tensor, takes_input).replay(
-        (tensor.grad_fn, tensor.output_nr), tensor.detach(), MOST_STEPS
-    )
-    if replay is None or replay.version != version_of(tensor):
+    reader = _Reader(tensor, reads_only_the_shape(consumer) or _has_weight(consumer))
+    replay = reader.replay((tensor.grad_fn, tensor.output_nr), tensor.detach(), MOST_STEPS)
+    if replay is None or replay.copied > MOST_COPIED * tensor.nbytes:
         return None
-    if replay.rebuilt > MOST_REBUILT * tensor.numel() or replay.kept > MOST_KEPT * tensor.nbytes:
+    if sum(math.prod(kept.source.spec.shape) for kept in replay.kept_by) > MOST_REBUILT * tensor.numel():
         return None
     blank, make, strides = blank_like(tensor), replay.make, tensor.stride()
+    device = "cpu" if tensor.is_meta else tensor.device.type
 
     def remake() -> Tensor:
         with torch.no_grad(), torch.autocast(device, enabled=False):
@@ -60,12 +55,11 @@ def way_to_rebuild(tensor: Tensor, consumer: Any) -> Callable[[], Tensor] | None
             # Other strides could send the consumer to another kernel, with other last bits.
             return made if made.stride() == strides else blank().copy_(made)
 
-    device = "cpu" if tensor.is_meta else tensor.device.type
-    return blank if reads_only_the_shape(consumer) else remake
+    return replay._replace(make=remake)
 
 
 def reads_only_the_shape(node: Any) -> bool:
-    return type(node).__name__.partition("Pad")[0] in _PADDING_MODES
+    return NODE_KINDS.get(type(node)) in _PADDING_MODES
 
 
 def blank_like(tensor: Tensor) -> Callable[[], Tensor]:
@@ -74,14 +68,15 @@ def blank_like(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _has_weight(node: Any) -> bool:
-    """Whether one factor is a parameter, so that the other is read for no activation's gradient."""
-    factor = node.next_functions[2 if type(node).__name__ == "AddmmBackward0" else 1][0]
-    while type(factor).__name__ in ("TBackward0", "ToCopyBackward0", "ViewBackward0"):
+    """Whether it is a product with a parameter, so that the other factor is read for no activation's gradient."""
+    kind = NODE_KINDS.get(type(node), "")
+    if kind not in _WEIGHT_POSITIONS:
+        return False
+    factor = node.next_functions[_WEIGHT_POSITIONS[kind]][0]
+    while NODE_KINDS.get(type(factor)) in ("T", "ToCopy", "View"):
         factor = factor.next_functions[0][0]
     # A frozen convolution saves its input too, though it reads only the shape.
-    return type(factor).__name__ == "AccumulateGrad" or (
-        factor is None and type(node).__name__ == "ConvolutionBackward0"
-    )
+    return NODE_KINDS.get(type(factor)) == "AccumulateGrad" or (factor is None and kind == "Convolution")
 
 
 class _Reader:
@@ -92,30 +87,23 @@ class _Reader:
 
     def replay(self, edge: tuple[Any, int], actual: Tensor | None, depth: int) -> Replay | None:
         node, index = edge
-        if node is None or depth == 0:
+        if node is None or depth == 0 or IS_DERIVED not in node.metadata:
             return None
-        name = type(node).__name__.rstrip("0123456789").removesuffix("Backward")
-        found = self._from_output(node, index)
-        if found is None and name in _SIMPLE:
-            found = self._simple(name, node, actual, depth - 1)
-        elif found is None and name == "Cat":
-            found = self._joined(node, actual, depth - 1)
-        elif found is None and (name in ("ConstantPadNd", "CopySlices") or reads_only_the_shape(node)):
-            found = self._padded(name, node, actual, depth - 1)
-        # An output is rebuilt more exactly than an input, unless pieces of it would have to be kept.
-        return found if found is not None and not found.kept else self._from_input(node, index) or found
+        kind, replay = NODE_KINDS.get(type(node), ""), None
+        if isinstance(source := node.metadata[IS_DERIVED], Source):
+            replay = self._from_output(source) if index == 0 else None
+        elif kind in _SIMPLE:
+            replay = self._simple(kind, node, actual, depth - 1)
+        elif kind == "Cat":
+            replay = self._joined(node, actual, depth - 1)
+        elif kind in _PADS:
+            replay = self._padded(kind, node, actual, depth - 1)
+        # An output is rebuilt more exactly than an input, unless pieces of it would have to be copied.
+        return replay if replay is not None and not replay.copied else self._from_input(node, index) or replay
 
-    def _from_output(self, node: Any, index: int) -> Replay | None:
-        source = getattr(node, "source", None)
-        if (
-            not isinstance(source, Source)
-            or index
-            or source.device != self.device
-            or not source.is_output_unchanged
-        ):
-            return None
-        kept = source.kept()
-        return None if kept is None else Replay(kept.output, source.version, math.prod(source.spec.shape))
+    def _from_output(self, source: Source) -> Replay | None:
+        kept = source.kept() if source.device == self.device and source.is_output_unchanged else None
+        return None if kept is None else Replay(kept.output, source.version, (kept,), ("output",))
 
     def _from_input(self, node: Any, index: int) -> Replay | None:
         source, dims = source_of_input(node, index) if self.takes_input else (None, None)
@@ -123,26 +111,26 @@ class _Reader:
             return None
         if (kept := source.kept()) is None:
             return None
-        found = Replay(kept.input, source.input_version, math.prod(source.spec.shape))
-        return found if dims is None else found.then(lambda x: x.permute(dims), True)
+        replay = Replay(kept.input, source.input_version, (kept,), ("input",))
+        return replay if dims is None else replay.then("Permute", lambda x: x.permute(dims), True)
 
-    def _simple(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
-        step, attributes, is_view = _SIMPLE[name]
+    def _simple(self, kind: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
+        step, attributes, is_view = _SIMPLE[kind]
         shape, dtype = output_of_node(node, 0)
         # A piece can be taken from the saved tensor only if the last cast has left it as it is.
-        keeps_place = name in ("Clone", "Alias") or (name == "ToCopy" and dtype == self.dtype)
+        keeps_place = kind in ("Clone", "Alias") or (kind == "ToCopy" and dtype == self.dtype)
         before = self.replay(node.next_functions[0], actual if keeps_place else None, depth)
         if before is None:
             return None
         values = [saved_attribute(node, attribute) for attribute in attributes]
-        return before.then(lambda t: step(t, shape, dtype, *values), is_view)
+        return before.then(kind, lambda t: step(t, shape, dtype, *values), is_view)
 
-    def _padded(self, name: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
-        edge, mode, version = node.next_functions[0], _PADDING_MODES.get(name.partition("Pad")[0]), 0
-        if name == "CopySlices":
-            if (found := circular_padding(node)) is None:
+    def _padded(self, kind: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
+        edge, mode, version = node.next_functions[0], _PADDING_MODES.get(kind), 0
+        if kind == "CopySlices":
+            if (circular := circular_padding(node)) is None:
                 return None
-            (edge, widths, version), mode = found, "circular"
+            (edge, widths, version), mode = circular, "circular"
         else:
             widths = saved_attribute(node, "padding" if mode else "pad")
         inside, corner = actual if min(widths, default=0) >= 0 else None, None
@@ -155,13 +143,13 @@ class _Reader:
         if before is None:
             return None
         if mode is not None or max(widths, default=0) <= 0:
-            return before.then(lambda t: functional.pad(t, widths, mode or "constant"), False)._replace(
+            return before.then(kind, lambda t: functional.pad(t, widths, mode or "constant"), False)._replace(
                 version=version
             )
         if corner is None:
             return None
         value = corner[(0,) * corner.dim()].clone()  # autograd does not keep it
-        return before.then(lambda t: _pad_with(t, widths, value), False)
+        return before.then(kind, lambda t: _pad_with(t, widths, value), False)
 
     def _joined(self, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
         (shape, dtype), dim = output_of_node(node, 0), saved_attribute(node, "dim")
@@ -187,21 +175,22 @@ class _Reader:
             return None
         if (
             sum(piece.nbytes for replay, piece in zip(replays, pieces) if not replay)
-            > MOST_KEPT * math.prod(shape) * self.dtype.itemsize
+            > MOST_COPIED * math.prod(shape) * self.dtype.itemsize
         ):
             return None
         parts = [replay or _copy_of(piece) for replay, piece in zip(replays, pieces)]
         return Replay(
             lambda: torch.cat([part.make().to(dtype) for part in parts], dim),
             0,
-            sum(part.rebuilt for part in parts),
-            sum(part.kept for part in parts),
+            tuple(kept for part in parts for kept in part.kept_by),
+            (*(kind for part in parts for kind in part.path), "Cat"),
+            sum(part.copied for part in parts),
         )
 
 
 def _copy_of(piece: Tensor) -> Replay:
     copy = piece.clone()
-    return Replay(lambda: copy, 0, 0, copy.nbytes)
+    return Replay(lambda: copy, 0, (), (), copy.nbytes)
 
 
 def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
@@ -219,7 +208,7 @@ def _sliced(tensor: Tensor, shape: Any, dtype: Any, dim: int, start: int, end: i
 
 
 _RESHAPE = (lambda t, shape, dtype: t.reshape(shape), (), True)
-# By the name of a node: its forward, the attributes that this takes, and whether it shares its input's version.
+# By the kind of a node: its forward, the attributes that this takes, and whether it shares its input's version.
 _SIMPLE: dict[str, tuple[Callable[..., Tensor], tuple[str, ...], bool]] = {
     **dict.fromkeys(("View", "ReshapeAlias", "Unsqueeze", "Squeeze", "Alias"), _RESHAPE),
     "UnsafeView": (*_RESHAPE[:2], False),
@@ -233,3 +222,4 @@ _SIMPLE: dict[str, tuple[Callable[..., Tensor], tuple[str, ...], bool]] = {
     "Slice": (_sliced, ("dim", "start", "end", "step"), True),
     "Repeat": (lambda t, shape, dtype, repeats: t.repeat(repeats), ("repeats",), False),
 }
+_CHEAP = {"Cat", *_SIMPLE, *_PADS, *_OTHER_VIEWS}

@@ -129,7 +129,7 @@ class _Follower:
                     self.statement(inner, {parameter.arg}, inner.source.tree.body[0], entered)
 
     def noted(self, chain: Chain) -> Chain:
-        if chain.is_worthwhile:
+        if chain.is_worthwhile and chain.names[-1] != "":
             self.chains.append(chain)
         return chain
 

@@ -45,9 +45,9 @@ class Run:
         self.functions = functions
         self.waiting: list[Waiting] = []
 
-    def start(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def start(self, function: Any, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The same function may be a helper elsewhere, and so return a value that still waits."""
-        return self.read(function(*args, **kwargs, _normsurgery=self))
+        return self.read(function(module, *args, **kwargs, _normsurgery=self))
 
     def read(self, value: Any) -> Any:
         return value.result() if isinstance(value, Waiting) else value

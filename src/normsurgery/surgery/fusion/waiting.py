@@ -14,7 +14,7 @@ from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
 from normsurgery.core.modulation import by_sample
 from normsurgery.dispatch import dispatch
 from normsurgery.patches import is_forward_of
-from normsurgery.spec import Call, Inputs
+from normsurgery.spec import Call, Inputs, Parameters
 from normsurgery.surgery import adapters
 from normsurgery.surgery.activations import is_observed
 
@@ -35,24 +35,21 @@ class Waiting:
     """It drops its tensors once it has a value, so that nothing lives longer than it would unfused."""
 
     value: Any = None
-    other: Any = None  # the second term, if it is a sum or the norm of one
+    other: Any = None  # the second term of a sum
 
-    def __init__(self, x: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, x: Tensor, dtype: torch.dtype | None) -> None:
         self.x: Any = x
         self.dtype, self.version = dtype, version_if_known(x)
 
     def result(self) -> Tensor:
         if self.value is None:
-            self.require_unchanged()
-            self.settle(self.compute())
+            if self.version is not None and version_if_known(self.x) not in (self.version, None):
+                raise RuntimeError(
+                    "a property or an operator changed a norm's input in place, between the norm and a step that is "
+                    "fused with it. Move that change, or set fuse_activation=False."
+                )
+            self.value, self.x, self.other = self.compute(), None, None
         return self.value
-
-    def require_unchanged(self) -> None:
-        if self.version is not None and version_if_known(self.x) not in (None, self.version):
-            raise RuntimeError(
-                "a property or an operator changed a norm's input in place, between the norm and a step that is "
-                "fused with it. Move that change, or set fuse_activation=False."
-            )
 
     def settle(self, value: Tensor) -> None:
         self.value, self.x, self.other = value, None, None
@@ -94,13 +91,10 @@ class WaitingNorm(Waiting):
     activation: str | None = None
     negative_slope: Any = 0.01
     was_narrowed = is_contiguous = False
-    takes_only_activations = False  # as the kernels of a sharded norm do
 
-    def __init__(self, norm: Any, prepared: adapters.Prepared, in_dtype: torch.dtype) -> None:
-        """`in_dtype` is that of the input as the model has it."""
-        call, x, self.parameters, self.dims = prepared
-        super().__init__(x, call.out_dtype or (in_dtype if call.in_fp32 else autocast_dtype(x) or in_dtype))
-        self.call, self.options = call, norm.low_precision
+    def __init__(self, norm: Any, call: Call, x: Tensor, parameters: Parameters, dims: Any = None) -> None:
+        super().__init__(x, call.out_dtype)  # which is None until a step changes it
+        self.call, self.parameters, self.dims, self.options = call, parameters, dims, norm.low_precision
         self.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
 
     def compute(self) -> Tensor:
@@ -144,20 +138,20 @@ class WaitingNorm(Waiting):
 
     def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
         """With the arguments of `Tensor.to`."""
-        if others or keywords or self.takes_only_activations or (target is not None and dtype is not None):
+        if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
             return False
         if is_fusible_tensor(target) and target.device == self.x.device:
             target = target.dtype
         dtype = dtype if target is None else target
-        narrows = dtype is not self.dtype and dtype is not torch.float32
+        narrows = dtype is not self._dtype() and dtype is not torch.float32
         if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES or not self._become(dtype):
             return False
         self.was_narrowed = self.was_narrowed or narrows
         return True
 
     def make_contiguous(self) -> bool:
-        self.is_contiguous = not self.takes_only_activations
-        return self.is_contiguous
+        self.is_contiguous = True
+        return True
 
     def permute(self, *dims: Any, **keywords: Any) -> bool:
         order = self._dims(dims[0] if len(dims) == 1 and isinstance(dims[0], (tuple, list)) else dims)
@@ -182,12 +176,11 @@ class WaitingNorm(Waiting):
         """Counted from the front. None unless they are valid, and the output's layout is still open."""
         rank = self.x.dim()
         are_valid = all([type(dim) is int and -rank <= dim < rank for dim in given])
-        is_open = not (self.is_contiguous or self.takes_only_activations)
-        return [dim % rank for dim in given] if are_valid and is_open else None
+        return [dim % rank for dim in given] if are_valid and not self.is_contiguous else None
 
     def _modulation(self, value: Any) -> Tensor | None:
         x = self.x
-        if self.takes_only_activations or not is_fusible_tensor(value) or value.device != x.device:
+        if not self.has_kernels() or not is_fusible_tensor(value) or value.device != x.device:
             return None
         # With a value for every element, the partial sums would cost more than fusion saves.
         if not 0 < value.dim() <= x.dim() or value.numel() >= x.numel():
@@ -199,9 +192,18 @@ class WaitingNorm(Waiting):
         compact = by_sample(value, self.call, x.shape, self.channels)
         return (
             compact
-            if compact is not None and self._become(torch.promote_types(self.dtype, value.dtype))
+            if compact is not None and self._become(torch.promote_types(self._dtype(), value.dtype))
             else None
         )
+
+    def has_kernels(self) -> bool:
+        """Otherwise it goes to torch's own norm or to the sharded kernels, with nothing but an activation."""
+        are_plain = all([tensor is None or type(tensor) in _TYPES for tensor in [self.x, *self.parameters]])
+        return are_plain and refusal(self.call, self.x, self.parameters) is None
+
+    def _dtype(self) -> torch.dtype:
+        in_dtype = self.x.dtype if self.total is None else self.total.dtype
+        return self.dtype or (in_dtype if self.call.in_fp32 else autocast_dtype(self.x) or in_dtype)
 
     def _become(self, dtype: torch.dtype) -> bool:
         """A model that rounds to 16 bits and then widens again gets that rounding."""
@@ -227,30 +229,31 @@ def obstacle(norm: Any) -> str:
 
 def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
     """The call `norm(source)`, not yet run. None if it has to run as it is."""
-    if isinstance(source, Waiting) and (source.value is not None or isinstance(source, WaitingNorm)):
-        source = source.result()
-    is_waiting, is_adapted = isinstance(source, Waiting), adapters.is_adapted(norm)
-    x = source.x if is_waiting else source
-    is_plain = is_waiting or is_fusible_tensor(x)
-    if not (is_plain or (routes.is_dtensor(x) and x.dtype in _DTYPES and not is_adapted)) or obstacle(norm):
+    before = source if type(source) in (Sum, Widened) and source.value is None else None
+    x = source.result() if before is None and isinstance(source, Waiting) else source
+    x, dtype = (x, None) if before is None else (before.x, before.dtype)
+    is_readable = before is not None or is_fusible_tensor(x) or (routes.is_dtensor(x) and x.dtype in _DTYPES)
+    if not is_readable or obstacle(norm):
         return None
-    if is_adapted:
-        prepared = adapters.prepared_for_fusion(norm, x, source.dtype)
-    else:
+    if not adapters.is_adapted(norm):
         call, parameters = modules.call_of(norm)
-        prepared = adapters.Prepared(call, x, parameters)
-    if prepared is None or refusal(prepared.call, x, prepared.parameters) is not None:
+        waiting = WaitingNorm(norm, call, x, parameters)
+    elif (
+        type(x) in _TYPES
+        and (prepared := adapters.prepared_for_fusion(norm, x, dtype or x.dtype)) is not None
+    ):
+        waiting = WaitingNorm(norm, *prepared)
+    else:
         return None
-    if is_plain and not all([p is None or type(p) in _TYPES for p in prepared.parameters]):
-        return None
-    if isinstance(source, Sum) and (prepared.call.kind == "groupnorm" or prepared.x is not x):
-        return start_norm(norm, source.result())
-    waiting = WaitingNorm(norm, prepared, source.dtype)
-    waiting.takes_only_activations = not is_plain
-    if is_waiting:
-        source.require_unchanged()
-    if isinstance(source, Sum):
-        waiting.total = source
-    elif is_waiting:
-        source.settle(x)  # nothing else has the widened input, so it need never exist
+    if before is None:
+        return waiting
+    if type(before) is Sum and waiting.call.kind != "groupnorm" and waiting.x is x:
+        waiting.total, waiting.version = before, before.version
+    elif type(before) is Widened and waiting.has_kernels():
+        before.settle(x)  # nothing else has the widened input, so it need never exist
+        waiting.dtype = (
+            waiting.dtype or (None if waiting.call.in_fp32 else autocast_dtype(x)) or torch.float32
+        )
+    else:
+        return start_norm(norm, before.result())
     return waiting
