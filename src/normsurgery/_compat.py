@@ -220,6 +220,10 @@ def version_if_known(tensor: Tensor) -> int | None:
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 
 
+def may_have_saved_tensor_hooks() -> bool:
+    return _top_hooks is None or _top_hooks(False) is not None
+
+
 def has_saved_tensor_hooks() -> bool:
     if _top_hooks is not None:
         return _top_hooks(False) is not None

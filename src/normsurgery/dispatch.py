@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core import routes
 from normsurgery.core.arguments import autocast_dtype, refusal
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, operators
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, layouts, operators
 
 MOST_ROUTES = 4096
+_facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 # A key has the id of its options, which is quicker than their hash. Holding them keeps the id theirs.
 known_routes: dict[tuple | None, tuple[routes.Route, ComputeOptions]] = {}
 
@@ -23,7 +25,11 @@ known_routes: dict[tuple | None, tuple[routes.Route, ComputeOptions]] = {}
 @_compat.eager_unless_inlined
 def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
     try:
-        key = None if _compat.is_watched() else _key(call, inputs, parameters, options)
+        key = (
+            None
+            if _compat.is_watched() or type(inputs.x) not in PLAIN_TYPES
+            else _key(call, inputs, parameters, options)
+        )
         known = None if key is None else known_routes.get(key)
     except (
         RuntimeError,
@@ -60,20 +66,21 @@ def _choose(
 def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> tuple | None:
     """All that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
     # 32.0 equals 32, but is no number of groups.
-    facts: list[Any] = [call, type(call.over), id(options), settings.current, torch.is_grad_enabled()]
+    x, is_training = inputs.x, torch.is_grad_enabled()
+    facts: list[Any] = [
+        call,
+        type(call.over),
+        id(options),
+        settings.current,
+        is_training,
+        x.layout,
+        autocast_dtype(x),
+    ]
     for tensor in inputs + parameters:
         if tensor is None:
             facts.append(None)
-        elif type(tensor) in PLAIN_TYPES:
-            facts += (
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.device,
-                tensor.requires_grad,
-                tensor.is_neg(),
-            )
+        elif type(tensor) in PLAIN_TYPES and layouts.is_in_place(tensor):
+            facts += _facts_of(tensor), tensor.stride(), tensor.is_neg()
         else:
             return None
-    facts += inputs.x.layout, autocast_dtype(inputs.x)
     return tuple(facts)

@@ -31,9 +31,9 @@ def ran(monkeypatch):
     """The pass of each run of a C++ kernel."""
     passes, real = [], calls.Kernel.run
 
-    def noted(kernel, tensors):
+    def noted(kernel, saved, **tensors):
         passes.append("forward" if "x" in tensors else "backward")
-        real(kernel, tensors)
+        real(kernel, saved, **tensors)
 
     monkeypatch.setattr(calls.Kernel, "run", noted)
     return passes
@@ -112,9 +112,10 @@ def before_a_forbidden_page(tensor):
 def test_nothing_is_touched_past_the_end_of_a_tensor(workload, dtype, monkeypatch, ran):
     real = calls.Kernel.run
 
-    def guarded(kernel, tensors):
+    def guarded(kernel, saved, **tensors):
+        tensors |= {name: getattr(saved, name) for name in ("weight", "bias", "mean", "rstd")}
         copies = {name: before_a_forbidden_page(t) for name, t in tensors.items() if t is not None}
-        real(kernel, copies)
+        real(kernel, saved._replace(**{name: copies.get(name) for name in saved._fields[2:6]}), **copies)
         for name, copy in copies.items():
             tensors[name].data.copy_(copy)
 
@@ -129,7 +130,7 @@ def test_saved_tensors_that_hooks_hand_back_in_another_dtype(ran):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.float(), lambda t: t):
         results = run(ROWS, tensors)
     assert all(error.ok for error in errors(ROWS, tensors, results))
-    assert ran == ["forward"]
+    assert ran == BOTH
 
 
 def test_an_outlier_does_not_swallow_the_rest_of_a_long_sum(ran):

@@ -186,7 +186,7 @@ def test_only_the_source_that_is_running_counts_as_proof(running, on_disk, fused
     assert_same(step(model, images()), step(stock, images()))
 
 
-@pytest.mark.parametrize(("name", "norms", "fused"), [("unet", 109, 61), ("vae", 52, 50)])
+@pytest.mark.parametrize(("name", "norms", "fused"), [("unet", 109, 45), ("vae", 52, 50)])
 def test_every_site_of_stable_diffusion(name, norms, fused):
     pytest.importorskip("diffusers")
     import real_models

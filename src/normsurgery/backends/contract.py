@@ -21,7 +21,7 @@ class KernelBuildError(RuntimeError):
 class Backend(Protocol):
     """Computes one `Spec` on one device. What follows from those two is worked out once, and kept.
 
-    Activations are not empty and have the spec's layout. All other tensors are contiguous.
+    Activations are not empty and have the spec's layout. All other tensors are contiguous. See `spec.layouts`.
     """
 
     spec: Spec
@@ -55,11 +55,3 @@ class GroupStages(Backend, Protocol):
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normsurgery")
-
-
-def has_memory(tensor: Tensor) -> bool:
-    try:
-        # Freed storage leaves the offset as the address.
-        return tensor.data_ptr() > tensor.element_size() * tensor.storage_offset()
-    except RuntimeError:  # it has no storage, as what escapes from torch.func
-        return False

@@ -86,14 +86,14 @@ class OnCustomOps(Backend):
 
 
 def _forward(choose: Callable, name: str, spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple:
-    inputs, parameters = layouts.dense_inputs(spec, inputs), layouts.dense_parameters(parameters)
+    inputs, parameters = layouts.dense_operands(spec, inputs, parameters)
     outputs, saved = choose(name, spec, inputs.x).forward(inputs, parameters)
     kept = None if spec.keeps_input else saved.values  # an operator may not return its input
     return _filled(outputs.y, [outputs.y, kept, saved.scales, saved.mean, saved.rstd])
 
 
 def _backward(choose: Callable, name: str, spec: Spec, saved: Saved, arriving: Outputs) -> tuple:
-    arriving = Outputs(layouts.laid_out(arriving.y, spec), layouts.contiguous(arriving.total))
+    arriving = layouts.dense_arriving(spec, arriving.y, arriving.total)
     return _filled(
         arriving.y, choose(name, spec, arriving.y).backward(layouts.dense_saved(spec, saved), arriving)
     )

@@ -22,31 +22,34 @@ def differentiable(
     backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     # Autograd follows only those tensors that are arguments themselves.
-    result = NormFunction.apply(
-        backend, options, inputs.x, inputs.residual, parameters.weight, parameters.bias
-    )
+    call = backend, inputs, parameters, options
+    result = NormFunction.apply(call, inputs.x, inputs.residual, parameters.weight, parameters.bias)
     outputs = Outputs(result) if inputs.residual is None else Outputs(*result)
     if backend.spec.keep != "input" and not backend.takes_any_backward:
         # A second derivative needs the input's place in the graph. These are never saved as tensors, because
         # hooks are promised only what backward reads.
         terms = [term for term in (inputs.x, inputs.residual) if term is not None and term.requires_grad]
-        outputs.y.grad_fn.anchors = [_compat.detached_from_memory(term) for term in terms]
+        outputs.y.grad_fn.anchors = list(map(_compat.detached_from_memory, terms))
     return outputs
 
 
 class NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, backend: Backend, options: ComputeOptions, x: Tensor, residual: Any, weight: Any, bias: Any
-    ) -> Any:
-        ctx.backend, ctx.options = backend, options
-        outputs, saved = backend.forward(Inputs(x, residual), Parameters(weight, bias))
+    def forward(ctx: Any, call: tuple[Backend, Inputs, Parameters, ComputeOptions], *followed: Any) -> Any:
+        backend, inputs, parameters, options = call
+        outputs, saved = backend.forward(inputs, parameters)
         if backend.spec.keep != "input":
             # Only a rebuild of the input would need the mean.
             ctx.mean = saved.mean if options.recompute_output and saved.scales is not None else None
-            saved = saved._replace(mean=None)
+            saved = Saved(saved.values, saved.scales, None, saved.rstd, saved.weight, saved.bias)
         ctx.save_for_backward(*saved)
-        if residual is None:
+        is_exposed = type(saved.values) is not Tensor or _compat.may_have_saved_tensor_hooks()
+        ctx.backend, ctx.options, ctx.addresses = (
+            backend,
+            options,
+            None if is_exposed else layouts.addresses(saved),
+        )
+        if outputs.total is None:
             return outputs.y
         ctx.set_materialize_grads(False)
         if "x" not in backend.spec.wanted:
@@ -56,27 +59,33 @@ class NormFunction(torch.autograd.Function):
     @staticmethod
     @_compat.eager_unless_inlined
     def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> Any:
-        gradients = Gradients(of_total) if dy is None else _gradients(ctx, dy, of_total)
-        of_residual = gradients.x if ctx.backend.spec.has_residual else None
-        return None, None, gradients.x, of_residual, gradients.weight, gradients.bias
+        backend = ctx.backend
+        if dy is None:
+            gradients = Gradients(of_total)
+        elif backend.takes_any_backward:
+            gradients = backend.backward(saved_by_norm(ctx), Outputs(dy, of_total))
+        else:
+            gradients = _gradients(ctx, dy, of_total)
+        return (
+            None,
+            gradients.x,
+            gradients.x if backend.spec.has_residual else None,
+            gradients.weight,
+            gradients.bias,
+        )
 
 
 def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
-    backend, saved = ctx.backend, saved_by_norm(ctx)
-    spec = backend.spec
-    if backend.takes_any_backward:
-        return backend.backward(saved, Outputs(dy, of_total))
-    is_watched = _compat.is_watched()
+    spec, saved, is_watched = ctx.backend.spec, saved_by_norm(ctx), _compat.is_watched()
     if is_watched and torch.compiler.is_dynamo_compiling():  # compiled autograd
         return OnCustomOps(spec, ctx.options.backend).backward(saved, Outputs(dy, of_total))
     is_traced = torch.is_grad_enabled() or (
         is_watched and (_compat.is_transforming() or _compat.is_under_make_fx())
     )
     if not is_traced and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
-        arriving = Outputs(
-            layouts.laid_out(dy, spec), None if of_total is None else layouts.contiguous(of_total)
-        )
-        return backend.backward(layouts.dense_saved(spec, saved), arriving)
+        if ctx.addresses is None or ctx.addresses != layouts.addresses(saved):
+            saved = layouts.dense_saved(spec, saved)
+        return ctx.backend.backward(saved, layouts.dense_arriving(spec, dy, of_total))
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
     gradients = _differentiable_gradients(spec, Inputs(x), Parameters(saved.weight, saved.bias), dy)
     return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ def choose(
     if inputs.scale is not None or inputs.shift is not None:
         return functools.partial(_with_modulation_folded, again)
 
-    obstacle = _why_operators(spec, x, is_opaque)
+    obstacle = _why_operators(spec, [*inputs, *parameters], is_opaque)
     is_fake = len(subclasses) > 0 or (not torch.compiler.is_compiling() and _compat.is_faking())
     if inputs.residual is not None:
         # Only Triton's row kernels add it themselves. Fake tensors are counted as on a GPU.
@@ -90,13 +91,18 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def _why_operators(spec: Spec, x: Tensor, is_opaque: bool) -> str:
+def _why_operators(spec: Spec, tensors: list[Any], is_opaque: bool) -> str:
     """These have to see each operator, or have no kernel."""
     if spec.in_dtype is torch.float64:
         return "its input is float64"
-    if is_opaque or _compat.is_transforming() or x.numel() == 0:
+    if is_opaque or _compat.is_transforming() or tensors[0].numel() == 0:
         return "its input is empty or not a plain tensor, or a transform is active"
-    return "make_fx is tracing" if not torch.compiler.is_compiling() and _compat.is_under_make_fx() else ""
+    if torch.compiler.is_compiling():
+        return ""
+    has_escaped = not all(
+        tensor is None or _compat.has_storage(tensor) for tensor in tensors
+    )  # from torch.func
+    return "make_fx or a transform is at work" if has_escaped or _compat.is_under_make_fx() else ""
 
 
 def _off_kernels(route: Route, obstacle: str, options: ComputeOptions) -> Route:
@@ -203,4 +209,4 @@ def _with_terms_swapped(
 def _with_dense_copies(
     spec: Spec, again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    return again(call, layouts.dense_inputs(spec, inputs), layouts.dense_parameters(parameters), options)
+    return again(call, *layouts.dense_operands(spec, inputs, parameters), options)

@@ -72,10 +72,9 @@ def run_sharded(
                 f"not a {type(local).__name__} of {local.dtype}."
             )
         # In fp32, so that their gradients are rounded once, after the sum over ranks.
-        parameters = layouts.dense_parameters(
-            Parameters._make(p if p is None else p.float() for p in parameters)
-        )
+        parameters = Parameters._make(p if p is None else p.float() for p in parameters)
         spec = checked(call, Inputs(local), parameters, options)
+        inputs, parameters = layouts.dense_operands(spec, Inputs(local), parameters)
         if local.numel():
             stages = backends.choose(options.backend, spec, local.device)
         else:
@@ -88,7 +87,6 @@ def run_sharded(
     header = exchange.Header(
         1, len(local), spec.size, spec.eps, activation, bool(spec.wanted), reduced[0] + 2 * reduced[1]
     )
-    inputs = Inputs(layouts.laid_out(local, spec))
     return routes.on_backend(_Sharded(stages, group, header), call, inputs, parameters, options).y
 
 
@@ -111,7 +109,10 @@ class _Sharded(Backend):
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         if torch.is_grad_enabled():
             raise RuntimeError("a sharded GroupNorm has no second derivative: drop create_graph=True.")
-        saved, dy = layouts.dense_saved(self.spec, saved), layouts.laid_out(arriving.y, self.spec)
+        saved, dy = (
+            layouts.dense_saved(self.spec, saved),
+            layouts.dense_arriving(self.spec, arriving.y, None).y,
+        )
         sums, gradients = self.stages.sums(saved, dy)
         shared = [
             name for name in Parameters._fields if self.header.reduced_gradients and name in self.spec.wanted

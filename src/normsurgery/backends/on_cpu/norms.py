@@ -1,7 +1,7 @@
 """The torch backend for CPU tensors.
 
 torch's operators need fp32 copies to keep the precision contract, which the C++ kernels do without. The
-operators still serve 8-bit codes, the stages of a sharded norm, and tensors that the kernels cannot read.
+operators still serve 8-bit codes and the stages of a sharded norm.
 """
 
 from __future__ import annotations
@@ -32,18 +32,15 @@ class OnCpu(OnOperators):
         half = (
             self.new.saved(source) if self.spec.keep == "half" else None
         )  # the kernels write no 8-bit codes
-        if self.kernel.try_to_run(source, x=inputs.x, y=y, kept=None if half is None else half.values):
-            return Outputs(y), half or keep(self.new, source)
-        return super().forward(inputs, parameters)
+        self.kernel.run(source, x=inputs.x, y=y, kept=None if half is None else half.values)
+        return Outputs(y), half or keep(self.new, source)
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
-        if saved.scales is None:
-            new = self.new.gradients()
-            if self.kernel.try_to_run(
-                saved, kept=saved.values, dy=arriving.y, dx=new.x, dw=new.weight, db=new.bias
-            ):
-                return new
-        return super().backward(saved, arriving)
+        if saved.scales is not None:
+            return super().backward(saved, arriving)
+        new = self.new.gradients()
+        self.kernel.run(saved, kept=saved.values, dy=arriving.y, dx=new.x, dw=new.weight, db=new.bias)
+        return new
 
     def rebuild(self, saved: Saved) -> Tensor:
         if not self.spec.keeps_input:

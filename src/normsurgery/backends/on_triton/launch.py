@@ -13,7 +13,7 @@ from torch import Tensor
 
 from normsurgery._compat import raw_stream
 from normsurgery.backends import settings
-from normsurgery.backends.contract import KernelBuildError, has_memory
+from normsurgery.backends.contract import KernelBuildError
 from normsurgery.backends.on_triton.constants import INTERPRETED, Constants
 from normsurgery.backends.plans import Tile
 
@@ -21,8 +21,6 @@ TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Going straight to the launcher, as Inductor does, halves a launch's host time and skips Triton's
 # launch hooks. Its arguments are private, so only versions that the tests cover do it.
 _CALLS_LAUNCHER = TRITON_VERSION in ((3, 3), (3, 6), (3, 8))
-# Freed storage leaves a tensor's offset as its address. Only addresses below this need a closer look.
-_LARGEST_OFFSET = 1 << 42
 
 
 class Launch(NamedTuple):
@@ -54,33 +52,25 @@ class Launcher:
         self, kernel: Any, device: torch.device, programs: int, fixed: Constants, **scalars: Any
     ) -> None:
         self.kernel, self.programs, self.fixed, self.scalars = kernel, programs, fixed, scalars
-        self.gpu, self.settings = device.index if device.type == "cuda" else None, settings.current
+        self.gpu, self.on_amd = device.index if device.type == "cuda" else None, settings.current.on_amd
         # A kernel takes its pointers, then its scalars, then its constants.
         self.absent = {name: None for name in kernel.arg_names if name.endswith("_ptr")}
         self.in_order = operator.itemgetter(*self.absent)
         self.trailing = (*(scalars[name] for name in kernel.arg_names[len(self.absent) : -1]), fixed)
-        self.built = fixed.built.setdefault((kernel.fn, self.gpu, self.settings.driver), {})
+        self.built = fixed.built.setdefault((kernel.fn, self.gpu, settings.current.driver), {})
+        self.ready: dict[tuple, tuple] = {}
 
     def __call__(self, **pointers: Tensor | None) -> None:
         if self.gpu is not None and self.gpu != torch.cuda.current_device():
             with torch.cuda.device(self.gpu):
                 return self(**pointers)
         tensors = self.in_order(self.absent | pointers)
-        # Scalars have fixed types and are never specialised, so this key is all that Triton's own dispatch
-        # would work out, at a fraction of its cost.
-        types: list[Any] = []
-        for tensor in tensors:  # quicker than a comprehension before Python 3.12
-            if tensor is None:
-                types.append(None)
-                continue
-            address = tensor.data_ptr()
-            if address < _LARGEST_OFFSET and not self.settings.compiles_only and not has_memory(tensor):
-                _refuse(self.kernel.arg_names[len(types)], tensor)
-            types.append((tensor.dtype,) if address & 15 else tensor.dtype)
-        if self.settings.on_amd:  # where operands under 2 GiB also get 32-bit addressing
-            types += (t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
-        key, arguments = tuple(types), tensors + self.trailing
-        result, run, function, metadata = self.built.get(key) or self._prepare(key, arguments)
+        # Scalars have fixed types and are never specialised, and `spec.layouts` has seen to dtypes and alignment.
+        # So only which pointers are given can change from call to call.
+        key, arguments = tuple(map(type, tensors)), tensors + self.trailing
+        if self.on_amd:  # where operands under 2 GiB also get 32-bit addressing
+            key += tuple(t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
+        result, run, function, metadata = self.ready.get(key) or self._prepare(key, arguments)
         try:
             if run is not None:
                 stream = 0 if self.gpu is None else raw_stream(self.gpu)
@@ -98,12 +88,18 @@ class Launcher:
 
     def _prepare(self, key: tuple, arguments: tuple) -> tuple:
         """The compiled kernel, and the parts of it that a direct launch needs."""
-        compiled = None if INTERPRETED else _build(self.kernel, arguments, self.fixed.tile)
+        variant = (
+            *key[len(self.absent) :],
+            *(t if t is None else t.dtype for t in arguments[: len(self.absent)]),
+        )
+        if variant not in self.built:
+            self.built[variant] = None if INTERPRETED else _build(self.kernel, arguments, self.fixed.tile)
+        compiled = self.built[variant]
         is_direct = _CALLS_LAUNCHER and not isinstance(compiled, str | None)
         parts = (
             (compiled.run, compiled.function, compiled.packed_metadata) if is_direct else (None, None, None)
         )  # type: ignore[union-attr]
-        return self.built.setdefault(key, (compiled, *parts))
+        return self.ready.setdefault(key, (compiled, *parts))
 
     def _start_slowly(self, compiled: Any, arguments: tuple) -> Any:
         if INTERPRETED:
@@ -114,14 +110,6 @@ class Launcher:
             raise KernelBuildError(compiled)
         compiled[self.programs, 1, 1](*arguments)
         return compiled
-
-
-def _refuse(argument: str, tensor: Tensor) -> None:
-    name = {"x_ptr": "input", "values_ptr": "saved input"}.get(argument, argument.removesuffix("_ptr"))
-    raise RuntimeError(
-        f"a norm's {name}, of shape {tuple(tensor.shape)}, is not allocated: its storage has been freed, as "
-        "sharding libraries do to parameters between uses, or it never had any."
-    )
 
 
 def _raise_if_out_of_memory(error: Exception) -> None:

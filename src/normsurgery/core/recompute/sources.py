@@ -15,7 +15,7 @@ from normsurgery._compat import NODE_KINDS, FakeTensor, no_elements_like, saved_
 from normsurgery.backends import settings
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
-from normsurgery.spec import Inputs, Parameters, Saved, operators
+from normsurgery.spec import Inputs, Parameters, Saved, layouts, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
 # Keys in the metadata of autograd nodes. A node whose result may be rebuildable has the first, with a `Source` if
@@ -60,11 +60,10 @@ class Source:
         )
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
         is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
-        own = Tensor.clone if is_sharded else Tensor.detach
-        with torch.no_grad():
-            self.parameters = Parameters(
-                *[parameter if parameter is None else own(parameter) for parameter in parameters]
-            )
+        detached = [parameter if parameter is None else parameter.detach() for parameter in parameters]
+        self.parameters = Parameters(
+            *([p if p is None else p.clone() for p in detached] if is_sharded else detached)
+        )
         self.version, self._watched = version_of(y), _counter_of(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: Callable[[], Kept | None] = lambda: None
@@ -157,8 +156,7 @@ class Kept:
                 f"the input of a low-precision {source.spec.kind}, which is needed to rebuild its output, has "
                 "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
             )
-        with torch.no_grad():
-            return source.backend.rebuild(self.saved)
+        return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved))
 
     def shared_output(self) -> Tensor:
         """Rebuilt once for all the `consumers` in a backward pass."""
@@ -171,8 +169,15 @@ class Kept:
         spec, mean = self.source.spec, self.source.mean
         # With the narrower dtype on one side still, since that decides how the codes lie.
         narrow = spec.in_dtype if spec.in_dtype.itemsize == spec.itemsize else spec.out_dtype
-        plain = spec._replace(activation=None, unit_offset=False, in_dtype=narrow, out_dtype=spec.in_dtype)
-        codes = self.saved._replace(weight=None, bias=None)
+        plain = spec._replace(
+            activation=None,
+            unit_offset=False,
+            weight_dtype=None,
+            bias_dtype=None,
+            in_dtype=narrow,
+            out_dtype=spec.in_dtype,
+        )
+        codes = layouts.dense_saved(spec, self.saved)._replace(weight=None, bias=None)
         if isinstance(codes.values, FakeTensor):
             x = OnFake(plain, codes.values).rebuild(codes)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ from normsurgery.surgery.fusion.frames import Frame
 from normsurgery.surgery.fusion.steps import ANYWHERE, BEFORE, Step
 
 MOST_CROSSED = 4
+_SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple, ast.List)
 
 
 class Edit(NamedTuple):
@@ -67,6 +69,19 @@ class Chain(NamedTuple):
     def given(self, frame: Frame, tests: Iterable[tuple[ast.expr, bool]]) -> Chain:
         owner = next(iter(frame.given.get("self", ())), None)
         return self._replace(conditions=(*self.conditions, *((test, holds, owner) for test, holds in tests)))
+
+    def is_reachable(self, in_any_mode: bool = False) -> bool:
+        """Only a test of a module's own settings can rule a path out. `in_any_mode` leaves `training` open."""
+        for test, holds, owner in self.conditions:
+            parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
+            is_setting = all(
+                isinstance(node, _SETTINGS) or getattr(node, "id", None) == "self" for node in parts
+            )
+            if is_setting and not (in_any_mode and "training" in ast.unparse(test)):
+                with contextlib.suppress(Exception):  # the model's own properties may raise anything
+                    if bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"self": owner})) != holds:
+                        return False
+        return True
 
     def crossing(self, trees: Iterable[ast.AST]) -> Chain | None:
         """Once that code has run. None if it is sure to end the wait."""

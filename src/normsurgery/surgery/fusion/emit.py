@@ -80,10 +80,8 @@ class _Emitter:
             new = node if is_held else self.site(node)
             return new if node in self.handed else _run("lend" if node in self.lent else "read", node, new)
         match node:
-            case ast.Attribute(ast.Name(name), asked, ast.Load()) if (
-                name in self.holders and asked in flow.UNCHANGED_BY_STEPS
-            ):
-                return _like(node, value=_run("like", node, node.value))
+            case ast.Attribute(ast.Name(name), "device", ast.Load()) if name in self.holders:
+                return _run("device", node, node.value)
             case ast.Lambda() | ast.GeneratorExp():
                 return _flushed_first(node)
             case ast.Call():

@@ -15,9 +15,8 @@ HARMLESS_METHODS = set(
     """bfloat16 chunk contiguous dim expand flatten float half moveaxis movedim permute reshape size split squeeze
     to transpose type type_as unbind unflatten unsqueeze view""".split()
 )
-UNCHANGED_BY_STEPS = ("device", "ndim")
 # Uses of a tensor that give nobody the tensor itself, and so no way to ask for its gradient.
-_DESCRIBING = {"shape", "dtype", "size", "dim", "squeeze"}
+_DESCRIBING = {"shape", "ndim", "dtype", "size", "dim", "squeeze"}
 _HARMLESS_EXPRESSIONS = (
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List, ast.Starred),
     *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp),
@@ -56,11 +55,9 @@ def assigned(statement: ast.AST) -> Iterator[str]:
 
 
 def reads(names: Collection[str], tree: ast.AST) -> list[ast.Name]:
-    """From left to right. Asking for what no step changes does not count."""
+    """From left to right. Asking for its device does not count, since no step changes that."""
     nodes: list[Any] = list(ast.walk(tree))
-    asked = {
-        node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in UNCHANGED_BY_STEPS
-    }
+    asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "device"}
     changed = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     named = [node for node in nodes if isinstance(node, ast.Name) and node.id in names and node not in asked]
     return sorted((node for node in named if isinstance(node.ctx, ast.Load) or node in changed), key=position)

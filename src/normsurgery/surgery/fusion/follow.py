@@ -29,7 +29,7 @@ def chains_of(parent: nn.Module) -> list[Chain]:
         return []
     follower = _Follower(parent)
     follower.explore(frame, Chain())
-    return unbroken(follower.chains)
+    return unbroken([chain for chain in follower.chains if chain.is_reachable(in_any_mode=True)])
 
 
 class _Follower:

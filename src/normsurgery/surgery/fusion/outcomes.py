@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -15,8 +13,6 @@ from normsurgery.surgery.fusion.chains import Chain, Edit
 from normsurgery.surgery.fusion.follow import chains_of
 from normsurgery.surgery.fusion.steps import WORDS
 from normsurgery.surgery.fusion.waiting import obstacle
-
-_SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple, ast.List)
 
 
 class Outcome(NamedTuple):
@@ -29,7 +25,7 @@ def outcomes(
 ) -> Iterator[tuple[nn.Module, Outcome]]:
     """For each chain that the parent's settings can reach. `edits` are those of the `forward` that it runs."""
     for chain in chains_of(parent):
-        if all(_may_come_out(*condition) for condition in chain.conditions):
+        if chain.is_reachable():
             problem = _obstacle(chain) or (
                 "" if all(edit in edits for edit in chain.edits) else why_not_edited
             )
@@ -53,12 +49,3 @@ def _obstacle(chain: Chain) -> str:
     if chain.norm.low_precision.save_format != "half" and any("relu" in name for name in chain.names):
         return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
     return obstacle(chain.norm)
-
-
-def _may_come_out(test: ast.expr, holds: bool, owner: Any) -> bool:
-    """Only a test of the module's own attributes can be ruled out."""
-    parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
-    if all(isinstance(node, _SETTINGS) or getattr(node, "id", None) == "self" for node in parts):
-        with contextlib.suppress(Exception):  # the model's own properties may raise anything
-            return bool(eval(compile(ast.Expression(test), "<summary>", "eval"), {"self": owner})) == holds
-    return True

@@ -73,9 +73,8 @@ class Run:
             self.flush()
         return value
 
-    def like(self, value: Any) -> Any:
-        """A tensor with the device and rank of `value`, which no step changes."""
-        return value.x if isinstance(value, Waiting) and value.value is None else self.read(value)
+    def device(self, value: Any) -> Any:
+        return (value.x if isinstance(value, Waiting) and value.value is None else self.read(value)).device
 
     def step(self, index: int, /, *operands: Any, **keywords: Any) -> Any:
         """The expression `FORMS[index]`."""
@@ -100,7 +99,7 @@ class Run:
                 self.waiting.append(norm)
                 return norm
         elif args and isinstance(args[0], WaitingNorm):
-            others = [callee] + [self.read(value) for value in args[1:]]
+            others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
                 if (form.is_open_ended or (len(args) == 1 and not kwargs)) and _takes(
                     args[0], form, others, kwargs
