@@ -93,6 +93,7 @@ def test_only_stock_operators(build, route, kernels):
     found = operators(exported)
     assert not launched and not [name for name in found if "normsurgery" in name or "PythonOp" in name]
     assert route == "make_fx" or any("group_norm" in name for name in found)
+    model(x)  # the first step also checks each rebuild
     kernels.clear()
     model(x)
     assert len(kernels) == len(before) and summary(model) == before

@@ -6,6 +6,7 @@ import pytest
 
 from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows, split_kernels
 from normsurgery.cli import main
+from normsurgery.spec import Outputs
 from normsurgery.tools import check
 from support import python
 
@@ -22,8 +23,8 @@ def test_check_passes_and_runs_every_kernel(capsys, kernels):
 
 
 def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
-    backward = rows.backward
-    monkeypatch.setattr(rows, "backward", lambda *given: backward(*given[:3], given[3] * 1.05, given[4]))
+    backward = rows.Rows.backward
+    monkeypatch.setattr(rows.Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05)))
     monkeypatch.setattr(check, "CASES", [check.Case(check.Workload("layernorm", (4, 64)), {}, {})])
     assert main(["check"]) == 1
     assert "dx is off by" in capsys.readouterr().out

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery._compat import FakeTensor
+from normsurgery._compat import FakeTensor, is_faking
 from normsurgery.spec import Inputs, Outputs, Parameters, Saved, Spec
 from normsurgery.spec.formats import FORMATS
 from normsurgery.spec.geometry import CHANNELS_LAST
@@ -76,7 +76,7 @@ def dense_arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs:
 def dense(name: str, tensor: Any, dtype: Any, channels_last: bool = False) -> Any:
     if tensor is None or (tensor.dtype is dtype and is_dense(tensor, channels_last)):
         return tensor
-    if type(tensor) is not FakeTensor and tensor.numel() and not _has_memory(tensor):
+    if not _is_fake(tensor) and tensor.numel() and not _has_memory(tensor):
         raise RuntimeError(
             f"a norm's {name}, of shape {tuple(tensor.shape)}, is not allocated: its storage has been freed, as "
             "sharding libraries do to parameters between uses, or it never had any."
@@ -93,13 +93,18 @@ def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
     )
     if not is_laid_out or tensor.is_neg():  # a negated view has the other sign in memory
         return False
-    return type(tensor) is FakeTensor or is_in_place(tensor)
+    return (type(tensor) is not FakeTensor and is_in_place(tensor)) or _is_fake(tensor)
 
 
 def is_in_place(tensor: Tensor) -> bool:
     """Whether its address is one that a kernel can read."""
     address = tensor.data_ptr()
     return not address % ALIGNMENT and (address > LARGEST_OFFSET or _has_memory(tensor))
+
+
+def _is_fake(tensor: Tensor) -> bool:
+    """Under a fake mode no kernel reads even a real tensor, so its address does not matter."""
+    return type(tensor) is FakeTensor or is_faking()
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -83,25 +83,27 @@ class StandIn:
 _compat.eager_unless_inlined(StandIn.enter, with_callees=False)
 
 
-def equip(module: nn.Module) -> None:
-    """A module with nothing to fuse and nothing to release is left alone."""
+def equip(module: nn.Module, even_if_idle: bool = False) -> None:
+    """A module with nothing to fuse and nothing to release is normally left alone."""
     releases = _recomputes(module)
     if is_wrapped(module):
         # Ours stays under another library's, or else goes around it without fusing.
         wrapper, running = vars(module)["forward"], running_stand_in(module)
         if releases and not _is_around(wrapper) and not (running and running.releases):
             vars(module)["forward"] = functools.update_wrapper(functools.partial(releasing, wrapper), wrapper)
-    elif not why_unequippable(module) and ((edits := edits_of(chains_of(module))) or releases):
-        own: Any = type(module).forward
-        # By ids, so that the key keeps nothing alive. The stand-in holds each of these objects.
-        key = (
-            *map(id, (own, own.__code__, own.__defaults__)),
-            releases,
-            *(e._replace(function=id(e.function)) for e in edits),
-        )  # type: ignore[arg-type]
-        stand_in = _stand_ins.get(key) or _stand_ins.setdefault(key, StandIn(own, edits, releases))
-        for name, function in {"forward": stand_in.forward, **_COPIERS}.items():
-            vars(module)[name] = MethodType(function, module)
+    elif not why_unequippable(module):
+        edits = edits_of(chains_of(module))
+        if edits or releases or even_if_idle:
+            stand_in = _shared_stand_in(type(module).forward, edits, releases)
+            for name, function in {"forward": stand_in.forward, **_COPIERS}.items():
+                vars(module)[name] = MethodType(function, module)
+
+
+def _shared_stand_in(own: Any, edits: tuple[Edit, ...], releases: bool) -> StandIn:
+    # The key has ids, so that it keeps nothing alive. The stand-in holds each of these objects.
+    places = [(id(edit.function), edit.action, edit.node, edit.form) for edit in edits]
+    key = (id(own), id(own.__code__), id(own.__defaults__), releases, *places)
+    return _stand_ins.get(key) or _stand_ins.setdefault(key, StandIn(own, edits, releases))
 
 
 def _recomputes(module: Any) -> bool:
@@ -201,7 +203,7 @@ def _renewed(module: nn.Module) -> Callable:
     if torch.compiler.is_compiling():
         return functools.partial(type(module).forward, module)
     unequip(module)
-    equip(module)
+    equip(module, even_if_idle=True)  # so that it fuses again once a patch is undone
     return module.forward
 
 

@@ -79,7 +79,8 @@ def _verify(workload: Workload, device: str, tuning: Tuning) -> str:
         outcome = check_case(Case(workload, {"recompute_output": True}, {"tuning": tuning}), device)
     if outcome.problems:
         raise ValueError("; ".join(outcome.problems))
-    return repr([(n.name, n.programs, n.scalars, n.constants) for n in launches])
+    # Each launch counts once, because the first step with `recompute_output` repeats some to check them.
+    return "\n".join(sorted({repr((n.name, n.programs, n.scalars, n.constants)) for n in launches}))
 
 
 def _time(workload: Workload, device: str, *tunings: Tuning) -> tuple[list[float], ...]:
