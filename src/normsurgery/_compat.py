@@ -167,7 +167,7 @@ def pin_tensors_of_exported_root() -> None:
 
     It leaves alone those that are marked as static, so they have that mark until the trace ends.
     """
-    translator = _dynamo() if "torch._dynamo" in sys.modules else None
+    translator: Any = _dynamo() if "torch._dynamo" in sys.modules else None
     mark = "_dynamo_static_input_type"
     roots = [value for value in getattr(translator, "f_locals", {}).values() if isinstance(value, nn.Module)]
     for root in roots if torch.__version__ < "2.8" else ():

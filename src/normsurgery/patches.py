@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 
@@ -44,6 +45,12 @@ def computes_as(function: object, stock: type) -> bool:
     return is_forward_of(function, stock) or bool(
         COMPOSER_NORMS.fullmatch(_origin(function).removesuffix(".forward"))
     )
+
+
+@constant_while_compiling
+def is_unedited(function: Any, code: Any, defaults: Any) -> bool:
+    """A notebook's autoreload gives a function other code, and leaves it the same object."""
+    return function.__code__ is code and function.__defaults__ == defaults
 
 
 def has_own_call(module: nn.Module) -> bool:

@@ -186,15 +186,6 @@ def test_only_the_source_that_is_running_counts_as_proof(running, on_disk, fused
     assert_same(step(model, images()), step(stock, images()))
 
 
-@pytest.mark.parametrize(("name", "norms", "fused"), [("unet", 109, 45), ("vae", 52, 50)])
-def test_every_site_of_stable_diffusion(name, norms, fused):
-    pytest.importorskip("diffusers")
-    import real_models
-
-    model, _ = getattr(real_models, f"sd_{name}")()
-    assert summary(apply_low_precision_norm(model)).counts == {"fused": fused, "taken": norms - fused}
-
-
 def test_a_conditional_unet_with_checkpointing_and_its_decorated_forward(tmp_path):
     cls = pytest.importorskip("diffusers").UNet2DConditionModel
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}

@@ -26,6 +26,11 @@ def swish(x):
 def twice(x):
     return F.silu(x) + x
 
+def staged(x, scale):
+    gain = 1 + scale[:, None]
+    x = x * gain
+    return F.silu(x), gain
+
 def doubling(function):
     @functools.wraps(function)
     def wrapper(self, *args):
@@ -45,6 +50,7 @@ class Base(nn.Module):
         self.norms = nn.ModuleList([nn.LayerNorm(8, elementwise_affine=False), nn.GroupNorm(1, 4)])
         self.act, self.in_place, self.gate = nn.GELU(), nn.SiLU(True), nn.Sigmoid()
         self.tail = nn.Sequential(nn.GroupNorm(2, 4), nn.Identity(), nn.Mish(), nn.Linear(8, 8))
+        self.drop, self.failures = nn.Dropout(0.0), 0
         self.linear, self.meddler, self.log, self.kept = nn.Linear(8, 8), Meddler(), [], []
 
     def note(self, x):
@@ -53,6 +59,14 @@ class Base(nn.Module):
 
     def keep(self, x):
         self.kept.append(x)
+
+    def flaky(self, x):
+        "Every other call raises."
+        self.failures += 1
+        return x * (1 / (self.failures % 2))
+
+    def plain(self, x, s, t, flag):
+        return modulate(x, t, s)
 
     def inner(self, x):
         return self.act(self.rms(x))
@@ -90,6 +104,7 @@ STEPS = [
     *("({} * (1 + s[:, :4, None]) + t[:, :4, None])", "{}.float()", "{}.to(s.dtype)", "{}.contiguous()"),
     *("{}.transpose(1, 2).movedim(1, -1)", "({}.permute(0, 2, 1) * (1 + s[..., None])).permute(0, 2, 1)"),
     *("self.linear({})", "self.note({})", "self.inner({})", "{}.tanh()", "{} * 0.5", "({} if flag else a)"),
+    *("staged({}, s)[0]", "modulate({}, *(t, s))", "self.act(self.drop({}))", "self.helper({}, s, t, flag)"),
 ]
 WITH_A_VARIABLE = [
     "({} + {v})",
@@ -192,32 +207,50 @@ class Writer:
                     f"    {self.last} = F.silu({self.last}) * (1 / flag)",
                     *nested("except ZeroDivisionError:"),
                 ],
+                lambda: [
+                    "try:",
+                    f"    {self.last} = F.silu(self.rows({self.last}) * (1 + self.flaky(s)[:, None]))",
+                    "except ZeroDivisionError:",
+                    f"    {self.last} = F.silu(self.rows({self.last}))",
+                ],
             ]
         )()
 
-    def cls(self, index):
-        body = [
-            "a, b, c, silu, later = x * 1, x.sin(), x.flip(1), outer, lambda: x",
-            *self.block(2),
-            *self.block(1),
-        ]
+    def function(self, name, depth):
+        body = ["a, b, c, silu, later = x * 1, x.sin(), x.flip(1), outer, lambda: x"]
+        body += [*self.block(depth), *self.block(1)] if depth else ["a = x", *self.block(0)]
         body.append(f"return {self.expression(2)} + {self.random.choice(['0', '0', 'a + b + c'])}")
-        lines = [
-            f"def make{index}(outer):",
-            "    class Block(Base):",
-            *["        @doubling"] * (self.random.random() < 0.2),
-        ]
-        lines += [
-            "        def forward(self, x, s, t, flag):",
-            *(f"            {line}" for line in body),
-            "    return Block",
-        ]
-        return "\n".join(lines) + "\n"
+        if name != "forward":  # so that nothing calls itself
+            body = [line.replace("self.helper(", "self.plain(") for line in body]
+        return [f"        def {name}(self, x, s, t, flag):", *(f"            {line}" for line in body)]
+
+    def cls(self, index):
+        """`edited` is what a notebook's autoreload will make of `helper`."""
+        lines = [f"def make{index}(outer):", "    class Block(Base):"]
+        if self.random.random() < 0.2:
+            lines.append("        @doubling")
+        lines += [*self.function("forward", 2), *self.function("helper", 0), *self.function("edited", 0)]
+        return "\n".join([*lines, "    return Block"]) + "\n"
+
+
+def edit(change, stock, model):
+    """Something that users do after surgery."""
+    if change == "code":
+        type(stock).helper.__code__ = type(stock).edited.__code__
+    elif change == "method":
+        type(stock).inner = lambda self, x: self.rms(x).tanh()
+    for each in (stock, model):
+        if change == "hooks":
+            for part in (each.rms, each.act):
+                part.register_forward_hook(lambda part, args, y, each=each: each.note(y) + 0.25)
+        elif change == "children":
+            each.act, each.drop, each.tail[2] = torch.nn.Softplus(), torch.nn.Tanh(), torch.nn.ELU()
 
 
 def observed(model, inputs, flag):
     """The output, the log, and the gradients of the inputs, the parameters and each tensor that was kept."""
     model.log.clear(), model.kept.clear()
+    model.failures = flag
     # Hooks turn off autograd's check for in-place changes, and keep the values that it would have needed.
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         y = model(*inputs, flag)
@@ -256,10 +289,9 @@ def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
     for index, source in enumerate(sources):
         stock = randomised(getattr(module, f"make{index}")(torch.nn.functional.silu)())
         model = apply_low_precision_norm(copy.deepcopy(stock), backend=name)
-        for each in (stock, model) * (index % 4 == 0):
-            for part in (each.rms, each.act):
-                part.register_forward_hook(lambda part, args, y, each=each: each.note(y) + 0.25)
-        for flag in (0, 1):
+        for turn, flag in enumerate((index % 2, 1 - index % 2)):
+            if turn:
+                edit(("hooks", "code", "method", "children", None)[index % 5], stock, model)
             (ours, our_log), (expected, log) = (observed(each, inputs, flag) for each in (model, stock))
             print(source)  # shown if it fails
             assert_same(ours, expected, 1e-3)

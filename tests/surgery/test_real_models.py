@@ -79,6 +79,12 @@ def hunyuan():
     )
 
 
+def qwen_image():
+    sizes = {"in_channels": 4, "joint_attention_dim": 8, "axes_dims_rope": (2, 2, 4)}
+    model = diffusers.QwenImageTransformer2DModel(**HEADS, **sizes)
+    return model, (noise(2, 4, 4), noise(2, 3, 8), None, times(), [(1, 2, 2)] * 2)
+
+
 def wan_vae():
     return diffusers.AutoencoderKLWan(base_dim=8, z_dim=4), (noise(1, 3, 5, 16, 16),)
 
@@ -136,7 +142,8 @@ def swapped_and_equal(build, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    ("build", "modulated"), [(dit, 5), (pixart, 5), (sd3, 8), (flux, 10), (wan, 5), (hunyuan, 10)]
+    ("build", "modulated"),
+    [(dit, 5), (pixart, 5), (sd3, 8), (flux, 10), (wan, 5), (hunyuan, 10), (qwen_image, 9)],
 )
 def test_every_modulation_of_a_diffusion_transformer_is_fused(build, modulated, calls):
     report = swapped_and_equal(build)
@@ -167,3 +174,14 @@ def test_the_residual_sums_of_a_language_model(calls):
     assert [entry.name for entry in report if entry.status == "fused"] == ["h.0.ln_2", "h.1.ln_2"] and calls[
         "sum"
     ] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "norms", "fused"),
+    [("flux", 267, 115), ("sd_unet", 109, 45), ("sd_vae", 52, 50), ("wan_vae", 52, 50)],
+)
+def test_the_published_counts_at_full_size(name, norms, fused):
+    import real_models
+
+    model, _ = getattr(real_models, name)()
+    assert summary(apply_low_precision_norm(model)).counts == {"fused": fused, "taken": norms - fused}

@@ -24,7 +24,9 @@ def test_check_passes_and_runs_every_kernel(capsys, kernels):
 
 def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
     backward = rows.Rows.backward
-    monkeypatch.setattr(rows.Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05)))
+    monkeypatch.setattr(
+        rows.Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05))
+    )
     monkeypatch.setattr(check, "CASES", [check.Case(check.Workload("layernorm", (4, 64)), {}, {})])
     assert main(["check"]) == 1
     assert "dx is off by" in capsys.readouterr().out

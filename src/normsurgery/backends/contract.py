@@ -34,7 +34,6 @@ class Backend(Protocol):
 
     def rebuild(self, saved: Saved) -> Tensor:
         """The output of `forward` again: bit for bit where the input itself is kept."""
-        raise NotImplementedError
 
 
 class GroupStages(Backend, Protocol):

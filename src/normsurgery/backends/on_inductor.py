@@ -43,6 +43,9 @@ class OnInductor(Backend):
         dw, db = self._summed(dy * normalised, saved.weight), self._summed(dy, saved.bias)
         return Gradients((dx * saved.rstd).to(spec.in_dtype), dw, db)
 
+    def rebuild(self, saved: Saved) -> Tensor:
+        raise NotImplementedError("the compiler repeats `forward` instead")
+
     def _summed(self, terms: Tensor, parameter: Tensor | None) -> Tensor | None:
         if parameter is None:
             return None

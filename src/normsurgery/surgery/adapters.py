@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from normsurgery.listeners import LISTENERS
 from normsurgery.modules import LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
-from normsurgery.patches import is_forward_of
+from normsurgery.patches import is_forward_of, is_unedited
 from normsurgery.spec import Call, Inputs, Parameters, changed
 from normsurgery.surgery.activations import Activation, activation_of, is_identity, is_observed, why_unfusible
 from normsurgery.surgery.classes import scripting_as, subclass
@@ -60,9 +61,10 @@ class Prepared(NamedTuple):
 
 
 Describe = Callable[[Any], NormSpec]
-Methods = tuple[tuple[type, str, Callable], ...]
-_registered: dict[type, tuple[Describe, ...]] = {}
-_classes: dict[tuple, type] = {}
+Methods = tuple[tuple[type, str, Any, Any, Any], ...]  # owner, name, function, its code and its defaults
+# Both are weak, so that a class that was defined in a function can be freed.
+_registered: weakref.WeakKeyDictionary[type, tuple[Describe, ...]] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[tuple, type] = weakref.WeakValueDictionary()
 
 
 def register_norm(cls: type[nn.Module], describe: Describe) -> None:
@@ -203,32 +205,34 @@ def adapted(base: type, is_probed: bool = False) -> type:
     if not known:
         warn_once(f"{base.__qualname__} runs its own forward: call register_norm before loading the model.")
         return base
-    if (base, methods, known) not in _classes:
-        if not (is_probed or is_forward_of(base.forward, forward_owner(base))):  # type: ignore[attr-defined]
-            warn_once(f"{base.__qualname__} runs its own forward, which is patched: apply surgery again.")
-            return base
-        _classes[base, methods, known] = _adapted(base, methods, known)
-    return _classes[base, methods, known]
+    # The key has ids, so that it keeps no class alive. The derived class holds each of these objects.
+    key = (id(base), known, *((id(function), id(code)) for _, _, function, code, _ in methods))
+    if (derived := _classes.get(key)) is not None:
+        return derived
+    if not (is_probed or is_forward_of(base.forward, forward_owner(base))):  # type: ignore[attr-defined]
+        warn_once(f"{base.__qualname__} runs its own forward, which is patched: apply surgery again.")
+        return base
+    return _classes.setdefault(key, _adapted(base, methods, known))
 
 
 def _methods_of(cls: type) -> Methods:
     """`forward`, and the methods that it may call, in this class and those above it."""
-    found, names = [], ["forward"]
+    methods, names = [], ["forward"]
     for name in names:
         for owner in cls.__mro__:
             if (owner is cls or name in vars(owner)) and owner not in nn.Module.__mro__:
                 if inspect.isfunction(function := getattr(owner, name, None)):
-                    found.append((owner, name, function))
+                    methods.append((owner, name, function, function.__code__, function.__defaults__))
                     names += [
                         used for used in inspect.unwrap(function).__code__.co_names if used not in names
                     ]
-    return tuple(found)
+    return tuple(methods)
 
 
 def is_patched(norm: Any) -> bool:
-    """Whether one of the methods that were probed has been replaced since."""
-    for owner, name, function in norm.low_precision_methods:
-        if getattr(owner, name) is not function:
+    """Whether one of the methods that were probed has been replaced or edited since."""
+    for owner, name, function, code, defaults in norm.low_precision_methods:
+        if getattr(owner, name) is not function or not is_unedited(function, code, defaults):
             return True
     return False
 

@@ -21,13 +21,14 @@ from normsurgery import _compat
 from normsurgery.core.recompute import releasing
 from normsurgery.core.routes import is_exporting
 from normsurgery.modules import LowPrecision
+from normsurgery.patches import is_unedited
 from normsurgery.surgery import wrappers
 from normsurgery.surgery.fusion.chains import Edit, edits_of
 from normsurgery.surgery.fusion.emit import rewritten
 from normsurgery.surgery.fusion.follow import chains_of
 from normsurgery.surgery.fusion.names import children_of
-from normsurgery.surgery.fusion.run import Run, is_unedited
-from normsurgery.surgery.fusion.source import RUN, function_like
+from normsurgery.surgery.fusion.run import Run
+from normsurgery.surgery.fusion.source import RUN, codes_within, function_like
 
 # Equal blocks share one, or torch.compile would compile each anew. It lives as long as a parent holds it.
 _stand_ins: weakref.WeakValueDictionary[tuple, StandIn] = weakref.WeakValueDictionary()
@@ -36,7 +37,7 @@ _stand_ins: weakref.WeakValueDictionary[tuple, StandIn] = weakref.WeakValueDicti
 class StandIn:
     """What runs in place of one `forward`, with one set of edits."""
 
-    def __init__(self, own: FunctionType, edits: tuple[Edit, ...], releases: bool) -> None:
+    def __init__(self, own: Any, edits: tuple[Edit, ...], releases: bool) -> None:
         self.own, self.code, self.defaults = own, own.__code__, own.__defaults__
         self.edits, self.releases = frozenset(edits), releases
         edited = dict.fromkeys(edit.function for edit in edits)
@@ -47,20 +48,15 @@ class StandIn:
     def is_current(self, module: nn.Module) -> bool:
         return type(module).forward is self.own and is_unedited(self.own, self.code, self.defaults)
 
-    def is_set_on(self, module: nn.Module) -> bool:
+    def is_set_on(self, module: Any) -> bool:
         """Dynamo 2.7 cannot look into a method, but the wrappers that libraries set are no methods."""
-        forward = module.forward
-        return isinstance(forward, MethodType) and (
-            torch.compiler.is_compiling() or forward.__func__ is self.forward
-        )
+        is_method = isinstance(module.forward, MethodType)
+        return is_method and (torch.compiler.is_compiling() or module.forward.__func__ is self.forward)
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         is_watched = _compat.is_watched()
-        called = (
-            module
-            if is_watched and torch.compiler.is_dynamo_compiling()
-            else _compat.module_being_called(depth=2)
-        )
+        is_traced = is_watched and torch.compiler.is_dynamo_compiling()
+        called = module if is_traced else _compat.module_being_called(depth=2)
         if called is not module and called is not None and _has_attributes_of(called, module):
             unequip(called)
             return called.forward(*args, **kwargs)
@@ -73,11 +69,9 @@ class StandIn:
         if not is_current or self.fused is None or exports:
             return releasing(self.own, module, *args, **kwargs)
         start = Run(self.functions).start
-        return (
-            releasing(start, self.fused, module, args, kwargs)
-            if self.releases
-            else start(self.fused, module, args, kwargs)
-        )
+        if self.releases:
+            return releasing(start, self.fused, module, args, kwargs)
+        return start(self.fused, module, args, kwargs)
 
 
 _compat.eager_unless_inlined(StandIn.enter, with_callees=False)
@@ -127,11 +121,12 @@ def why_unequippable(module: nn.Module) -> str:
         return "its parent's forward is not a plain method"
     if isinstance(module, fx.GraphModule):
         return "its parent is a GraphModule, which makes its own class and its own copies"
+    # A deep copy of a bound method copies its module, so code that deep-copies each attribute may never end.
     for name in ("__deepcopy__", "__getstate__"):
-        # A deep copy of a bound method copies its module, so such code would never end.
-        code = getattr(getattr(cls, name, None), "__code__", None)
-        if code and "deepcopy" in code.co_names and not getattr(cls, name).__module__.startswith("torch."):
-            return f"its parent has a {name} of its own"
+        method = getattr(cls, name, None)
+        if type(method) is FunctionType and not method.__module__.startswith("torch."):
+            if name == "__deepcopy__" or any("deepcopy" in c.co_names for c in codes_within(method.__code__)):
+                return f"its parent has a {name} of its own"
     return ""
 
 
@@ -227,12 +222,8 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
         return reduced
     make, arguments, state, *rest = reduced
     ours = _ours_among(state)
-    return (
-        equipped,
-        (make, arguments),
-        {name: value for name, value in state.items() if name not in ours},
-        *rest,
-    )
+    state = {name: value for name, value in state.items() if name not in ours}
+    return equipped, (make, arguments), state, *rest
 
 
 _COPIERS: dict[str, Callable] = {_compat.REPLICATE: _replicate, "__reduce_ex__": _reduce}
@@ -241,9 +232,7 @@ for _name, _copier in _COPIERS.items():
 
 
 def _ours_among(attributes: dict[str, Any]) -> list[str]:
-    names = [
-        name for name, copier in _COPIERS.items() if getattr(attributes.get(name), "__func__", None) is copier
-    ]
+    names = [name for name in _COPIERS if getattr(attributes.get(name), "__func__", None) is _COPIERS[name]]
     return [*names, "forward"] if names and _stand_in_of(attributes.get("forward")) else names
 
 

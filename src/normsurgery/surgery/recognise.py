@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
+import weakref
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +18,8 @@ from normsurgery.surgery.classes import original_class, subclass
 
 _NAMED_LIKE_A_NORM = re.compile(r"(group|layer|rms)_?norm", re.IGNORECASE)
 _NORMALISES = re.compile("norm|sqrt|var|std|mean|pow", re.IGNORECASE)
+# By the id of the base, so that a class that was defined in a function can be freed.
+_subclasses: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 class Verdict(NamedTuple):
@@ -100,10 +102,11 @@ def is_composers(cls: type) -> bool:
     return COMPOSER_NORMS.fullmatch(f"{cls.__module__}.{cls.__name__}") is not None
 
 
-@functools.cache
 def stock_subclass(base: type) -> type:
     """The derivation for a subclass that computes what torch's class does."""
-    return subclass(base, stock_subclass, SWAPS[_stock_of(base)], low_precision_base=base)
+    if (derived := _subclasses.get(id(base))) is None:
+        derived = subclass(base, stock_subclass, SWAPS[_stock_of(base)], low_precision_base=base)
+    return _subclasses.setdefault(id(base), derived)
 
 
 def _stock_of(cls: type) -> type:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 MOST_OBJECTS = 2000
 
 
-def find(module: nn.Module, is_wanted: Callable[[Any], bool]) -> Any:
+def find(module: nn.Module, is_wanted: Callable[[Any], object]) -> Any:
     """Among what the module's own `forward` holds. A wrapper holds the old `forward`, and a replacement does not."""
     found, seen = [vars(module)["forward"]], set()
     for value in found:

@@ -27,11 +27,9 @@ class OnOperators(GroupStages):
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = None if inputs.residual is None else inputs.x + inputs.residual
         x = inputs.x if total is None else total
-        mean, m2 = self.moments(x)
-        mean, rstd = (
-            None if self.spec.kind == "rmsnorm" else mean,
-            (m2 / self._count + self.spec.eps).rsqrt_(),
-        )
+        centre, m2 = self.moments(x)
+        mean = None if self.spec.kind == "rmsnorm" else centre
+        rstd = (m2 / self._count + self.spec.eps).rsqrt_()
         y, saved = self.apply(Saved(x, None, mean, rstd, parameters.weight, parameters.bias))
         return Outputs(y, total), saved
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -40,7 +41,7 @@ def chip_of(device: torch.device) -> Chip:
 
 @functools.cache
 def _real_chip(index: int) -> Chip:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     prefetches = torch.version.hip is None and properties.major >= 8
     chip = Chip(properties.multi_processor_count, prefetches, properties.warp_size, properties.name)
     # Only prefetching needs more shared memory than every GPU has, and ROCm does not report this figure.

@@ -180,7 +180,7 @@ def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
     return [tensor for item in value for tensor in _tensors_in(item, depth - 1)]
 
 
-def _way_to_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+def _way_to_rebuild(tensor: Any, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
     if tensor.grad_fn is None or IS_DERIVED not in tensor.grad_fn.metadata:
         return None
     is_plain = type(tensor) in (Tensor, _compat.FakeTensor) and tensor.layout == torch.strided

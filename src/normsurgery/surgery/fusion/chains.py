@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections.abc import Iterable
-from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from normsurgery.surgery.fusion import flow
@@ -14,6 +13,7 @@ from normsurgery.surgery.fusion.frames import Frame
 from normsurgery.surgery.fusion.steps import ANYWHERE, BEFORE, Step
 
 MOST_CROSSED = 4
+Condition = tuple[ast.expr, bool, Any]  # the test of an `if`, its outcome, and its `self`
 _SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple, ast.List)
 
 
@@ -27,7 +27,7 @@ class Edit(NamedTuple):
     receive   this parameter may get a waiting norm
     """
 
-    function: FunctionType
+    function: Any
     action: Literal["site", "hand", "lend", "carry", "receive"]
     node: ast.AST
     form: Form | None = None
@@ -43,17 +43,14 @@ class Chain(NamedTuple):
     edits: tuple[Edit, ...] = ()
     crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are sites too
     callees: tuple[Any, ...] = ()  # of the steps, and of the calls that lead to them
-    conditions: tuple[
-        tuple[ast.expr, bool, Any], ...
-    ] = ()  # the test of an `if`, its outcome, and its `self`
+    conditions: tuple[Condition, ...] = ()
 
     def edited(self, frame: Frame, action: Any, node: ast.AST, form: Form | None = None) -> Chain:
         return self._replace(edits=(*self.edits, Edit(frame.function, action, node, form)))
 
     def handing(self, frame: Frame, node: ast.AST) -> Chain:
-        return self.edited(
-            frame, "lend" if self.norm is None and isinstance(node, ast.Name) else "hand", node
-        )
+        is_sum_in_variable = self.norm is None and isinstance(node, ast.Name)
+        return self.edited(frame, "lend" if is_sum_in_variable else "hand", node)
 
     def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
         return self._replace(callees=(*self.callees, callee)).edited(frame, "site", call)
@@ -74,9 +71,7 @@ class Chain(NamedTuple):
         """Only a test of a module's own settings can rule a path out. `in_any_mode` leaves `training` open."""
         for test, holds, owner in self.conditions:
             parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
-            is_setting = all(
-                isinstance(node, _SETTINGS) or getattr(node, "id", None) == "self" for node in parts
-            )
+            is_setting = all(isinstance(part, _SETTINGS) or ast.unparse(part) == "self" for part in parts)
             if is_setting and not (in_any_mode and "training" in ast.unparse(test)):
                 with contextlib.suppress(Exception):  # the model's own properties may raise anything
                     if bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"self": owner})) != holds:
@@ -86,9 +81,8 @@ class Chain(NamedTuple):
     def crossing(self, trees: Iterable[ast.AST]) -> Chain | None:
         """Once that code has run. None if it is sure to end the wait."""
         barriers = {node for tree in trees for node in ast.walk(tree) if flow.is_barrier(node)}
-        if len(self.crossed) + len(barriers) > MOST_CROSSED or not all(
-            isinstance(b, ast.Call) for b in barriers
-        ):
+        are_calls = all(isinstance(barrier, ast.Call) for barrier in barriers)
+        if not are_calls or len(self.crossed) + len(barriers) > MOST_CROSSED:
             return None
         return self._replace(crossed=(*self.crossed, *barriers))
 

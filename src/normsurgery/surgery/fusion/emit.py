@@ -31,9 +31,8 @@ def rewritten(function: FunctionType, edits: Iterable[Edit]) -> Rewritten:
     tree.args, tree.body = copy.deepcopy(tree.args), emitter.block(tree.body)
     tree.args.kwonlyargs.append(ast.arg(RUN))
     tree.args.kw_defaults.append(None)
-    receives = tuple(
-        index for index, name in enumerate(positional_parameters(function)) if name in emitter.received
-    )
+    parameters = positional_parameters(function)
+    receives = tuple(index for index, name in enumerate(parameters) if name in emitter.received)
     made = function_like(function, tree, source.class_name)
     return Rewritten(function, function.__code__, function.__defaults__, made, receives)
 
@@ -47,19 +46,15 @@ class _Emitter:
         self.lent = {edit.node for edit in edits if edit.action == "lend"}
         self.carrying = {edit.node for edit in edits if edit.action == "carry"}
         self.received = {edit.node.arg for edit in edits if isinstance(edit.node, ast.arg)}
-        self.holders = self.received | {
-            name for node in self.handed | self.lent if (name := function.holder(node))
-        }
+        holders = map(function.holder, self.handed | self.lent)
+        self.holders = self.received | set(filter(None, holders))
 
     def block(self, statements: list[Any]) -> list[ast.stmt]:
         return [new for statement in statements for new in self.statement(statement)]
 
     def statement(self, node: Any) -> list[Any]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            return [
-                _flushing(node),
-                node,
-            ]  # it mentions no holder, since other code could read that at any time
+            return [_flushing(node), node]  # it names no holder, since other code could read that at any time
         new, before = self.with_children(node), []
         if node in self.carrying:
             return [new]
@@ -89,10 +84,9 @@ class _Emitter:
         new = self.with_children(node)
         if isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):
             new.value = _run("vouch", node, new.value)
-        is_loaded = isinstance(getattr(node, "ctx", ast.Load()), ast.Load) and not isinstance(
-            node, ast.FormattedValue
-        )
-        return _flushed_first(new) if flow.is_barrier(node) and is_loaded else new
+        is_target = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        is_wrappable = not is_target and not isinstance(node, ast.FormattedValue)
+        return _flushed_first(new) if flow.is_barrier(node) and is_wrappable else new
 
     def site(self, node: Any) -> ast.expr:
         if (form := self.sites[node]) is None:
@@ -129,18 +123,11 @@ class _Emitter:
                 return self.block(child) if is_block else [converted(item) for item in child]
             if isinstance(child, ast.expr):
                 return self.expression(child)
-            return (
-                self.with_children(child)
-                if isinstance(child, ast.AST) and not isinstance(child, ast.pattern)
-                else child
-            )
+            has_children = isinstance(child, ast.AST) and not isinstance(child, ast.pattern)
+            return self.with_children(child) if has_children else child
 
-        fields = {
-            name: converted(child)
-            for name, child in ast.iter_fields(node)
-            if name not in ("annotation", "format_spec")
-        }
-        return _like(node, **fields)
+        names = [name for name, _ in ast.iter_fields(node) if name not in ("annotation", "format_spec")]
+        return _like(node, **{name: converted(getattr(node, name)) for name in names})
 
 
 def _targets(statement: ast.AST) -> list[ast.AST]:

@@ -21,6 +21,7 @@ _HARMLESS_EXPRESSIONS = (
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List, ast.Starred),
     *(ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp),
 )
+_HARMLESS_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return, ast.Pass, ast.If)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
@@ -28,8 +29,9 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 def is_barrier(node: ast.AST) -> bool:
     """Whether the node itself, apart from its children, could run the model's code or change a tensor."""
     match node:
-        case ast.Call(ast.Attribute(_, name)):
-            return name not in HARMLESS_METHODS
+        case ast.Call(ast.Attribute(holder, name)):
+            # A module may have a child that is named like a tensor's method.
+            return name not in HARMLESS_METHODS or getattr(holder, "id", None) == "self"
         case ast.Call(ast.Name(name)):
             return name not in ("isinstance", "super")
         case ast.Attribute(ctx=context) | ast.Subscript(ctx=context):
@@ -37,9 +39,7 @@ def is_barrier(node: ast.AST) -> bool:
         case ast.expr():
             return not isinstance(node, _HARMLESS_EXPRESSIONS)
         case ast.stmt():
-            return not isinstance(
-                node, ast.Assign | ast.AnnAssign | ast.Expr | ast.Return | ast.Pass | ast.If
-            )
+            return not isinstance(node, _HARMLESS_STATEMENTS)
     return False
 
 
@@ -98,20 +98,13 @@ class Flow:
         scopes = [node for node in nodes if isinstance(node, _SCOPES) and node is not function]
         # Other code can read these at any time.
         self.shared = {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
-        self.shared |= {
-            name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names
-        }
+        declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+        self.shared |= {name for declaration in declarations for name in declaration.names}
         # The calls and operators that run in the function's own scope.
-        nested = {
-            node
-            for scope in nodes
-            if isinstance(scope, _COMPREHENSIONS) or scope in scopes
-            for node in ast.walk(scope)
-        }
-        in_body = [node for statement in function.body for node in ast.walk(statement)]
-        self.operations = [
-            node for node in in_body if isinstance(node, ast.Call | ast.BinOp) and node not in nested
-        ]
+        comprehensions = [node for node in nodes if isinstance(node, _COMPREHENSIONS)]
+        nested = {node for scope in [*scopes, *comprehensions] for node in ast.walk(scope)}
+        in_body = [node for statement in function.body for node in ast.walk(statement) if node not in nested]
+        self.operations = [node for node in in_body if isinstance(node, ast.Call | ast.BinOp)]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """From the node itself up to a statement of the function's body."""
@@ -130,11 +123,8 @@ class Flow:
     def conditions(self, node: ast.AST) -> list[tuple[ast.expr, bool]]:
         """The test of each `if` around the node, and how it has to come out."""
         pairs = itertools.pairwise(self.ancestors(node))
-        return [
-            (up.test, below in up.body)
-            for below, up in pairs
-            if isinstance(up, ast.If) and below is not up.test
-        ]
+        branches = [(below, above) for below, above in pairs if isinstance(above, ast.If)]
+        return [(above.test, below in above.body) for below, above in branches if below is not above.test]
 
     def holder(self, value: ast.AST) -> str | None:
         """The variable that `value` is assigned to, if something may wait in it."""
@@ -169,9 +159,7 @@ class Flow:
                 if isinstance(self.parents[value], ast.Assign) and (alias := self.holder(value)):
                     names += [alias] if alias not in names else []
             readers = self.readers(name, norm_input)
-            if readers is None or not all(
-                node is norm_input or self._only_computes_with(node) for node in readers
-            ):
+            if readers is None or not all(map(self._only_computes_with, set(readers) - {norm_input})):
                 return True
             names += [source for source in self._sources_of(name) if source not in names]
         return False
@@ -189,10 +177,8 @@ class Flow:
 
     def _is_followable(self, name: str, statement: ast.AST) -> bool:
         """After an exception, `try` and `with` would carry on with a value that is half made, or half used."""
-        around = list(self.ancestors(statement))[1:]
-        return name not in self.shared and all(
-            isinstance(above, ast.If | ast.For | ast.While) for above in around
-        )
+        blocks = {type(above) for above in self.ancestors(self.parents[statement])}
+        return name not in self.shared and blocks <= {ast.If, ast.For, ast.While}
 
 
 class _Scan:
@@ -208,9 +194,7 @@ class _Scan:
                 is_gone = all([self.overwrites(statement.body), self.overwrites(statement.orelse)])
             else:
                 self.readers += reads([self.name], statement)
-                self.may_jump |= any(
-                    isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement)
-                )
+                self.may_jump |= any(type(node) in (ast.Break, ast.Continue) for node in ast.walk(statement))
                 is_gone = isinstance(statement, ast.Return | ast.Raise) or self.name in assigned(statement)
             if is_gone and not self.may_jump:
                 return True

@@ -50,10 +50,9 @@ class _Follower:
                 self.statements_left = MOST_STATEMENTS
                 if isinstance(callee, LowPrecision):
                     self.norm(trip, node, callee, start)
-                elif self.leads_to_norms(trip, node, callee) and (
-                    inner := trip.entering(node, callee, math.inf)
-                ):
-                    self.explore(inner, start.calling(trip, node, callee))
+                elif self.leads_to_norms(trip, node, callee):
+                    if inner := trip.entering(node, callee, math.inf):
+                        self.explore(inner, start.calling(trip, node, callee))
 
     def leads_to_norms(self, frame: Frame, call: Any, callee: Any) -> bool:
         """Any other child fuses its own norms."""
@@ -79,9 +78,8 @@ class _Follower:
     def norm(self, frame: Frame, call: Any, norm: Any, chain: Chain) -> None:
         is_grouped_sum = "sum" in chain.names and adapters.kind_of_taken(norm) == "groupnorm"
         if len(call.args) == 1 and not call.keywords and not is_grouped_sum:
-            self.expression(
-                frame, call, self.noted(chain._replace(norm=norm, order=NORM).edited(frame, "site", call))
-            )
+            started = chain._replace(norm=norm, order=NORM).edited(frame, "site", call)
+            self.expression(frame, call, self.noted(started))
 
     def step(self, frame: Frame, node: ast.expr, chain: Chain) -> bool:
         """Returns whether the value goes into a step of the table."""
@@ -95,15 +93,11 @@ class _Follower:
                 name, callee = _recognised(frame, form, match)
                 others = [each for each in (*match.operands, *match.keywords) if each not in match.subjects]
                 longer = chain.crossing(flow.later_than(node, others))
-                if (
-                    name is None
-                    or longer is None
-                    or not (is_in_place or _may_hand(frame, match.subjects, chain))
-                ):
+                may_take = is_in_place or _may_hand(frame, match.subjects, chain)
+                if name is None or longer is None or not may_take:
                     continue
-                longer = longer.with_step(form.step, name, site, callee).handing(
-                    frame, match.operands[form.subject]
-                )
+                longer = longer.with_step(form.step, name, site, callee)
+                longer = longer.handing(frame, match.operands[form.subject])
                 longer = self.noted(longer.edited(frame, "site", site, None if form.is_call else form))
                 if is_in_place:
                     self.after(frame, {ast.unparse(node)}, statement, longer.handing(frame, site))
@@ -191,9 +185,8 @@ class _Follower:
 def _holds_norms(module: Any) -> bool:
     """As children, or in containers that are."""
     children = names.children_of(module).values()
-    return any(
-        isinstance(c, LowPrecision) or (isinstance(c, names.CONTAINERS) and _holds_norms(c)) for c in children
-    )
+    containers = [child for child in children if isinstance(child, names.CONTAINERS)]
+    return any(isinstance(child, LowPrecision) for child in children) or any(map(_holds_norms, containers))
 
 
 def _may_hand(frame: Frame, subjects: list[Any], chain: Chain) -> bool:

@@ -52,11 +52,8 @@ def _unify(form: Any, node: Any, bound: dict[str, list[Any]]) -> bool:
         case ast.UnaryOp(operator, operand):
             return type(node.op) is type(operator) and _unify(operand, node.operand, bound)
         case ast.BinOp(left, operator, right):
-            return (
-                type(node.op) is type(operator)
-                and _unify(left, node.left, bound)
-                and _unify(right, node.right, bound)
-            )
+            is_same = type(node.op) is type(operator)
+            return is_same and _unify(left, node.left, bound) and _unify(right, node.right, bound)
         case ast.Call(callee, [*arguments, ast.Constant(value)]) if value is ...:
             bound["args"], bound["keywords"] = node.args[len(arguments) :], node.keywords
             fits = len(node.args) >= len(arguments)

@@ -14,18 +14,17 @@ from normsurgery.surgery.fusion.run import function_of
 from normsurgery.surgery.fusion.source import Source, can_rewrite, source_of
 
 DEEPEST = 5  # decorators, methods and helpers within each other
-LONGEST_CODE = (
-    2000  # bytes, of a callee that gets only a waiting value; reading a long one costs time and gains nothing
-)
+# In bytes, for a callee that gets only a waiting value. Reading a longer one costs time and gains nothing.
+LONGEST_CODE = 2000
 
 
 class Frame(NamedTuple):
-    function: FunctionType
+    function: Any
     source: Source
     given: dict[str, list[Any]]  # what some of its variables stand for
     caller: Frame | None = None
     call: Any = None  # in the caller
-    callee: Any = None
+    depth: int = 1
     trip: tuple[ast.For, int] | None = None  # of a loop over a container, whose variable is then in `given`
 
     @classmethod
@@ -62,34 +61,27 @@ class Frame(NamedTuple):
     def resolve(self, node: ast.expr) -> list[Any]:
         return names.resolve(node, self.function, self.source, self.given)
 
-    def lineage(self) -> list[Frame]:
-        return [self, *self.caller.lineage()] if self.caller else [self]
-
     def arguments(self, arguments: list[ast.expr], callee: Any) -> list[list[Any]]:
         """The candidates for the callee's first positional parameters, its `self` included."""
         owner = function_of(callee)[1]
         leading = [] if owner is None else [[owner]]
         for argument in arguments:
             if isinstance(argument, ast.Starred):
-                return leading + [
-                    [item] for holder in self.resolve(argument.value) for item in names.items(holder)
-                ]
+                holders = self.resolve(argument.value)
+                return leading + [[item] for holder in holders for item in names.items(holder)]
             leading.append(self.resolve(argument))
         return leading
 
-    def entering(self, call: ast.Call, callee: Any, longest: float = LONGEST_CODE) -> Frame | None:
-        function, lineage = function_of(callee)[0], self.lineage()
-        if (
-            type(function) is not FunctionType
-            or len(function.__code__.co_code) > longest
-            or len(lineage) > DEEPEST
-        ):
+    def entering(self, call: Any, callee: Any, longest: float = LONGEST_CODE) -> Frame | None:
+        function, is_too_deep = function_of(callee)[0], self.depth > DEEPEST
+        if is_too_deep or type(function) is not FunctionType or len(function.__code__.co_code) > longest:
             return None
         # Of torch's own code, only a Sequential's and that of its decorators lead anywhere.
         is_torchs = function.__globals__.get("__name__", "").startswith("torch.")
         if is_torchs and function is not nn.Sequential.forward and not hasattr(function, "__wrapped__"):
             return None
-        return Frame.of(function, self.arguments(call.args, callee), caller=self, call=call, callee=callee)
+        leading = self.arguments(call.args, callee)
+        return Frame.of(function, leading, caller=self, call=call, depth=self.depth + 1)
 
     def on_trip(self, loop: ast.For, index: int, item: Any) -> Frame:
         return self._replace(given=self.given | {ast.unparse(loop.target): [item]}, trip=(loop, index))

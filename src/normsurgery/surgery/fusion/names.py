@@ -36,11 +36,9 @@ def resolve(node: ast.expr, function: FunctionType, source: Source, given: dict[
                 return [each for holder in candidates(value, seen) for each in _attribute(holder, name)]
             case ast.Subscript(value, index):
                 return [each for holder in candidates(value, seen) for each in items(holder, index)]
-            case ast.Call(ast.Name("reversed" | "list" | "tuple"), [value]):
-                return [
-                    items(holder)[:: -1 if node.func.id == "reversed" else 1]
-                    for holder in candidates(value, seen)
-                ]  # type: ignore[attr-defined]
+            case ast.Call(ast.Name("reversed" | "list" | "tuple" as name), [value]):
+                direction = -1 if name == "reversed" else 1
+                return [items(holder)[::direction] for holder in candidates(value, seen)]
         return []
 
     return candidates(node, ())

@@ -26,13 +26,10 @@ def outcomes(
     """For each chain that the parent's settings can reach. `edits` are those of the `forward` that it runs."""
     for chain in chains_of(parent):
         if chain.is_reachable():
-            problem = _obstacle(chain) or (
-                "" if all(edit in edits for edit in chain.edits) else why_not_edited
-            )
-            yield (
-                chain.norm,
-                Outcome(() if problem else tuple(dict.fromkeys(filter(None, chain.names))), problem),
-            )
+            is_edited = all(edit in edits for edit in chain.edits)
+            problem = _obstacle(chain) or ("" if is_edited else why_not_edited)
+            names = tuple(dict.fromkeys(filter(None, chain.names)))
+            yield chain.norm, Outcome(() if problem else names, problem)
 
 
 def in_words(fused_with: tuple[str, ...]) -> str:

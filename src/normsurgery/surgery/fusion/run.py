@@ -6,14 +6,15 @@ analysis only decides where to try, and hooks or modules that were added after s
 
 from __future__ import annotations
 
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import FakeTensor, constant_while_compiling, eager_unless_inlined
+from normsurgery._compat import FakeTensor, eager_unless_inlined
 from normsurgery.modules import LowPrecision
+from normsurgery.patches import is_unedited
 from normsurgery.surgery.activations import is_observed
 from normsurgery.surgery.fusion.forms import CALLS, FORMS, Form
 from normsurgery.surgery.fusion.steps import ANYWHERE, BEFORE, may_follow
@@ -25,17 +26,11 @@ _HARMLESS_TYPES = (Tensor, nn.Parameter, FakeTensor, tuple, list, dict, torch.Si
 class Rewritten(NamedTuple):
     """A function of the model, with what it was when it was read, and the copy that runs in its place."""
 
-    original: FunctionType
+    original: Any
     code: Any
     defaults: tuple | None
     copy: Any
     receives: tuple[int, ...]  # the positions of the arguments that may still be waiting
-
-
-@constant_while_compiling
-def is_unedited(function: FunctionType, code: Any, defaults: Any) -> bool:
-    """A notebook's autoreload gives a function other code, and leaves it the same object."""
-    return function.__code__ is code and function.__defaults__ == defaults
 
 
 class Run:
@@ -64,12 +59,7 @@ class Run:
 
     def vouch(self, value: Any) -> Any:
         """For what is unpacked, or has a method called that is harmless on a tensor. Other objects may do anything."""
-        if (
-            self.waiting
-            and type(value) not in _HARMLESS_TYPES
-            and value is not torch
-            and value is not isinstance
-        ):
+        if self.waiting and not (type(value) in _HARMLESS_TYPES or value is torch or value is isinstance):
             self.flush()
         return value
 
@@ -101,18 +91,16 @@ class Run:
         elif args and isinstance(args[0], WaitingNorm):
             others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
-                if (form.is_open_ended or (len(args) == 1 and not kwargs)) and _takes(
-                    args[0], form, others, kwargs
-                ):
+                fits = form.is_open_ended or (len(args) == 1 and not kwargs)
+                if fits and _takes(args[0], form, others, kwargs):
                     return args[0]
         function, owner = function_of(callee)
         for each in self.functions:
             if each.original is function and _may_enter(each, callee):
                 given = list(args) if owner is None else [owner, *args]
-                given = [
-                    value if index in each.receives and not isinstance(value, Sum) else self.read(value)
-                    for index, value in enumerate(given)
-                ]
+                for index, value in enumerate(given):
+                    if index not in each.receives or isinstance(value, Sum):
+                        given[index] = self.read(value)
                 return each.copy(*given, **kwargs, _normsurgery=self)
         self.flush()
         return callee(*[self.read(value) for value in args], **kwargs)

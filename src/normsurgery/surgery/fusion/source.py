@@ -37,16 +37,17 @@ def source_of(function: Any) -> Source | None:
 def can_rewrite(function: Any) -> bool:
     if type(function) is not FunctionType or function.__code__.co_flags & _SUSPENDS:
         return False
-    is_introspective = any(_INTROSPECTIVE.intersection(code.co_names) for code in _within(function.__code__))
+    is_introspective = any(
+        _INTROSPECTIVE.intersection(code.co_names) for code in codes_within(function.__code__)
+    )
     return not is_introspective and source_of(function) is not None
 
 
 def function_like(original: FunctionType, tree: ast.FunctionDef, class_name: str = "_", **added: Any) -> Any:
     """A function from `tree`, with the globals, the closure and the defaults of `original`, and `added` variables."""
     old = original.__code__
-    cells = dict(zip(old.co_freevars, original.__closure__ or ())) | {
-        n: CellType(v) for n, v in added.items()
-    }
+    cells = dict(zip(old.co_freevars, original.__closure__ or ()))
+    cells |= {name: CellType(value) for name, value in added.items()}
     free = [name for name in cells if name != "__class__"]
     # Scopes like those that it was written in. They are compiled, never run.
     declared = "pass" if class_name in free else f"global {class_name}"
@@ -54,9 +55,8 @@ def function_like(original: FunctionType, tree: ast.FunctionDef, class_name: str
     scopes.body[0].body[1].body = [tree]
     tree.decorator_list = []
     compiled = _compile(ast.fix_missing_locations(scopes), old.co_filename, _future(old))
-    new = next(
-        code for code in _within(compiled) if (code.co_name, code.co_firstlineno) == (tree.name, tree.lineno)
-    )
+    place = tree.name, tree.lineno
+    new = next(code for code in codes_within(compiled) if (code.co_name, code.co_firstlineno) == place)
     closure = tuple(cells[name] for name in new.co_freevars)
     function = FunctionType(new, original.__globals__, None, original.__defaults__, closure)
     function.__kwdefaults__ = original.__kwdefaults__
@@ -90,7 +90,7 @@ def _parsed(text: str) -> ast.Module | None:
 def _codes(tree: Any, filename: str, flags: int) -> list[CodeType]:
     module = tree if isinstance(tree, ast.Module) else ast.Module([tree], [])
     try:
-        return list(_within(_compile(module, filename, flags)))
+        return list(codes_within(_compile(module, filename, flags)))
     except SyntaxError:
         return []
 
@@ -105,11 +105,11 @@ def _future(code: CodeType) -> int:
     return code.co_flags & __future__.annotations.compiler_flag
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
+def codes_within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _within(constant)
+            yield from codes_within(constant)
 
 
 def _first_line(node: Any) -> int:
@@ -117,10 +117,8 @@ def _first_line(node: Any) -> int:
 
 
 def _find(node: ast.AST, code: CodeType, class_name: str) -> Source | None:
-    if isinstance(node, ast.FunctionDef) and (node.name, _first_line(node)) == (
-        code.co_name,
-        code.co_firstlineno,
-    ):
+    place = code.co_name, code.co_firstlineno
+    if isinstance(node, ast.FunctionDef) and (node.name, _first_line(node)) == place:
         return Source(node, Flow(node), class_name)
     class_name = node.name if isinstance(node, ast.ClassDef) else class_name
     children = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))

@@ -32,9 +32,8 @@ class Step(NamedTuple):
     take: Callable[..., Any]
     # For forms with `f`: given it and the further arguments, the step's name, or None if it is some other step.
     recognise: Callable[..., str | None] | None = None
-    is_worthwhile: Callable[[ast.expr], bool] = lambda site: (
-        True
-    )  # with no other step, by how the site is written
+    # Whether a site, by how it is written, is worth fusing with no other step.
+    is_worthwhile: Callable[[ast.expr], bool] = lambda site: True
     only_after: int | None = None  # the order of the step that has to come just before it
     in_place: bool = False  # it is a statement of its own, which changes `h`
 
@@ -62,6 +61,10 @@ def _activate_in_place(norm: WaitingNorm, callee: Any, /, *args: Any, **kwargs: 
     return _name_if_in_place(callee, *args, **kwargs) is not None and _activate(norm, callee, *args, **kwargs)
 
 
+def _swish(norm: WaitingNorm, callee: Any) -> bool:
+    return is_sigmoid(callee) and norm.activate("silu")
+
+
 def _has_one_plus(site: ast.expr) -> bool:
     """A product with no `1 + ...` in it is more often a mask or a gate than a scale."""
     sums = [node for node in ast.walk(site) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)]
@@ -72,13 +75,7 @@ def _has_one_plus(site: ast.expr) -> bool:
 STEPS = (
     Step("sum", BEFORE, ("h + other",), start_sum),
     Step("cast", BEFORE, ("h.float()", "h.to(dtype)"), start_widening),
-    Step(
-        "silu",
-        ACTIVATION,
-        ("h * f(h)", "f(h) * h"),
-        lambda norm, f: is_sigmoid(f) and norm.activate("silu"),
-        recognise=lambda f: "silu" if is_sigmoid(f) else None,
-    ),
+    Step("silu", ACTIVATION, ("h * f(h)", "f(h) * h"), _swish, lambda f: "silu" if is_sigmoid(f) else None),
     Step("silu", ACTIVATION, ("h * h.sigmoid()", "h.sigmoid() * h"), lambda norm: norm.activate("silu")),
     Step("relu", ACTIVATION, ("h.relu_()",), lambda norm: norm.activate("relu"), in_place=True),
     Step("relu", ACTIVATION, ("h.relu()", "h.relu_()"), lambda norm: norm.activate("relu")),
@@ -94,13 +91,7 @@ STEPS = (
     Step("", ANYWHERE, ("h.transpose(first, second)",), WaitingNorm.transpose),
     Step("", ANYWHERE, ("h.movedim(source, target)", "h.moveaxis(source, target)"), WaitingNorm.move_dim),
     Step("", ANYWHERE, ("h.contiguous()",), WaitingNorm.make_contiguous),
-    Step(
-        "",
-        ANYWHERE,
-        ("f(h)",),
-        lambda norm, f: is_identity(f),
-        recognise=lambda f: "" if is_identity(f) else None,
-    ),
+    Step("", ANYWHERE, ("f(h)",), lambda norm, f: is_identity(f), lambda f: "" if is_identity(f) else None),
 )
 # How `summary` says a name, where that is not the name itself.
 WORDS = {"sum": "a residual sum", "cast": "casts"}

@@ -14,7 +14,7 @@ from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
 from normsurgery.core.modulation import by_sample
 from normsurgery.dispatch import dispatch
 from normsurgery.patches import is_forward_of
-from normsurgery.spec import Call, Inputs, Parameters
+from normsurgery.spec import Call, Inputs, Parameters, changed
 from normsurgery.surgery import adapters
 from normsurgery.surgery.activations import is_observed
 
@@ -23,12 +23,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def is_fusible_tensor(value: Any) -> bool:
-    return (
-        type(value) in _TYPES
-        and value.dtype in _DTYPES
-        and value.layout == torch.strided
-        and not value.is_nested
-    )
+    is_plain = type(value) in _TYPES and value.layout == torch.strided and not value.is_nested
+    return is_plain and value.dtype in _DTYPES
 
 
 class Waiting:
@@ -48,7 +44,7 @@ class Waiting:
                     "a property or an operator changed a norm's input in place, between the norm and a step that is "
                     "fused with it. Move that change, or set fuse_activation=False."
                 )
-            self.value, self.x, self.other = self.compute(), None, None
+            self.settle(self.compute())
         return self.value
 
     def settle(self, value: Tensor) -> None:
@@ -94,25 +90,16 @@ class WaitingNorm(Waiting):
 
     def __init__(self, norm: Any, call: Call, x: Tensor, parameters: Parameters, dims: Any = None) -> None:
         super().__init__(x, call.out_dtype)  # which is None until a step changes it
-        self.call, self.parameters, self.dims, self.options = call, parameters, dims, norm.low_precision
+        self.call, self.dims, self.options = call, dims, norm.low_precision
+        self.parameters: Any = parameters
         self.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
 
     def compute(self) -> Tensor:
-        own, x, residual = self.call, self.x, None
+        x, residual = self.x, None
         if self.total is not None:
             x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
-        call = Call(
-            own.kind,
-            own.over,
-            own.eps,
-            self.activation,
-            own.unit_offset,
-            self.negative_slope,
-            own.channels_first,
-            out_dtype=self.dtype,
-            in_fp32=own.in_fp32,
-            scale_offset=False,
-        )
+        activation = {"activation": self.activation, "negative_slope": self.negative_slope}
+        call = changed(self.call, scale_offset=False, out_dtype=self.dtype, **activation)
         y, total = dispatch(call, Inputs(x, residual, self.scale, self.shift), self.parameters, self.options)
         if residual is not None:
             self.total.settle(total)
@@ -186,15 +173,11 @@ class WaitingNorm(Waiting):
         if not 0 < value.dim() <= x.dim() or value.numel() >= x.numel():
             return None
         if self.dims is not None:
-            value = value[(None,) * (x.dim() - value.dim())].permute(
-                [self.dims.index(d) for d in range(x.dim())]
-            )
+            order = [self.dims.index(dim) for dim in range(x.dim())]
+            value = value[(None,) * (x.dim() - value.dim())].permute(order)
         compact = by_sample(value, self.call, x.shape, self.channels)
-        return (
-            compact
-            if compact is not None and self._become(torch.promote_types(self._dtype(), value.dtype))
-            else None
-        )
+        is_taken = compact is not None and self._become(torch.promote_types(self._dtype(), value.dtype))
+        return compact if is_taken else None
 
     def has_kernels(self) -> bool:
         """Otherwise it goes to torch's own norm or to the sharded kernels, with nothing but an activation."""
@@ -238,10 +221,7 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
     if not adapters.is_adapted(norm):
         call, parameters = modules.call_of(norm)
         waiting = WaitingNorm(norm, call, x, parameters)
-    elif (
-        type(x) in _TYPES
-        and (prepared := adapters.prepared_for_fusion(norm, x, dtype or x.dtype)) is not None
-    ):
+    elif type(x) in _TYPES and (prepared := adapters.prepared_for_fusion(norm, x, dtype or x.dtype)):
         waiting = WaitingNorm(norm, *prepared)
     else:
         return None
@@ -251,9 +231,8 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
         waiting.total, waiting.version = before, before.version
     elif type(before) is Widened and waiting.has_kernels():
         before.settle(x)  # nothing else has the widened input, so it need never exist
-        waiting.dtype = (
-            waiting.dtype or (None if waiting.call.in_fp32 else autocast_dtype(x)) or torch.float32
-        )
+        by_autocast = None if waiting.call.in_fp32 else autocast_dtype(x)
+        waiting.dtype = waiting.dtype or by_autocast or torch.float32
     else:
         return start_norm(norm, before.result())
     return waiting
