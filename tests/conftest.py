@@ -14,9 +14,10 @@ os.environ.setdefault("NORMSURGERY_TUNING", "off")  # tests expect the default p
 
 from hypothesis import HealthCheck, settings
 
+from helpers.launches import kernels_run, without_cpu_kernels
+from helpers.models import DEVICE
+from helpers.ranks import Ranks
 from normsurgery import notices
-from ranks import Ranks
-from support import DEVICE, kernels_run, without_cpu_kernels
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -4,8 +4,8 @@ import ast
 
 import pytest
 
+from helpers.processes import ROOT, python
 from normsurgery import _compat
-from support import ROOT, python
 
 OURS_OR_PYTHONS = {"_replace", "_asdict", "_fields", "_make"}
 # Runs in a fork for each name, which is hidden only while `_compat` is imported: torch itself needs it.

@@ -10,12 +10,12 @@ import torch
 
 import normsurgery
 import stored_models
+from helpers.results import assert_same
 from normsurgery import restore_torch_norms, summary
 from normsurgery.backends.on_triton import tuned
 from normsurgery.tools.bench import report
 from normsurgery.tools.memory import live_bytes
 from stored_models import STORED, images
-from support import assert_same
 
 OPTIONS = "**options"
 LIBRARIES = ["diffusers", "timm", "transformers"]

@@ -4,8 +4,8 @@ import runpy
 import sys
 from collections import Counter
 
+from helpers.quick_bf16 import QuickBf16
 from ptx_machine import executing
-from quick_bf16 import QuickBf16
 
 del sys.argv[0]
 with executing() as runs, QuickBf16():

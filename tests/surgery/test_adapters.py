@@ -10,6 +10,10 @@ import pytest
 import torch
 from torch import nn
 
+from helpers.launches import kernels_run
+from helpers.models import DEVICE, autocast, randomised, step
+from helpers.processes import ROOT, install, python
+from helpers.results import assert_identical, assert_same
 from normsurgery import (
     NormSpec,
     NormSurgeryWarning,
@@ -19,18 +23,6 @@ from normsurgery import (
     summary,
 )
 from normsurgery.surgery import adapters
-from support import (
-    DEVICE,
-    ROOT,
-    assert_identical,
-    assert_same,
-    autocast,
-    install,
-    kernels_run,
-    python,
-    randomised,
-    step,
-)
 
 ROWS, IMAGES = (
     (2, 5, 16),
@@ -303,7 +295,7 @@ ZERO_3 = """
 import deepspeed, torch
 from transformers import LlamaConfig, LlamaForCausalLM
 from normsurgery import apply_low_precision_norm, summary
-from support import kernels_run
+from helpers.launches import kernels_run
 deepspeed.ops.__compatible_ops__.clear()  # or it spends minutes building collectives that one rank does not need
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 settings = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}

@@ -13,9 +13,11 @@ import pytest
 import torch
 from torch import nn
 
+from helpers.launches import fused_in_kernels
+from helpers.models import DEVICE, randomised, small_images, small_net, step
+from helpers.results import assert_same
 from normsurgery import apply_low_precision_norm, restore_torch_norms, summary
 from normsurgery.tools.memory import live_bytes
-from support import DEVICE, assert_same, fused_in_kernels, randomised, small_images, small_net, step
 
 
 def swapped(model, **options):

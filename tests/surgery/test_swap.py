@@ -11,23 +11,15 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import normsurgery
+from helpers.models import DEVICE, autocast, randomised, small_images, small_net, step
+from helpers.processes import ROOT
+from helpers.results import assert_identical, assert_same
 from normsurgery import (
     NormSurgeryWarning,
     OptionError,
     apply_low_precision_norm,
     restore_torch_norms,
     summary,
-)
-from support import (
-    DEVICE,
-    ROOT,
-    assert_identical,
-    assert_same,
-    autocast,
-    randomised,
-    small_images,
-    small_net,
-    step,
 )
 
 

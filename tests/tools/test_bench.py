@@ -8,12 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
+from helpers.models import DEVICE
+from helpers.processes import ROOT, python
+from helpers.results import small_production_workloads
 from normsurgery import summary
 from normsurgery.backends import plans
 from normsurgery.cli import main
 from normsurgery.tools.bench import clock, models, norms, peers, report, run, steps
 from normsurgery.tools.workloads import Workload
-from support import DEVICE, ROOT, python, small_production_workloads
 
 SMALL = Workload("groupnorm", (2, 8, 8, 8), 2, "silu")
 

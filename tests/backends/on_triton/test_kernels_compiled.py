@@ -1,0 +1,297 @@
+"""The kernels compiled for real GPUs, and held to the targets that need no GPU."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from helpers import compiled_work
+from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.plans import STREAMING_BYTES
+from normsurgery.tools.inspection.counts import inspect_workload
+from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def image(*shape, channels_last=False):
+    return Workload("groupnorm", shape, activation="silu", channels_last=channels_last)
+
+
+UNEVEN = [
+    (320, 104, 152),
+    (640, 52, 76),
+    (320, 26, 38),
+    (1280, 26, 38),
+    (640, 13, 19),
+    (1280, 13, 19),
+    (2560, 13, 19),
+    (1280, 7, 9),
+    (128, 832, 1216),
+]
+VIDEO = [(128, 17, 256, 256), (512, 5, 60, 90), (320, 16, 32, 32)]
+IMAGES = [
+    image(batch, *shape, channels_last=last)
+    for shape in [*((c, side, side) for c, side in UNET_SHAPES + VAE_SHAPES), *UNEVEN, *VIDEO]
+    for batch in (1, 2, 3, 4, 5, 8, 16, 32)
+    for last in (False, True)
+]
+ROWS = [
+    Workload(kind, (n, w))
+    for kind in ("layernorm", "rmsnorm")
+    for w in ROW_WIDTHS
+    for n in (4096, 5000, 16384, 65536)
+]
+
+
+def assert_meets_counted_targets(workload, launches):
+    ratio = sum(moved for _, _, moved in launches) / workload.floor_bytes()
+    if workload.kind == "groupnorm":
+        on_chip = not workload.channels_last and math.prod(workload.shape[1:]) // workload.groups <= 8192
+    else:
+        on_chip = workload.shape[-1] <= 8192
+    assert ratio <= (1.10 if on_chip else 1.65), workload
+    assert len(launches) <= (3 if on_chip else 4 if workload.floor_bytes() < 5 * (32 << 20) else 6), workload
+    assert not [launch for launch in launches if launch[2] >= STREAMING_BYTES and launch[1] < 132], workload
+
+
+def test_bytes_launches_and_programs_over_all_production_shapes(uninterpreted):
+    for workload, launches in zip(
+        IMAGES + ROWS, uninterpreted(compiled_work.counts, IMAGES + ROWS), strict=True
+    ):
+        assert launches
+        assert_meets_counted_targets(workload, launches)
+
+
+def assert_clean(inspection, activation_bits, code_bits=None):
+    assert not inspection.torch_operators
+    assert 1 <= inspection.count("forward") <= 3 and 1 <= inspection.count("backward") <= 3
+    for launch in inspection.launches:
+        code = launch.code
+        assert (code.spill_bytes, code.fp64_instructions, code.atomics) == (0, 0, 0), launch
+        assert code.registers > 0
+        if code.issue and code.issue.each_trip:  # a looping kernel's grid is sized by its occupancy
+            assert launch.occupancy >= launch.planned_occupancy, launch
+        if not launch.kernel.startswith("merge"):
+            assert code.access_bits in ([activation_bits], [code_bits, activation_bits]), launch
+
+
+SPREAD = [
+    image(8, 320, 64, 64),
+    image(8, 320, 32, 32),
+    image(4, 640, 16, 16),
+    image(8, 2560, 8, 8),
+    image(8, 2560, 8, 8, channels_last=True),
+    image(4, 320, 104, 152, channels_last=True),
+    image(1, 128, 512, 512),
+    image(1, 128, 17, 256, 256, channels_last=True),
+    image(2, 320, 20, 30),  # a multiple of 8 positions, but not of 16
+    image(2, 320, 26, 38),  # these three have aligned groups, but not aligned channels
+    image(8, 1280, 13, 19),
+    image(8, 2560, 13, 19),
+    *(Workload("layernorm", (4096, width)) for width in (96, 320, 1280, 4096, 8192, 16384)),
+    *(Workload("rmsnorm", (16384, width)) for width in (768, 8192)),
+]
+
+
+@pytest.mark.parametrize("workload", SPREAD, ids=str)
+@pytest.mark.either_stack
+def test_machine_code_on_an_h100(workload, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload)
+    assert_clean(inspection, 128)
+    assert_meets_counted_targets(workload, [(n.kernel, n.programs, n.bytes) for n in inspection.launches])
+
+
+# The worst of each kind among the production shapes, and the commonest. Widths are the most padded.
+INSTRUCTION_TARGETS = [
+    *(
+        (Workload("layernorm", (16384, width)), 50)
+        for width in (96, 224, 320, 416, 768, 800, 1152, 3104, 8224, 10272)
+    ),
+    *((Workload("layernorm", (4096, width)), 50) for width in (96, 320, 1280, 4096, 16384)),
+    (Workload("rmsnorm", (16384, 768)), 50),
+    *(
+        (image(*shape, channels_last=last), 75)
+        for shape in [(8, 320, 64, 64), (2, 512, 64, 64)]
+        for last in (False, True)
+    ),
+    (image(16, 320, 32, 32), 75),
+    (image(4, 320, 64, 64, channels_last=True), 75),
+    (image(32, 2560, 8, 8, channels_last=True), 75),
+    (image(4, 1920, 26, 38), 95),
+    (image(16, 320, 26, 38), 95),
+    (image(16, 1280, 13, 19), 95),
+    (image(4, 1920, 26, 38, channels_last=True), 95),
+]
+
+
+@pytest.mark.parametrize(("workload", "most"), INSTRUCTION_TARGETS, ids=str)
+def test_instructions_and_occupancy(workload, most, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload)
+    assert_clean(inspection, 128)
+    assert 20 < inspection.instructions_per_element <= most
+    if workload.kind == "groupnorm":
+        assert inspection.count("forward") <= 2 and inspection.count("backward") <= 2
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        image(8, 320, 64, 64),
+        image(8, 320, 64, 64, channels_last=True),
+        image(1, 128, 512, 512),
+        image(16, 320, 32, 32),
+        *(Workload("layernorm", (16384, width)) for width in (320, 768, 4096, 16384)),
+    ],
+    ids=str,
+)
+def test_each_sm_has_about_32_kib_of_loads_in_flight(workload, uninterpreted):
+    streaming = [
+        n for n in uninterpreted(inspect_workload, workload).launches if not n.kernel.startswith("merge")
+    ]
+    assert min(launch.bytes_in_flight for launch in streaming) >= 28 << 10
+
+
+def test_groups_that_are_not_aligned_do_not_spill(uninterpreted):
+    assert_clean(uninterpreted(inspect_workload, image(8, 640, 19, 19)), 16)
+
+
+# Between them: every kernel, and every branch on a constant in each prologue and epilogue.
+VARIANTS = [
+    (image(8, 640, 16, 16).but(activation="gelu", dtype=FP32, autocast=FP16), {}),
+    (
+        image(8, 1280, 8, 8, channels_last=True).but(activation=None),
+        {"save_format": "int8", "scale_rounding": "down"},
+    ),
+    (image(8, 640, 26, 38), {"save_format": "fp8", "scale_dtype": "float16"}),
+    (image(8, 1280, 7, 9), {}),
+    (image(8, 320, 64, 64, channels_last=True).but(activation="relu", dtype=FP16, weight_dtype=FP16), {}),
+    (
+        Workload("layernorm", (4096, 8192)),
+        {"save_format": "int8", "scale_rounding": "none", "scale_dtype": "float32"},
+    ),
+    (Workload("layernorm", (4096, 768), dtype=FP32, autocast=BF16), {}),
+    (Workload("rmsnorm", (64, 32768), weight_dtype=BF16), {}),
+    (
+        Workload(
+            "layernorm", (4, 1024, 320), activation="gelu_tanh", affine=False, modulated=True, residual=True
+        ),
+        {},
+    ),
+    (Workload("rmsnorm", (2, 96, 64, 64), activation="mish", channels_first=True), {}),
+    (Workload("groupnorm", (2, 32, 32, 32), activation="leaky_relu"), {}),
+]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param("sm_80", marks=pytest.mark.half(1)),
+        pytest.param("sm_90", marks=pytest.mark.half(0)),
+        "sm_100",
+        "gfx942",
+    ],
+)
+@pytest.mark.parametrize(("workload", "options"), VARIANTS, ids=lambda value: str(value or ""))
+def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted):
+    if target in ("sm_100", "gfx942") and TRITON_VERSION < (3, 6):
+        pytest.skip("a target of the current stack")
+    assert_clean(uninterpreted(inspect_workload, workload, target, **options), 128, 64 if options else None)
+
+
+@pytest.mark.parametrize(
+    "workload", [image(8, 320, 64, 64, channels_last=True), Workload("rmsnorm", (4096, 768))], ids=str
+)
+@pytest.mark.either_stack
+def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload, save_format="int8", recompute_output=True)
+    (rebuild,) = [launch for launch in inspection.launches if launch.phase == "rebuild"]
+    assert rebuild.code.access_bits == [64, 128] and not any(n.code.spill_bytes for n in inspection.launches)
+    assert rebuild.bytes / math.prod(workload.shape) < 3.1
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("layernorm", (64, 4096)),
+        Workload("rmsnorm", (64, 768), dtype=FP32),
+        image(8, 1280, 8, 8, channels_last=True),
+        image(8, 1280, 7, 9),
+    ],
+    ids=str,
+)
+def test_what_is_kept_does_not_change_the_order_of_sums(workload, uninterpreted):
+    """On a GPU, the thread layout decides it, and with it the last bit of the output."""
+    half, int8 = (
+        uninterpreted(compiled_work.statistics_layouts, workload, kept) for kept in ("half", "int8")
+    )
+    assert half == int8
+
+
+def adaln(*shape):
+    return Workload("layernorm", shape, affine=False, modulated=True)
+
+
+def video(channels, *shape, channels_last=False):
+    return Workload("rmsnorm", (1, channels, *shape), 1, "silu", channels_last, channels_first=True)
+
+
+@pytest.mark.parametrize(
+    ("workload", "most_bytes", "most_instructions"),
+    [
+        *((adaln(*shape), 1.10, 55) for shape in ((4, 1024, 1152), (1, 4096, 3072), (32, 1024, 5120))),
+        (Workload("layernorm", (4096, 768), residual=True), 1.10, 60),
+        (Workload("rmsnorm", (4096, 8192), residual=True), 1.10, 60),
+        *((video(channels, 4, 120, 208), 1.15, 70) for channels in (96, 128, 512)),
+        (video(192, 256, 256, channels_last=True), 1.15, 70),
+    ],
+    ids=str,
+)
+@pytest.mark.either_stack
+def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted):
+    inspection = uninterpreted(inspect_workload, workload)
+    assert_clean(inspection, 128)
+    assert (
+        inspection.bytes_over_floor <= most_bytes and inspection.instructions_per_element <= most_instructions
+    )
+
+
+@pytest.mark.parametrize("plain", [image(8, 320, 64, 64), image(8, 1280, 16, 16)], ids=str)
+@pytest.mark.either_stack
+def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpreted):
+    found, expected = (uninterpreted(inspect_workload, w) for w in (plain.but(modulated=True), plain))
+    assert_clean(
+        dataclasses.replace(found, torch_operators=[]), 128
+    )  # those fold (N, C) tensors into the weights
+    assert found.bytes_over_floor < expected.bytes_over_floor + 0.01
+    assert found.instructions_per_element < 1.1 * expected.instructions_per_element
+
+
+# Each fused form, at the widths that fill a program's registers and shared memory most.
+FUSED_FORMS = [
+    *(
+        Workload("layernorm", (4096, width), activation="gelu")
+        for width in (96, 768, 1280, 5120, 8192, 16384)
+    ),
+    *(
+        Workload(
+            "layernorm", (4, 1024, width), 1, "silu", False, FP32, FP32, FP16, modulated=True, residual=True
+        )
+        for width in (320, 3072, 8192)
+    ),
+    *(adaln(4, 1024, width) for width in (1152, 5120)),
+    *(Workload("rmsnorm", (4096, width), residual=True) for width in (768, 4096)),
+    *(video(channels, 64, 64).but(kind="layernorm", dtype=FP16) for channels in (96, 640, 2048)),
+    image(8, 320, 32, 32).but(modulated=True, dtype=FP32),
+    image(8, 2560, 8, 8, channels_last=True),
+]
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_120"])
+@pytest.mark.parametrize("workload", FUSED_FORMS, ids=str)
+@pytest.mark.either_stack
+def test_every_fused_form_fits_the_smallest_gpus(workload, target, uninterpreted):
+    launches = uninterpreted(inspect_workload, workload, target).launches
+    assert len(launches) >= 2 and all(n.occupancy >= 1 for n in launches)
+    assert all(n.occupancy >= n.planned_occupancy for n in launches if n.code.issue.each_trip)

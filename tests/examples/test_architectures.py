@@ -1,0 +1,42 @@
+"""The sweep over other people's architectures."""
+
+import pytest
+
+pytest.importorskip("diffusers")
+
+import architectures
+import shrunk_models
+from helpers.processes import ROOT, python
+from normsurgery import apply_low_precision_norm
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::normsurgery.NormSurgeryWarning")]
+
+
+@pytest.mark.parametrize(
+    ("library", "name", "norms"),
+    [
+        ("transformers", "bert", {"fused": 5}),
+        ("transformers", "mixtral", {"fused": 2, "taken": 3}),
+        ("transformers", "t5", {"taken": 12}),
+        ("timm", "convnext", {"taken": 14}),
+        ("diffusers", "FluxTransformer2DModel", {"fused": 11, "taken": 12}),
+    ],
+)
+def test_a_sample_matches_stock(library, name, norms):
+    assert architectures.compare(shrunk_models.LIBRARIES[library]()[name]) == (norms, [])
+
+
+def test_a_wrong_norm_is_found_in_every_precision():
+    def operate(model, **options):
+        model.norm.variance_epsilon = 1e-3
+        return apply_low_precision_norm(model, **options)
+
+    assert (
+        len(architectures.compare(shrunk_models.transformers_builders()["llama"], operate).differences) == 6
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("library", "fewest"), [("transformers", 250), ("timm", 30), ("diffusers", 20)])
+def test_every_architecture_matches_stock(library, fewest):
+    assert python(ROOT / "examples/architectures.py", library).count(f"\n{library}  ") >= fewest

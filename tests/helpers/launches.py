@@ -1,0 +1,46 @@
+"""Seeing which kernels ran, and steering which do."""
+
+import contextlib
+from unittest import mock
+
+from normsurgery import backends, dispatch
+from normsurgery.backends.on_cpu import calls
+from normsurgery.backends.on_triton.launch import recording
+
+
+class _Names(list):
+    def append(self, launch):
+        super().append(launch.name)  # not the launch, which would keep its tensors alive
+
+
+@contextlib.contextmanager
+def kernels_run():
+    with recording(_Names()) as names:
+        yield names
+
+
+def forget_plans():
+    """After a change to something that routes and plans take for fixed."""
+    dispatch.known_routes.clear()
+    backends._chosen.cache_clear()
+
+
+@contextlib.contextmanager
+def replanned(patch):
+    try:
+        with patch as patched:
+            forget_plans()
+            yield patched
+    finally:
+        forget_plans()
+
+
+def without_cpu_kernels():
+    return replanned(mock.patch.object(calls, "find", lambda *_: None))
+
+
+def fused_in_kernels(model, *inputs, **keywords):
+    """The activation of each GroupNorm launch in one forward pass."""
+    with recording() as launches:
+        model(*inputs, **keywords)
+    return [n.constants.fields.activation for n in launches if n.name in ("group_forward", "group_apply")]
