@@ -62,7 +62,9 @@ def plain_shards(workload, rows, mean=0.5, step=0.0, reduce=True, **options):
         options.get("recompute_output") and y.numel()
     )
     assert all(torch.equal(statistics, other) for other in everyones(statistics))
-    assert y.dtype == workload.out_dtype and (not x.numel() or y.stride() == dx.stride() == x.stride())
+    # A dimension of size 1 may have any stride.
+    strides = {tuple(stride for stride, size in zip(t.stride(), t.shape) if size > 1) for t in (x, y, dx)}
+    assert y.dtype == workload.out_dtype and (not x.numel() or len(strides) == 1)
     if not reduce:
         dw, db = sum(everyones(dw)), sum(everyones(db))
     results = [torch.cat(everyones(y), 2), torch.cat(everyones(dx), 2), dw, db]

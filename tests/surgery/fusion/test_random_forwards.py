@@ -121,6 +121,8 @@ TWICE_READ = [
     "self.gate({v}) * {v}",
     "{v} * {v}.sigmoid()",
     "{v} * torch.sigmoid({w})",
+    "{v} * torch.tanh(F.softplus({v}))",
+    "{v} * torch.tanh(F.elu({v}))",
 ]
 EFFECTS = [
     *(

@@ -82,7 +82,10 @@ def launched(model, *given):
     return " ".join(found)
 
 
-FUSED = [
+WIDENED = "return (self.a(x.float()) * (1 + s[:, None]) + t[:, None]).type_as(x)"
+EVERY_STEP = "h = x + self.linear(x)\nreturn h + self.linear(self.b(modulate(self.a(h), t, s)))"
+# Each is a body for `forward`, and what its kernels take over.
+ACTIVATED = [
     ("return self.b(self.a(x))", "silu"),
     ("h = self.g(x)\ny = self.c(h)\nreturn y", "relu"),
     ("h = self.g(x)\nself.c(h)\nreturn h", "relu"),
@@ -98,6 +101,9 @@ FUSED = [
     ("return checkpoint(self._inner, (x,))", "silu"),
     ("for norm in self.many:\n    x = norm(x)\n    x = self.b(x)\nreturn x", "silu silu"),
     ("for i in range(2):\n    x = self.b(self.many[i](x))\nreturn x", "silu silu"),
+    ("h = self.g(x)\nreturn h * torch.tanh(F.softplus(h))", "mish"),
+]
+MODULATED_OR_SUMMED = [
     ("return modulate(self.a(x), t, s)", "adaptive"),
     ("return t[:, None] + (s[:, None] + 1) * self.a(x)", "adaptive"),
     ("return self.a(x) * (1 + s)[:, None, :]", "adaptive"),
@@ -115,18 +121,16 @@ FUSED = [
         "adaptive+silu",
     ),
     ("head, tail = self.layers[:-1], self.layers[-1]\nreturn tail(head(x))", "silu"),
-    ("return (self.a(x.float()) * (1 + s[:, None]) + t[:, None]).type_as(x)", "adaptive"),
+    (WIDENED, "adaptive"),
     (
         "h = self.a(x).movedim(-1, 1) * (1 + s[..., None]) + t[..., None]\nreturn self.b(h.contiguous())",
         "adaptive+silu",
     ),
     ("return self.a(x + self.linear(x))", "sum"),
     ("h = x + self.linear(x)\nskip = h\nh = self.a(h)\nreturn skip + self.linear(h)", "sum"),
-    (
-        "h = x + self.linear(x)\nreturn h + self.linear(self.b(modulate(self.a(h), t, s)))",
-        "sum+adaptive+silu",
-    ),
+    (EVERY_STEP, "sum+adaptive+silu"),
 ]
+FUSED = ACTIVATED + MODULATED_OR_SUMMED
 NOT_FUSED = [
     "h = self.a(x)\nreturn self.b(h) + h",
     "h = self.a(x)\nk = h\nh = self.c(h)\nreturn k + h",
@@ -138,6 +142,7 @@ NOT_FUSED = [
     "h = x + self.linear(x)\ny = self.a(h)\nself.hidden = h\nreturn y",
     "return self.b(self.a(x) + x)",
     "return self.a(x) * x.tanh()",
+    "h = self.g(x)\nreturn h * torch.tanh(F.relu(h))",
 ]
 
 
@@ -151,7 +156,7 @@ def test_what_is_fused(body, expected, build):
     assert bool(fused or "layers" in body) == (expected != "plain")
 
 
-@pytest.mark.parametrize("body", [row[0] for row in FUSED[15:]])
+@pytest.mark.parametrize("body", [row[0] for row in MODULATED_OR_SUMMED])
 def test_the_dtype_and_strides_are_those_without_fusion(body, build):
     model, _ = build(body)
     apply_low_precision_norm(model)
@@ -170,7 +175,7 @@ def test_the_dtype_and_strides_are_those_without_fusion(body, build):
         assert_same(found, expected, 0.03)
 
 
-@pytest.mark.parametrize("body", [FUSED[index][0] for index in (5, 9, 11, 12, 18, 20, 22, 23, 26)])
+@pytest.mark.parametrize("body", [row[0] for row in FUSED])
 def test_compiled_in_one_graph_and_exported_as_stock(body, build):
     torch.compiler.reset()
     model, stock = build(body)
@@ -204,7 +209,7 @@ def test_rounding_that_the_model_asks_for_is_kept(build):
 
 
 def test_a_widened_input_is_read_in_16_bits(build):
-    model, _ = build(FUSED[22][0])
+    model, _ = build(WIDENED)
     x = inputs(BF16)[0]
     with recording() as launches:
         assert model(x, *inputs()[1:]).dtype == BF16
@@ -240,7 +245,7 @@ def test_the_summary_follows_hooks_and_settings(build):
 
 
 def test_audit_covers_the_fused_forms(build, monkeypatch):
-    _, stock = build(FUSED[-1][0])
+    _, stock = build(EVERY_STEP)
 
     def run():
         return audit(stock, lambda model: model(*inputs()).float().square().mean(), progress=False)
@@ -254,7 +259,7 @@ def test_audit_covers_the_fused_forms(build, monkeypatch):
 
 
 def test_recompute_rebuilds_a_fused_output(build):
-    model, _ = build(FUSED[-1][0])
+    model, _ = build(EVERY_STEP)
     recomputed = apply_low_precision_norm(copy.deepcopy(model), backend="triton", recompute_output=True)
     with recording() as launches, autocast(None):
         found = step(recomputed, *inputs())

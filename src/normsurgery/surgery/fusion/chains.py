@@ -55,12 +55,12 @@ class Chain(NamedTuple):
     def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
         return self._replace(callees=(*self.callees, callee)).edited(frame, "site", call)
 
-    def with_step(self, step: Step, name: str, site: Any, callee: Any = None) -> Chain:
+    def with_step(self, step: Step, name: str, site: Any, callees: tuple = ()) -> Chain:
         return self._replace(
             names=(*self.names, name),
             order=self.order if step.order == ANYWHERE else step.order,
             is_worthwhile=self.is_worthwhile or (name != "" and step.is_worthwhile(site)),
-            callees=(*self.callees, callee),
+            callees=(*self.callees, *callees),
         )
 
     def given(self, frame: Frame, tests: Iterable[tuple[ast.expr, bool]]) -> Chain:

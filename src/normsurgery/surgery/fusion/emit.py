@@ -1,7 +1,7 @@
 """Code from the analysis. It applies the edits, and by itself keeps everything else from seeing a waiting value.
 
     h = self.norm(x)                   h = run.call(self.norm, x)
-    h = h * (1 + scale)                h = run.step(8, h, 1 + scale)
+    h = h * (1 + scale)                h = run.step(n, h, 1 + scale)
     return self.conv(F.silu(h))        return self.conv(run.flush(run.read(run.call(F.silu, h))))
 
 Two rules do that. A value that may be waiting is read, unless an edit hands it on. And all that waits is flushed before

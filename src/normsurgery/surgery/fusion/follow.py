@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import math
 from typing import Any
 
@@ -19,7 +20,6 @@ from normsurgery.surgery.fusion.run import function_of
 from normsurgery.surgery.fusion.steps import NORM, may_follow
 
 MOST_STATEMENTS = 150  # that are visited for one value, over all the branches that it may take
-DEEPEST_FORM = 3  # levels of syntax from `h` up to its step, as in `h * h.sigmoid()`
 
 
 def chains_of(parent: nn.Module) -> list[Chain]:
@@ -83,20 +83,20 @@ class _Follower:
 
     def step(self, frame: Frame, node: ast.expr, chain: Chain) -> bool:
         """Returns whether the value goes into a step of the table."""
-        for site in list(frame.flow.ancestors(node))[1 : DEEPEST_FORM + 1]:
+        for site in itertools.takewhile(_is_expression, frame.flow.ancestors(frame.flow.parents[node])):
             statement = frame.flow.parents[site]
             is_in_place = isinstance(statement, ast.Expr) and isinstance(node, ast.Name)
             for form in FORMS:
                 fits = may_follow(form.step, chain.order) and form.step.in_place == is_in_place
                 if not (fits and (match := form.match(site)) and node in match.subjects):
                     continue
-                name, callee = _recognised(frame, form, match)
+                name, callees = _recognised(frame, form, match)
                 others = [each for each in (*match.operands, *match.keywords) if each not in match.subjects]
                 longer = chain.crossing(flow.later_than(node, others))
                 may_take = is_in_place or _may_hand(frame, match.subjects, chain)
                 if name is None or longer is None or not may_take:
                     continue
-                longer = longer.with_step(form.step, name, site, callee)
+                longer = longer.with_step(form.step, name, site, callees)
                 longer = longer.handing(frame, match.operands[form.subject])
                 longer = self.noted(longer.edited(frame, "site", site, None if form.is_call else form))
                 if is_in_place:
@@ -199,16 +199,23 @@ def _may_hand(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
     return readers is not None and len(readers) == len(subjects)
 
 
-def _recognised(frame: Frame, form: Form, match: Match) -> tuple[str | None, Any]:
-    """The step's name and its callee, or None if no callee at this site is that step."""
-    if form.callee is None or form.step.recognise is None:
-        return form.step.name, None
-    further = match.operands[len(form.names) :]
-    args, kwargs = [node.value for node in further if isinstance(node, ast.Constant)], {}
+def _is_expression(node: ast.AST) -> bool:
+    return not isinstance(node, ast.stmt)
+
+
+def _recognised(frame: Frame, form: Form, match: Match) -> tuple[str | None, tuple]:
+    """The step's name and its callees, or None if the callees at this site are not that step's."""
+    if form.step.recognise is None:
+        return form.step.name, ()
+    args, kwargs = [], {}
+    with contextlib.suppress(ValueError):  # at the first that is not a literal
+        for node in match.operands[len(form.names) :]:
+            args.append(ast.literal_eval(node))
     for keyword in match.keywords:
-        with contextlib.suppress(ValueError):  # not a constant
+        with contextlib.suppress(ValueError):
             kwargs[str(keyword.arg)] = ast.literal_eval(keyword.value)
-    for callee in frame.resolve(match.operands[form.callee]):
-        if (name := form.step.recognise(callee, *args, **kwargs)) is not None:
-            return name, callee
-    return None, None
+    candidates = [frame.resolve(match.operands[form.names.index(name)]) for name in form.callees]
+    for callees in itertools.product(*candidates):
+        if (name := form.step.recognise(*callees, *args, **kwargs)) is not None:
+            return name, callees
+    return None, ()

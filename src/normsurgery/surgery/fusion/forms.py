@@ -21,12 +21,18 @@ class Form:
         nodes = [node for node in ast.walk(self.tree) if isinstance(node, ast.Name)]
         self.names = list(dict.fromkeys(node.id for node in sorted(nodes, key=lambda node: node.col_offset)))
         self.subject = self.names.index("h")
-        self.callee = self.names.index("f") if "f" in self.names else None
+        if {"torch", "F"} & set(self.names):
+            raise ValueError(f"a name in {text!r} would match anything. Write a function as `f` or `g`.")
+        self.callees = [name for name in self.names if name in ("f", "g")]
         self.is_open_ended = "..." in text
         # One call may be any of several steps, or a norm, or a helper, so `Run.call` tries them all.
         self.is_call = text.startswith("f(h") and isinstance(self.tree, ast.Call) and not step.in_place
         parameters, body = ", ".join(self.names), text.replace("...", "*args, **kwargs")
         self.as_written: Callable[..., Any] = eval(f"lambda {parameters}, /, *args, **kwargs: {body}")
+
+    def takes(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether a form that `is_call` fits a call with those arguments."""
+        return self.is_open_ended or (len(args) + 1 == len(self.names) and not kwargs)
 
     def match(self, node: ast.AST) -> Match | None:
         bound: dict[str, list[Any]] = {"args": [], "keywords": []}

@@ -91,8 +91,7 @@ class Run:
         elif args and isinstance(args[0], WaitingNorm):
             others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
-                fits = form.is_open_ended or (len(args) == 1 and not kwargs)
-                if fits and _takes(args[0], form, others, kwargs):
+                if form.takes(args, kwargs) and _takes(args[0], form, others, kwargs):
                     return args[0]
         function, owner = function_of(callee)
         for each in self.functions:
@@ -125,7 +124,7 @@ def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -
     step = form.step
     if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
         return False
-    if form.callee is not None and isinstance(others[0], nn.Module) and is_observed(others[0]):
+    if any([isinstance(callee, nn.Module) and is_observed(callee) for callee in others[: len(form.callees)]]):
         return False
     is_taken = step.take(norm, *others, **keywords)
     if is_taken and step.order != ANYWHERE:

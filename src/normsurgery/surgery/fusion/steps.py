@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 from normsurgery.surgery.activations import activation_of, is_identity, is_sigmoid
 from normsurgery.surgery.fusion.waiting import WaitingNorm, start_sum, start_widening
@@ -18,19 +19,22 @@ BEFORE, NORM, SCALE, SHIFT, ACTIVATION, ANYWHERE = -1, 0, 1, 2, 3, 4
 class Step(NamedTuple):
     """One row of the table.
 
-    Each of its `forms` is an expression as models write it. There `h` is the waiting value and `f` a callee. Any other
-    name stands for any expression, and `...` for any further arguments.
+    Each of its `forms` is an expression as models write it. There `h` is the waiting value, and `f` and `g` are
+    functions or modules. Any other name after those stands for any expression, and `...` for further arguments.
 
-    `take(norm, *operands)` gets the `WaitingNorm`, and then the values of the other names from left to right. It
-    returns whether the norm now computes the step, and changes nothing if not. A step `BEFORE` the norm gets the
-    tensor `h` in the norm's place, and returns a `Waiting` or None.
+    `take(norm, *operands)` runs on every call. It gets the `WaitingNorm`, and then the values of the other names from
+    left to right. It returns whether the norm now computes the step, and changes nothing if not. A step `BEFORE` the
+    norm gets the tensor `h` in the norm's place, and returns a `Waiting` or None.
+
+    A row with `f` also needs `recognise(f, g, *literals)`, which runs once, in the analysis. It sees only those further
+    arguments that are literals, and returns the step's name, or None for some other step. It is a guess for `summary`,
+    so `take` has to check the callees again.
     """
 
     name: str  # in `NormEntry.fused_with`; empty for a step that saves nothing by itself
     order: int
     forms: tuple[str, ...]
     take: Callable[..., Any]
-    # For forms with `f`: given it and the further arguments, the step's name, or None if it is some other step.
     recognise: Callable[..., str | None] | None = None
     # Whether a site, by how it is written, is worth fusing with no other step.
     is_worthwhile: Callable[[ast.expr], bool] = lambda site: True
@@ -65,6 +69,14 @@ def _swish(norm: WaitingNorm, callee: Any) -> bool:
     return is_sigmoid(callee) and norm.activate("silu")
 
 
+def _name_if_mish(outer: Any, inner: Any) -> str | None:
+    return "mish" if outer is torch.tanh and inner is functional.softplus else None
+
+
+def _mish(norm: WaitingNorm, outer: Any, inner: Any) -> bool:
+    return _name_if_mish(outer, inner) is not None and norm.activate("mish")
+
+
 def _has_one_plus(site: ast.expr) -> bool:
     """A product with no `1 + ...` in it is more often a mask or a gate than a scale."""
     sums = [node for node in ast.walk(site) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)]
@@ -77,6 +89,7 @@ STEPS = (
     Step("cast", BEFORE, ("h.float()", "h.to(dtype)"), start_widening),
     Step("silu", ACTIVATION, ("h * f(h)", "f(h) * h"), _swish, lambda f: "silu" if is_sigmoid(f) else None),
     Step("silu", ACTIVATION, ("h * h.sigmoid()", "h.sigmoid() * h"), lambda norm: norm.activate("silu")),
+    Step("mish", ACTIVATION, ("h * f(g(h))", "f(g(h)) * h"), _mish, _name_if_mish),
     Step("relu", ACTIVATION, ("h.relu_()",), lambda norm: norm.activate("relu"), in_place=True),
     Step("relu", ACTIVATION, ("h.relu()", "h.relu_()"), lambda norm: norm.activate("relu")),
     Step("activation", ACTIVATION, ("f(h, ...)",), _activate_in_place, _name_if_in_place, in_place=True),
