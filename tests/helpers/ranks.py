@@ -5,7 +5,7 @@ import datetime
 import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from unittest import mock
 
 import torch
@@ -38,12 +38,13 @@ class Ranks:
     def run(self, function, *args, **kwargs):
         """Each rank's result. With a `backend`, also asserts that the kernels ran, or did not, on some rank."""
         futures = [pool.submit(_call, function, args, kwargs) for pool in self.pools]
-        wait(futures)
-        # A rank that fails makes the others time out, so report it first.
-        futures_by_blame = sorted(
-            futures, key=lambda future: not isinstance(future.exception(), AssertionError)
-        )
-        ran = [future.result()[1] for future in futures_by_blame]
+        for future in as_completed(futures):
+            if isinstance(future.exception(), AssertionError):
+                # The others would wait for that rank until they time out, in this test and in each later one.
+                self.close()
+                self.__init__(len(futures))
+                future.result()
+        ran = [future.result()[1] for future in futures]
         assert "backend" not in kwargs or any(ran) == (kwargs["backend"] == "triton")
         return [future.result()[0] for future in futures]
 

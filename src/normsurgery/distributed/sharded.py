@@ -127,7 +127,8 @@ class _Sharded(Backend):
         return gradients._replace(x=self.stages.input_gradient(saved, dy, sums / self.count))
 
     def rebuild(self, saved: Saved) -> Tensor:
-        return self.stages.rebuild(saved)
+        """A backend's own rebuild from the input may take the statistics anew, which would be this shard's."""
+        return self.stages.apply(saved)[0] if self.spec.keeps_input else self.stages.rebuild(saved)
 
 
 class _EmptyShard(OnOperators):
