@@ -18,7 +18,7 @@ import torch
 import normsurgery
 from normsurgery.options import CHOICES
 from normsurgery.spec import KINDS
-from normsurgery.spec.activations import ACTIVATIONS
+from normsurgery.spec.activations import ACTIVATIONS, GATE_ACTIVATIONS
 from normsurgery.tools.plots import new_figure
 from normsurgery.tools.workloads import Workload
 
@@ -59,6 +59,10 @@ def _parser() -> argparse.ArgumentParser:
         add("--activation", choices=ACTIVATIONS, help="fused after the norm")
         add("--scale-shift", action="store_true", help="with a scale and a shift for each sample and channel")
         add("--residual", action="store_true", help="a row norm of a sum, which it also returns")
+        add("--per-token", action="store_true", help="with a scale and a shift in the input's shape")
+        add("--gate", choices=GATE_ACTIVATIONS, help="a row norm times this activation of a gate")
+        add("--gate-first", action="store_true", help="the gate multiplies the input")
+        add("--row-groups", action="store_true", help="the last two dimensions are the groups of a row")
         add("--channels-first", action="store_true", help="a row norm over dimension 1")
         add("--no-affine", action="store_true", help="without weight and bias")
         add("--layout", choices=("contiguous", "channels-last"), default="contiguous")
@@ -140,7 +144,11 @@ def _workload(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Workload
         DTYPES[arguments.weight_dtype],
         DTYPES.get(arguments.autocast),
         affine=not arguments.no_affine,
-        modulated=arguments.scale_shift,
+        modulated=arguments.scale_shift or arguments.per_token,
+        per_token=arguments.per_token,
+        gate=arguments.gate,
+        gate_first=arguments.gate_first,
+        row_groups=arguments.row_groups,
         residual=arguments.residual,
         channels_first=arguments.channels_first,
     )

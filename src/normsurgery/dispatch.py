@@ -14,7 +14,7 @@ from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core import routes
 from normsurgery.core.arguments import autocast_dtype, refusal
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, layouts, operators
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, changed, layouts, operators, row_of
 
 MOST_ROUTES = 4096
 _facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -39,6 +39,27 @@ def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
         key = known = None
     route = _choose(call, inputs, parameters, options, key) if known is None else known[0]
     return route(call, inputs, parameters, options)
+
+
+def in_groups(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    """As `dispatch`, where the `row_groups` are parts of the last dimension. It gives them a dimension of their own."""
+    groups, (width,) = call.row_groups, row_of(call)
+    for name, parameter in zip(Parameters._fields, parameters):
+        if parameter is not None and parameter.shape != (width,):
+            raise ValueError(f"{name} must have shape {(width,)}, not {tuple(parameter.shape)}.")
+
+    def split(tensor: Any) -> Any:
+        return tensor if tensor is None else tensor.unflatten(-1, (groups, width // groups))
+
+    def for_every_element(tensor: Any) -> Any:
+        """A scale or a shift for each sample varies over the groups too, which backends take only in this form."""
+        if tensor is not None and tensor.shape != inputs.x.shape:
+            tensor = operators.spread(tensor, inputs.x.dim(), False, True).expand_as(inputs.x)
+        return split(tensor)
+
+    call, parameters = changed(call, over=(width // groups,)), Parameters(*[split(p) for p in parameters])
+    y, total = dispatch(call, Inputs(*[for_every_element(t) for t in inputs]), parameters, options)
+    return Outputs(y.flatten(-2), total if total is None else total.flatten(-2))
 
 
 def _choose(

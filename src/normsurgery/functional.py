@@ -2,7 +2,8 @@
 
 Each computes `activation(norm(x) * (1 + scale) + shift)` in one kernel. `activation` is "silu", "relu", "gelu",
 "gelu_tanh", "mish", "leaky_relu" (with `negative_slope`) or None. `scale` and `shift` have one value for each
-sample and channel, as (N, C) or in a shape that broadcasts against the input.
+sample and channel, as (N, C) or in a shape that broadcasts against the input. Over the last dimensions, they may also
+have the input's own shape.
 
 All take the keyword options `backend`, `save_format`, `scale_rounding`, `scale_dtype` and
 `recompute_output`.
@@ -17,9 +18,11 @@ from torch import Tensor
 
 from normsurgery.core.arguments import activation_refusal, channels_of, dtype_of, refusal
 from normsurgery.core.modulation import checked_modulation
-from normsurgery.dispatch import dispatch
-from normsurgery.options import ComputeKeywords, compute_options
-from normsurgery.spec import Call, Inputs, Parameters, changed
+from normsurgery.dispatch import dispatch, in_groups
+from normsurgery.options import ComputeKeywords, compute_options, suggest
+from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, changed, row_of
+from normsurgery.spec.activations import GATE_ACTIVATIONS
+from normsurgery.spec.operators import is_plain
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -58,14 +61,22 @@ def layer_norm(
     shift: Tensor | None = None,
     residual: Tensor | None = None,
     channels_first: bool = False,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
+    gate_first: bool = False,
+    num_groups: int = 1,
     **options: Unpack[ComputeKeywords],
 ) -> Any:
     """LayerNorm over the trailing `normalized_shape`, or with `channels_first` over dimension 1.
 
-    With a `residual`, it returns the norm of `input + residual`, and that sum.
+    With a `residual`, it returns the norm of `input + residual`, and that sum. A `gate` of the input's shape
+    multiplies the result by `gate_activation(gate)`, which is "silu" or "sigmoid"; with `gate_first`, it multiplies the
+    input. With `num_groups`, each of that many parts of the last dimension is normalised on its own.
     """
     call = Call("layernorm", normalized_shape, eps, activation, False, negative_slope, bool(channels_first))
-    return _run(call, Inputs(input, residual, scale, shift), Parameters(weight, bias), options)
+    if gate is not None or num_groups != 1:
+        call = _with_gate(call, gate_activation, gate_first, num_groups)
+    return _run(call, Inputs(input, residual, scale, shift, gate), Parameters(weight, bias), options)
 
 
 def rms_norm(
@@ -80,21 +91,43 @@ def rms_norm(
     shift: Tensor | None = None,
     residual: Tensor | None = None,
     channels_first: bool = False,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
+    gate_first: bool = False,
+    num_groups: int = 1,
     **options: Unpack[ComputeKeywords],
 ) -> Any:
     """As `layer_norm`, without a mean or a bias. As in torch, `eps` defaults to fp32's epsilon."""
     call = Call("rmsnorm", normalized_shape, eps, activation, False, negative_slope, bool(channels_first))
-    return _run(call, Inputs(input, residual, scale, shift), Parameters(weight), options)
+    if gate is not None or num_groups != 1:
+        call = _with_gate(call, gate_activation, gate_first, num_groups)
+    return _run(call, Inputs(input, residual, scale, shift, gate), Parameters(weight), options)
 
 
 def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: Any) -> Any:
     options = compute_options(keywords)
     if type(call.over) is list and call.kind != "groupnorm":
         call = changed(call, over=tuple(call.over))  # so that its route can be kept
-    if inputs.residual is not None or inputs.scale is not None or inputs.shift is not None:
+    if not is_plain(call, inputs):
         inputs = _checked(call, inputs)
-    y, total = dispatch(call, inputs, parameters, options)
+    run = dispatch if call.row_groups == 1 else in_groups
+    y, total = run(call, inputs, parameters, options)
     return y if inputs.residual is None else (y, total)
+
+
+def _with_gate(call: Call, gate_activation: Any, gate_first: Any, num_groups: Any) -> Call:
+    if gate_activation not in GATE_ACTIVATIONS:
+        raise ValueError(
+            f"gate_activation cannot be {gate_activation!r}. {suggest(gate_activation, GATE_ACTIVATIONS)}"
+        )
+    row = row_of(call)
+    if num_groups != 1 and (call.channels_first or len(row) != 1):
+        raise ValueError("num_groups needs a norm over the last dimension alone.")
+    if num_groups != 1 and not (
+        isinstance(num_groups, INTEGERS) and num_groups > 0 and row[0] % num_groups == 0
+    ):
+        raise ValueError(f"num_groups must be a positive integer that divides {row[0]}, not {num_groups!r}.")
+    return changed(call, gate_activation=gate_activation, gate_first=bool(gate_first), row_groups=num_groups)
 
 
 def _checked(call: Call, inputs: Inputs) -> Inputs:
@@ -105,19 +138,18 @@ def _checked(call: Call, inputs: Inputs) -> Inputs:
     if not isinstance(x, Tensor) or (call.kind == "groupnorm" and refusal(call, x, Parameters()) is not None):
         return inputs
     channels = channels_of(call, x.shape)
-    _check_residual(inputs.residual, x)
+    _check_like_input("residual", inputs.residual, x)
+    _check_like_input("gate", inputs.gate, x)
     scale = checked_modulation("scale", inputs.scale, call, x, channels)
-    return Inputs(x, inputs.residual, scale, checked_modulation("shift", inputs.shift, call, x, channels))
+    return changed(inputs, scale=scale, shift=checked_modulation("shift", inputs.shift, call, x, channels))
 
 
-def _check_residual(residual: Any, x: Tensor) -> None:
-    if residual is None:
+def _check_like_input(name: str, value: Any, x: Tensor) -> None:
+    if value is None:
         return
-    if not (isinstance(residual, Tensor) and residual.is_floating_point()):
-        raise TypeError(f"residual must be a floating-point tensor, not {dtype_of(residual)}.")
-    if residual.shape != x.shape:
-        raise ValueError(
-            f"residual must have the input's shape {tuple(x.shape)}, not {tuple(residual.shape)}."
-        )
-    if residual.device != x.device:
-        raise ValueError(f"residual is on {residual.device}, but the input is on {x.device}.")
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        raise TypeError(f"{name} must be a floating-point tensor, not {dtype_of(value)}.")
+    if value.shape != x.shape:
+        raise ValueError(f"{name} must have the input's shape {tuple(x.shape)}, not {tuple(value.shape)}.")
+    if value.device != x.device:
+        raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}.")

@@ -144,7 +144,7 @@ def public(workload, **options):
     options |= {"activation": workload.activation, "eps": workload.eps}
     options |= {"channels_first": True} if workload.channels_first else {}
 
-    def norm(x, weight, bias, dy, scale, shift, residual, of_sum):
+    def norm(x, weight, bias, dy, scale, shift, residual, of_sum, gate):
         more = {name: t for name, t in (("bias", bias), ("residual", residual)) if t is not None}
         return function(x, over, weight, scale=scale, shift=shift, **more, **options)
 
@@ -257,7 +257,7 @@ def test_a_sum_needs_a_gradient_only_if_its_terms_do(trained, backend):
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"scale": torch.ones(2, 3, 8)}, ValueError, "one value for each sample and channel"),
+        ({"scale": torch.ones(1, 3, 8)}, ValueError, "one value for each sample and channel"),
         ({"shift": torch.ones(3, 8)}, ValueError, r"shape \(2, 8\)"),
         ({"scale": 0.5}, TypeError, "scale must be a floating-point tensor"),
         ({"scale": torch.ones(2, 8, device="meta")}, ValueError, "scale is on meta"),

@@ -31,6 +31,7 @@ class Allocator:
         self.dx = self.like_input if "x" in spec.wanted else nothing
         self.dw = self.maker(spec.parameter_shape, spec.weight_dtype) if "weight" in spec.wanted else nothing
         self.db = self.maker(spec.parameter_shape, spec.bias_dtype) if "bias" in spec.wanted else nothing
+        self.dgate = self._activation(spec.gate_dtype) if "gate" in spec.wanted else nothing
 
     @classmethod
     def on(cls, spec: Spec, device: torch.device) -> Allocator:
@@ -46,18 +47,16 @@ class Allocator:
             strides[dim], stride = stride, stride * shape[dim]
         return functools.partial(self._empty_strided, tuple(shape), tuple(strides), dtype=dtype)
 
-    def source(self, x: Tensor, parameters: Parameters) -> Saved:
+    def source(self, x: Tensor, parameters: Parameters, gate: Any = None, shift: Any = None) -> Saved:
         """The input, with room for its statistics."""
-        return Saved(x, None, self.mean(), self.rstd(), parameters.weight, parameters.bias)
+        return Saved(x, None, self.mean(), self.rstd(), parameters.weight, parameters.bias, gate, shift)
 
     def saved(self, source: Saved) -> Saved:
         """Room for what backward keeps of `source`, which is `source` itself if the input is kept."""
-        if self.kept is nothing:
-            return source
-        return Saved(self.kept(), self.scales(), source.mean, source.rstd, source.weight, source.bias)
+        return source if self.kept is nothing else source._replace(values=self.kept(), scales=self.scales())
 
     def gradients(self) -> Gradients:
-        return Gradients(self.dx(), self.dw(), self.db())
+        return Gradients(self.dx(), self.dw(), self.db(), self.dgate())
 
     def _activation(self, dtype: torch.dtype | None) -> Maker:
         return self.maker(self.spec.shape, dtype, self.spec.channels_last)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from normsurgery.options import SCALE_DTYPES, ComputeOptions, suggest
-from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, Spec, row_of
+from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, Spec, layouts, row_of
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.spec.formats import SHORTEST_8_BIT_LINE
 from normsurgery.spec.geometry import is_channels_last
@@ -71,6 +71,8 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
     channels = parameter_shape = channels_of(call, shape)
     if call.per_sample:
         parameter_shape = (shape[0], *channels)
+    elif call.row_groups > 1:
+        parameter_shape = (call.row_groups, *channels)
     for name, parameter in zip(Parameters._fields, parameters):
         if parameter is not None and parameter.shape != parameter_shape:
             raise ValueError(f"{name} must have shape {parameter_shape}, not {tuple(parameter.shape)}.")
@@ -82,12 +84,13 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
     keep = "half" if dtype is torch.float32 and out_dtype is not dtype else "input"
     if options.save_format != "half" and math.prod(shape[2:] if grouped else channels) >= SHORTEST_8_BIT_LINE:
         keep = options.save_format
-    return Spec(
+    if inputs.gate is not None and call.gate_first:
+        keep = "input"  # the gate's gradient needs it, and x̂ has lost it wherever the gate is shut
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps if call.eps is None else float(call.eps)
+    spec = Spec(
         kind=call.kind,
         size=int(call.over) if grouped else len(channels),
-        eps=torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-        if call.eps is None
-        else float(call.eps),
+        eps=eps,
         activation=call.activation,
         unit_offset=call.unit_offset and parameters.weight is not None,
         in_dtype=dtype,
@@ -104,6 +107,19 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
         bias_dtype=None if parameters.bias is None else parameters.bias.dtype,
         has_residual=inputs.residual is not None,
         wanted=wanted,
+        row_groups=call.row_groups,
+    )
+    return spec if inputs.gate is None else _with_gate(spec, call, inputs)
+
+
+def _with_gate(spec: Spec, call: Call, inputs: Inputs) -> Spec:
+    return spec._replace(
+        gate_activation=call.gate_activation,
+        gate_first=call.gate_first,
+        gate_dtype=inputs.gate.dtype,
+        shift_dtype=None if inputs.shift is None else inputs.shift.dtype,
+        gate_stride=layouts.row_stride(inputs.gate, spec.size, spec.row_groups),
+        shift_stride=layouts.row_stride(inputs.shift, spec.size, spec.row_groups),
     )
 
 

@@ -23,7 +23,8 @@ def differentiable(
 ) -> Outputs:
     # Autograd follows only those tensors that are arguments themselves.
     call = backend, inputs, parameters, options
-    result = NormFunction.apply(call, inputs.x, inputs.residual, parameters.weight, parameters.bias)
+    weight, bias = parameters.weight, parameters.bias
+    result = NormFunction.apply(call, inputs.x, inputs.residual, weight, bias, inputs.gate, inputs.shift)
     outputs = Outputs(result) if inputs.residual is None else Outputs(*result)
     if backend.spec.keep != "input" and not backend.takes_any_backward:
         # A second derivative needs the input's place in the graph. These are never saved as tensors, because
@@ -41,14 +42,14 @@ class NormFunction(torch.autograd.Function):
         if backend.spec.keep != "input":
             # Only a rebuild of the input would need the mean.
             ctx.mean = saved.mean if options.recompute_output and saved.scales is not None else None
-            saved = Saved(saved.values, saved.scales, None, saved.rstd, saved.weight, saved.bias)
+            saved = saved._replace(mean=None)
+        if saved.shift is not None and not options.recompute_output:
+            saved = saved._replace(shift=None)
         ctx.save_for_backward(*saved)
-        is_exposed = type(saved.values) is not Tensor or _compat.may_have_saved_tensor_hooks()
-        ctx.backend, ctx.options, ctx.addresses = (
-            backend,
-            options,
-            None if is_exposed else layouts.addresses(saved),
-        )
+        is_plain = type(saved.values) is Tensor and saved.gate is None
+        is_unexposed = is_plain and not _compat.may_have_saved_tensor_hooks()
+        ctx.backend, ctx.options = backend, options
+        ctx.addresses = layouts.addresses(saved) if is_unexposed else None
         if outputs.total is None:
             return outputs.y
         ctx.set_materialize_grads(False)
@@ -66,13 +67,9 @@ class NormFunction(torch.autograd.Function):
             gradients = backend.backward(saved_by_norm(ctx), Outputs(dy, of_total))
         else:
             gradients = _gradients(ctx, dy, of_total)
-        return (
-            None,
-            gradients.x,
-            gradients.x if backend.spec.has_residual else None,
-            gradients.weight,
-            gradients.bias,
-        )
+        of_residual = gradients.x if backend.spec.has_residual else None
+        of_shift = None if backend.spec.shift_dtype is None else dy
+        return None, gradients.x, of_residual, gradients.weight, gradients.bias, gradients.gate, of_shift
 
 
 def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
@@ -87,7 +84,8 @@ def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
             saved = layouts.dense_saved(spec, saved)
         return ctx.backend.backward(saved, layouts.dense_arriving(spec, dy, of_total))
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
-    gradients = _differentiable_gradients(spec, Inputs(x), Parameters(saved.weight, saved.bias), dy)
+    inputs, parameters = Inputs(x, gate=saved.gate), Parameters(saved.weight, saved.bias)
+    gradients = _differentiable_gradients(spec, inputs, parameters, dy)
     return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)
 
 
@@ -103,8 +101,8 @@ def saved_by_norm(ctx: Any) -> Saved:
         if "inplace operation" not in str(error):
             raise
         raise RuntimeError(
-            f"{error}\nA low-precision {ctx.backend.spec.kind} keeps its input itself, not a copy. If that is what "
-            "changed, write `h = h + ...` for `h += ...`, or exclude this norm."
+            f"{error}\nA low-precision {ctx.backend.spec.kind} keeps its input and its gate or scale, not copies. If one "
+            "has changed, write `h = h + ...` for `h += ...`, or exclude this norm."
         ) from None
 
 
@@ -141,8 +139,9 @@ def _differentiable_gradients(spec: Spec, inputs: Inputs, parameters: Parameters
         inputs, parameters = _aliases(inputs), _aliases(parameters)
         y = operators.composite(spec, inputs, parameters)
     named = inputs._asdict() | parameters._asdict()
-    gradients = torch.autograd.grad(y, [named[name] for name in spec.wanted], dy, create_graph=create_graph)
-    return Gradients(**dict(zip(spec.wanted, gradients)))
+    wanted = {name: named[name] for name in Gradients._fields if name in spec.wanted}
+    gradients = torch.autograd.grad(y, [*wanted.values()], dy, create_graph=create_graph) if wanted else ()
+    return Gradients(**dict(zip(wanted, gradients)))
 
 
 def _aliases(record: Any) -> Any:

@@ -38,16 +38,17 @@ def checked_modulation(
         raise ValueError(f"{name} is on {value.device}, but the input is on {x.device}.")
     if x.dim() == len(channels):
         raise ValueError(f"{name} needs an input with a dimension for the samples, not {tuple(x.shape)}.")
-    is_compact = value.dim() > 1 and value.shape[1:] == channels and value.shape[0] in (1, x.shape[0])
-    found = (
-        value if is_compact else by_sample(value, call, x.shape, channels) if value.dim() == x.dim() else None
+    if value.dim() > 1 and value.shape[1:] == channels and value.shape[0] in (1, x.shape[0]):
+        return value
+    if value.dim() == x.dim() and (compact := by_sample(value, call, x.shape, channels)) is not None:
+        return compact
+    if value.shape == x.shape and call.kind != "groupnorm" and not call.channels_first:
+        return value
+    raise ValueError(
+        f"{name} must have one value for each sample and channel: shape {(x.shape[0], *channels)}, or that with ones "
+        "for the input's other dimensions. A norm over the last dimensions also takes the input's own shape. "
+        f"It has shape {tuple(value.shape)}."
     )
-    if found is None:
-        raise ValueError(
-            f"{name} must have one value for each sample and channel: shape {(x.shape[0], *channels)}, or that with "
-            f"ones for the input's other dimensions. It has shape {tuple(value.shape)}."
-        )
-    return found
 
 
 def folded(call: Call, inputs: Inputs, parameters: Parameters) -> tuple[Call, Inputs, Parameters]:

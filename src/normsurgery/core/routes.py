@@ -19,7 +19,17 @@ from normsurgery.core.function import differentiable
 from normsurgery.core.modulation import folded
 from normsurgery.listeners import LISTENERS
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, changed, layouts, operators
+from normsurgery.spec import (
+    Call,
+    Inputs,
+    Outputs,
+    Parameters,
+    Spec,
+    changed,
+    is_per_element,
+    layouts,
+    operators,
+)
 from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
 
 Route = Callable[[Call, Inputs, Parameters, ComputeOptions], Outputs]
@@ -41,13 +51,15 @@ def choose(
         return _off_kernels(_stock, "its input is not a plain tensor", options)
     if is_opaque and not operators.is_plain(call, inputs):
         return functools.partial(unfused, again)
+    if _varies_along_rows(call, inputs) and (rearranged := _rearranged_for_gate(call, inputs, parameters)):
+        return functools.partial(rearranged, again)
     if call.channels_first and not _is_planar(x):
         return functools.partial(_along_last_dimension, again)
     spec = describe(call, inputs, parameters, options)
-    if inputs.scale is not None or inputs.shift is not None:
+    if inputs.gate is None and (inputs.scale is not None or inputs.shift is not None):
         return functools.partial(_with_modulation_folded, again)
 
-    obstacle = _why_operators(spec, [*inputs, *parameters], is_opaque)
+    obstacle = _why_operators([*inputs, *parameters], is_opaque)
     is_fake = len(subclasses) > 0 or (not torch.compiler.is_compiling() and _compat.is_faking())
     if inputs.residual is not None:
         # Only Triton's row kernels add it themselves. Fake tensors are counted as on a GPU.
@@ -63,10 +75,12 @@ def choose(
     if not layouts.are_dense(spec, inputs, parameters):
         return functools.partial(_with_dense_copies, spec, again)
     for listener in LISTENERS:
-        if call.activation is not None or spec.has_residual:
+        if call.activation is not None or spec.has_residual or inputs.gate is not None:
             listener.fusing(options)
         listener.called(options, "")
     backend = OnFake(spec, x) if is_fake else backends.choose(options.backend, spec, x.device)
+    if inputs.gate is not None:
+        return functools.partial(_with_gate_saved, backend, again)
     return functools.partial(on_backend, backend)
 
 
@@ -80,6 +94,21 @@ def on_backend(
     return differentiable(backend, inputs, parameters, options)
 
 
+def _with_gate_saved(
+    backend: Backend,
+    again: Route,
+    call: Call,
+    inputs: Inputs,
+    parameters: Parameters,
+    options: ComputeOptions,
+) -> Outputs:
+    """Stock code would save only what it makes of the gate, so one from inference mode must not be an error."""
+    sliced = [tensor for tensor in (inputs.gate, inputs.shift) if tensor is not None]
+    if backend.spec.wanted and any(tensor.is_inference() for tensor in sliced):
+        return unfused(again, call, inputs, parameters, options)
+    return on_backend(backend, call, inputs, parameters, options)
+
+
 def is_exporting(x: object) -> bool:
     """Whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
     may_be_strict = torch.compiler.is_dynamo_compiling() or type(x) is _compat.FakeTensor
@@ -91,9 +120,9 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def _why_operators(spec: Spec, tensors: list[Any], is_opaque: bool) -> str:
+def _why_operators(tensors: list[Any], is_opaque: bool) -> str:
     """These have to see each operator, or have no kernel."""
-    if spec.in_dtype is torch.float64:
+    if tensors[0].dtype is torch.float64:
         return "its input is float64"
     if is_opaque or _compat.is_transforming() or tensors[0].numel() == 0:
         return "its input is empty or not a plain tensor, or a transform is active"
@@ -103,6 +132,27 @@ def _why_operators(spec: Spec, tensors: list[Any], is_opaque: bool) -> str:
         tensor is None or _compat.has_storage(tensor) for tensor in tensors
     )  # from torch.func
     return "make_fx or a transform is at work" if has_escaped or _compat.is_under_make_fx() else ""
+
+
+def _varies_along_rows(call: Call, inputs: Inputs) -> bool:
+    """Whether something multiplies or shifts the result that differs from one row of a sample to the next."""
+    has_modulation = is_per_element(inputs.scale, call) or is_per_element(inputs.shift, call)
+    return inputs.gate is not None or call.row_groups > 1 or has_modulation
+
+
+def _rearranged_for_gate(call: Call, inputs: Inputs, parameters: Parameters) -> Callable | None:
+    """The row kernels take groups, and one gate with a shift for every element. None if that is all there is."""
+    if inputs.residual is not None:
+        return _with_sum_first
+    # A compiler fuses these steps with their neighbours, which a custom operator would prevent.
+    needs_operators = torch.compiler.is_compiling() or _why_operators([*inputs, *parameters], False)
+    is_double = any([tensor is not None and tensor.dtype is torch.float64 for tensor in inputs])
+    if needs_operators or is_double or call.activation is not None or call.channels_first:
+        return unfused
+    if inputs.scale is not None:
+        return _with_scale_as_gate if inputs.gate is None and is_per_element(inputs.scale, call) else unfused
+    takes_shift = inputs.shift is None or (inputs.gate is not None and is_per_element(inputs.shift, call))
+    return None if takes_shift else unfused
 
 
 def _off_kernels(route: Route, obstacle: str, options: ComputeOptions) -> Route:
@@ -190,6 +240,13 @@ def _with_modulation_folded(
     for listener in LISTENERS:
         listener.fusing(options)
     return again(*folded(call, inputs, parameters), options)
+
+
+def _with_scale_as_gate(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    call = call._replace(gate_activation="one_plus" if call.scale_offset else "identity", gate_first=False)
+    return again(call, inputs._replace(gate=inputs.scale, scale=None), parameters, options)
 
 
 def _with_sum_first(

@@ -31,6 +31,11 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None = None  # in place of the input's, or autocast's
     in_fp32: bool = False  # autocast does not apply
     scale_offset: bool = True  # multiply by 1 + scale, and not by the scale itself
+    gate_activation: str = "silu"  # one of `activations.GATES`
+    gate_first: bool = False  # the gate multiplies the input, and not the result
+    row_groups: int = (
+        1  # above 1, the size of dimension -2, along which the parameters of a row norm vary too
+    )
 
 
 def row_of(call: Call) -> tuple[int, ...]:
@@ -39,18 +44,28 @@ def row_of(call: Call) -> tuple[int, ...]:
     return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, INTEGERS) else (over,)
 
 
+def is_per_element(value: Any, call: Call) -> bool:
+    """Of a scale or a shift, or None."""
+    return value is not None and call.kind != "groupnorm" and value.dim() > len(row_of(call)) + 1
+
+
 def changed(record: Any, **fields: Any) -> Any:
     """As `_replace`, which Dynamo 2.7 cannot trace."""
     return type(record)(*[fields.get(name, value) for name, value in zip(type(record)._fields, record)])
 
 
 class Inputs(NamedTuple):
-    """The activations of `norm(x + residual) * (1 + scale) + shift`. An absent one is None."""
+    """The activations of `norm(x + residual) * gate_activation(gate) * (1 + scale) + shift`. An absent one is None.
+
+    A scale or a shift has the shape of `x`, or else is (samples or 1, *parameter shape). Backends get the first kind
+    of scale as a gate, and the second kind of both as parameters.
+    """
 
     x: Any
     residual: Any = None
-    scale: Any = None  # (samples or 1, *parameter shape), as is the shift; backends get both as parameters
+    scale: Any = None
     shift: Any = None
+    gate: Any = None
 
 
 class Parameters(NamedTuple):
@@ -66,11 +81,12 @@ class Outputs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Those that `Spec.wanted` names. The residual shares that of `x`."""
+    """Those that `Spec.wanted` names. The residual shares that of `x`, and a shift has that of the output."""
 
     x: Any = None
     weight: Any = None
     bias: Any = None
+    gate: Any = None
 
 
 class Spec(NamedTuple):
@@ -94,7 +110,15 @@ class Spec(NamedTuple):
     weight_dtype: torch.dtype | None  # None where there is no weight
     bias_dtype: torch.dtype | None
     has_residual: bool
-    wanted: Sequence[str]  # the fields of `Gradients` that backward fills; empty if there is no backward
+    wanted: Sequence[str]  # the operands that need a gradient; empty if there is no backward
+    row_groups: int = 1
+    gate_activation: str | None = None  # None where there is no gate
+    gate_first: bool = False
+    gate_dtype: torch.dtype | None = None
+    shift_dtype: torch.dtype | None = None  # of a shift for every element, which comes only with a gate
+    # The elements from one row to the next, or from one set of `row_groups` rows to the next.
+    gate_stride: int = 0
+    shift_stride: int = 0
 
     @property
     def keeps_input(self) -> bool:
@@ -108,9 +132,10 @@ class Spec(NamedTuple):
 
     @property
     def backward_reads(self) -> int:
-        """Bytes for each element: of dy, of what was kept, and of the gradient of a residual sum."""
+        """Bytes for each element: of dy, of what was kept, of a gate, and of the gradient of a residual sum."""
         kept = FORMATS[self.keep].stored_as or self.in_dtype
-        return self.out_dtype.itemsize + kept.itemsize + self.has_residual * self.in_dtype.itemsize
+        read = [self.out_dtype, kept, self.gate_dtype, self.in_dtype if self.has_residual else None]
+        return sum(dtype.itemsize for dtype in read if dtype is not None)
 
     @property
     def layout(self) -> torch.memory_format:
@@ -122,6 +147,8 @@ class Spec(NamedTuple):
         shape = self.shape
         if self.channels_first:
             return Geometry(shape[0], math.prod(shape[2:]), shape[1], True)
+        if self.row_groups > 1:
+            return Geometry(math.prod(shape[:-2]), shape[-2], shape[-1], False)
         if self.kind != "groupnorm":
             samples = shape[0] if self.per_sample else 1
             return Geometry(samples, self.statistics // samples, math.prod(shape[-self.size :]), False)
@@ -144,7 +171,16 @@ class Spec(NamedTuple):
     @property
     def parameter_shape(self) -> Sequence[int]:
         shape = self.shape[1:2] if self.by_channel else self.shape[-self.size :]
-        return (self.shape[0], *shape) if self.per_sample else shape
+        return (self.parameter_sets, *shape) if self.has_parameter_sets else shape
+
+    @property
+    def has_parameter_sets(self) -> bool:
+        """Whether the parameters have a leading dimension: for the samples, or for the groups of a row."""
+        return self.per_sample or self.row_groups > 1
+
+    @property
+    def parameter_sets(self) -> int:
+        return self.shape[0] if self.per_sample else self.row_groups
 
 
 class Saved(NamedTuple):
@@ -156,3 +192,5 @@ class Saved(NamedTuple):
     rstd: Tensor
     weight: Any = None
     bias: Any = None
+    gate: Any = None
+    shift: Any = None  # only a rebuild reads it

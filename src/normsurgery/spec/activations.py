@@ -39,6 +39,29 @@ ACTIVATIONS = {
 }
 
 
+class Gate(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    gradient: Callable[
+        [Tensor, Tensor], Tensor
+    ]  # of the gate, from that of the function's result and the gate
+
+
+GATES = {
+    "silu": Gate(functional.silu, aten.silu_backward),
+    "sigmoid": Gate(torch.sigmoid, lambda dy, gate: aten.sigmoid_backward(dy, gate.sigmoid())),
+    # With these two, a gate is a scale for every element.
+    "one_plus": Gate(lambda gate: 1 + gate, lambda dy, gate: dy),
+    "identity": Gate(lambda gate: gate, lambda dy, gate: dy),
+}
+GATE_ACTIVATIONS = ("silu", "sigmoid")  # that a caller may ask for
+
+
+def gated(values: Tensor, gate: Tensor, gate_activation: Any) -> Tensor:
+    """In fp32 or wider."""
+    wide = torch.promote_types(torch.promote_types(values.dtype, gate.dtype), torch.float32)
+    return values.to(wide) * GATES[gate_activation].function(gate.to(wide))
+
+
 def activate(z: Tensor, chosen: Any) -> Tensor:
     """By the activation of `chosen`, a `Call` or a `Spec`."""
     return z if chosen.activation is None else ACTIVATIONS[chosen.activation].function(z, **_keywords(chosen))

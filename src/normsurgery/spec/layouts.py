@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from normsurgery._compat import FakeTensor, is_faking
 from normsurgery.spec import Inputs, Outputs, Parameters, Saved, Spec
@@ -18,24 +19,65 @@ from normsurgery.spec.geometry import CHANNELS_LAST
 ALIGNMENT = 16  # bytes
 # Freed storage leaves a tensor's offset as its address. Only addresses below this need a closer look.
 LARGEST_OFFSET = 1 << 42
+LONGEST_STRIDE = 1 << 22  # between rows, so that offsets within a tile have 32 bits
 
 
 def dense_operands(spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[Inputs, Parameters]:
+    x = dense("input", inputs.x, spec.in_dtype, spec.channels_last)
     residual = None if inputs.residual is None else dense("residual", inputs.residual, inputs.residual.dtype)
-    return (
-        Inputs(dense("input", inputs.x, spec.in_dtype, spec.channels_last), residual),
-        Parameters(
-            dense("weight", parameters.weight, spec.weight_dtype),
-            dense("bias", parameters.bias, spec.bias_dtype),
-        ),
-    )
+    gate = in_rows("gate", inputs.gate, spec.gate_dtype, spec.gate_stride, spec)
+    shift = in_rows("shift", inputs.shift, spec.shift_dtype, spec.shift_stride, spec)
+    weight = dense("weight", parameters.weight, spec.weight_dtype)
+    bias = dense("bias", parameters.bias, spec.bias_dtype)
+    return Inputs(x, residual, shift=shift, gate=gate), Parameters(weight, bias)
 
 
 def are_dense(spec: Spec, inputs: Inputs, parameters: Parameters) -> bool:
-    others = [
-        tensor for tensor in (inputs.residual, parameters.weight, parameters.bias) if tensor is not None
-    ]
-    return is_dense(inputs.x, spec.channels_last) and all(map(is_dense, others))
+    others = [tensor for tensor in (inputs.residual, *parameters) if tensor is not None]
+    sliced = [tensor for tensor in (inputs.gate, inputs.shift) if tensor is not None]
+    are_readable = all(_own_stride(tensor, _row_dims(spec.size, spec.row_groups)) for tensor in sliced)
+    return are_readable and is_dense(inputs.x, spec.channels_last) and all(map(is_dense, others))
+
+
+def row_stride(tensor: Tensor | None, dims: int, row_groups: int) -> int:
+    """For a gate or a shift with rows of that many dimensions: its own if it can be read in place, or that of a copy."""
+    if tensor is None:
+        return 0
+    dims = _row_dims(dims, row_groups)
+    return _own_stride(tensor, dims) or tensor.shape[-dims:].numel()
+
+
+def in_rows(name: str, tensor: Any, dtype: Any, stride: int, spec: Spec) -> Any:
+    """A gate or a shift with its rows `stride` apart. It is often a slice of a projection, which is read in place."""
+    dims = _row_dims(spec.size, spec.row_groups)
+    if tensor is None or (tensor.dtype is dtype and _own_stride(tensor, dims) == stride):
+        return tensor
+    rows = dense(name, tensor, dtype).flatten(-dims)
+    if stride == rows.shape[-1]:
+        return rows.reshape(tensor.shape)
+    # A hook has handed back a dense copy of a slice.
+    return functional.pad(rows, (0, stride - rows.shape[-1]))[..., : rows.shape[-1]].view(tensor.shape)
+
+
+def _row_dims(dims: int, row_groups: int) -> int:
+    return dims if row_groups == 1 else dims + 1
+
+
+def _own_stride(tensor: Tensor, dims: int) -> int:
+    """Zero unless its rows are dense, aligned and evenly spaced."""
+    width = tensor.shape[-dims:].numel()
+    if is_dense(tensor):
+        return width
+    steps = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+    expected, row = 1, 0
+    for size, stride in reversed(steps):
+        if expected == width and not row:
+            expected = row = stride
+        if stride != expected:
+            return 0
+        expected *= size
+    is_aligned = row * tensor.itemsize % ALIGNMENT == 0 and _is_readable(tensor)
+    return row if is_aligned and width <= row <= LONGEST_STRIDE else 0
 
 
 def dense_saved(spec: Spec, saved: Saved) -> Saved:
@@ -55,6 +97,8 @@ def dense_saved(spec: Spec, saved: Saved) -> Saved:
         dense("rstd", saved.rstd, torch.float32),
         dense("weight", saved.weight, spec.weight_dtype),
         dense("bias", saved.bias, spec.bias_dtype),
+        in_rows("gate", saved.gate, spec.gate_dtype, spec.gate_stride, spec),
+        in_rows("shift", saved.shift, spec.shift_dtype, spec.shift_stride, spec),
     )
 
 
@@ -86,12 +130,13 @@ def dense(name: str, tensor: Any, dtype: Any, channels_last: bool = False) -> An
 
 
 def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
-    is_laid_out = (
-        tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.dim()])
-        if channels_last
-        else tensor.is_contiguous()
-    )
-    if not is_laid_out or tensor.is_neg():  # a negated view has the other sign in memory
+    if channels_last:
+        return tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.dim()]) and _is_readable(tensor)
+    return tensor.is_contiguous() and _is_readable(tensor)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    if tensor.is_neg():  # a negated view has the other sign in memory
         return False
     return (type(tensor) is not FakeTensor and is_in_place(tensor)) or _is_fake(tensor)
 

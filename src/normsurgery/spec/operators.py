@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, changed, row_of
-from normsurgery.spec.activations import activate
+from normsurgery.spec.activations import activate, gated
 
 # A norm of one tensor over its usual dimensions, with nothing around it but an activation.
 PlainNorm = Callable[[Call, Tensor, Parameters], Tensor]
@@ -32,7 +32,11 @@ def stock(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
 
 def is_plain(call: Call, inputs: Inputs) -> bool:
     """Whether a `PlainNorm` computes all of it."""
-    return not call.channels_first and sum([tensor is not None for tensor in inputs]) <= 1
+    return (
+        not call.channels_first
+        and call.row_groups == 1
+        and sum([tensor is not None for tensor in inputs]) <= 1
+    )
 
 
 def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm) -> Outputs:
@@ -41,10 +45,19 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
         return Outputs(norm(call, inputs.x, parameters))
     total = None if inputs.residual is None else inputs.x + inputs.residual
     x = inputs.x if total is None else total
-    plain = changed(call, activation=None, channels_first=False)
-    y = norm(plain, x.movedim(1, -1) if call.channels_first else x, parameters)
+    if inputs.gate is not None and call.gate_first:
+        x = gated(x, inputs.gate, call.gate_activation).to(x.dtype)
+    plain = changed(call, activation=None, channels_first=False, row_groups=1)
+    own = parameters if call.row_groups == 1 else Parameters()
+    y = norm(plain, x.movedim(1, -1) if call.channels_first else x, own)
     y = y.movedim(-1, 1) if call.channels_first else y
     dtype, by_channel = y.dtype, call.kind == "groupnorm" or call.channels_first
+    if call.row_groups > 1 and parameters.weight is not None:
+        y = y * (parameters.weight + 1 if call.unit_offset else parameters.weight)
+    if call.row_groups > 1 and parameters.bias is not None:
+        y = y + parameters.bias
+    if inputs.gate is not None and not call.gate_first:
+        y = gated(y, inputs.gate, call.gate_activation)
     if inputs.scale is not None:
         scale = spread(inputs.scale, y.dim(), by_channel, True)
         y = y * (1 + scale if call.scale_offset else scale)
@@ -55,7 +68,12 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
 
 def composite(spec: Spec, inputs: Inputs, parameters: Parameters) -> Tensor:
     """The precision and dtypes of the backends, differentiable to any order and by any transform."""
-    return finish(spec, parameters, normalise(spec, inputs.x)[0])
+    if inputs.gate is None:
+        return finish(spec, parameters, normalise(spec, inputs.x)[0])
+    x = gated(inputs.x, inputs.gate, spec.gate_activation) if spec.gate_first else inputs.x
+    y = affine(spec, parameters, normalise(spec, x)[0])
+    y = y if spec.gate_first else gated(y, inputs.gate, spec.gate_activation)
+    return (y if inputs.shift is None else y + inputs.shift).to(spec.out_dtype)
 
 
 def normalise(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:

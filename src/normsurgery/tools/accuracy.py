@@ -12,7 +12,8 @@ from torch import Tensor
 from normsurgery.core.arguments import checked
 from normsurgery.core.modulation import folded
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import operators
+from normsurgery.spec import Inputs, operators
+from normsurgery.spec.activations import gated
 from normsurgery.spec.formats import EIGHT_BIT, FORMATS
 from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 
@@ -99,7 +100,7 @@ def _pieces(workload: Workload) -> Iterator[tuple[Workload, Callable[[Tensor], T
     free = (
         range(2, len(shape))
         if workload.channels_first
-        else range(workload.modulated, len(shape) - workload.row_dims)
+        else range(workload.modulated, len(shape) - len(workload.parameter_shape))
     )
     if math.prod(shape) <= PIECE or not (is_grouped or free):
         yield workload, lambda tensor: tensor
@@ -143,13 +144,16 @@ def _largest(tensor: Tensor | None) -> float:
 def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], float]:
     """How large the parts of each gradient are, however much of them cancels; and the largest |mean| / std."""
     wide = tensors.map(lambda t: t.detach().double())
-    call, inputs, parameters = workload.call(), wide.inputs, wide.parameters
-    if workload.modulated:
+    call, inputs, parameters, one = workload.call(), wide.inputs, wide.parameters, wide.dy.new_ones(())
+    if workload.modulated and not workload.per_token:
         call, inputs, parameters = folded(call, inputs, parameters)
-    spec = checked(call, inputs, parameters, ComputeOptions())
-    normalised, mean, rstd = operators.normalise(
-        spec, wide.x if wide.residual is None else wide.x + wide.residual
-    )
+    spec = checked(call, Inputs(wide.x), parameters, ComputeOptions())
+    # The factors that a gate, or a scale for every token, puts before the norm and after it.
+    factor = one if wide.gate is None else gated(one, wide.gate, workload.gate)
+    before, after = (factor, one) if workload.gate_first else (one, factor)
+    arriving, x = wide.dy, wide.x if wide.residual is None else wide.x + wide.residual
+    wide = wide._replace(dy=arriving * after * (1 + wide.scale if workload.per_token else 1))
+    normalised, mean, rstd = operators.normalise(spec, x * before)
     weighted = operators.by_statistic(spec, operators.weighted(spec, parameters.weight, wide.dy))[0]
 
     def typical_sum(parts: Tensor) -> float:
@@ -162,12 +166,15 @@ def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], floa
     # An error in x̂ also moves the activation's slope, in proportion to the weight.
     gain = max(1.0, _largest(parameters.weight)) if workload.activation else 1.0
     of_weight, of_bias = (gain * typical_sum(p) for p in (wide.dy * normalised.abs().clamp(min=1), wide.dy))
-    scaled = 1.0 if wide.scale is None else _largest(1 + wide.scale)
+    scaled = 1.0 if wide.scale is None or workload.per_token else _largest(1 + wide.scale)
+    of_factor = _largest(arriving * normalised.abs().clamp(min=1)) * _largest(wide.weight)
+    of_scale = of_weight * _largest(wide.weight) + of_bias * _largest(wide.bias)
     terms = {
-        **dict.fromkeys(("dx", "dresidual"), _largest(weighted * rstd)),
+        **dict.fromkeys(("dx", "dresidual"), _largest(weighted * rstd) * _largest(before)),
+        "dgate": _largest(weighted * rstd) * _largest(x) if workload.gate_first else of_factor,
         "dW": of_weight * scaled,
         "dB": of_bias * scaled,
-        "dscale": of_weight * _largest(wide.weight) + of_bias * _largest(wide.bias),
+        "dscale": of_factor if workload.per_token else of_scale,
         "dshift": of_bias,
     }
     return terms, 0.0 if mean is None else _largest(mean * rstd)

@@ -19,6 +19,7 @@ from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, 
 
 # Planned for two SMs, so that programs loop even at a size that the interpreter can run.
 LOOPING = {"chip": Chip(sms=2)}
+REBUILT = {"recompute_output": True}
 MERGING_APART = {"tuning": Tuning(merge_launch_bytes=0)}
 
 
@@ -35,40 +36,29 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case(Workload("groupnorm", (3, 40, 10, 12), 4, "silu"), {"recompute_output": True}, {}),
-    Case(Workload("groupnorm", (1, 40, 52, 48), 4, "silu"), {"recompute_output": True}, LOOPING),
-    Case(
-        Workload("groupnorm", (1, 72, 26, 38), 2, "gelu", channels_last=True),
-        {"recompute_output": True},
-        LOOPING,
-    ),
+    Case(Workload("groupnorm", (3, 40, 10, 12), 4, "silu"), REBUILT, {}),
+    Case(Workload("groupnorm", (1, 40, 52, 48), 4, "silu"), REBUILT, LOOPING),
+    Case(Workload("groupnorm", (1, 72, 26, 38), 2, "gelu", channels_last=True), REBUILT, LOOPING),
     Case(
         Workload("groupnorm", (1, 40, 32, 36), 20, channels_last=True), {"save_format": "int8"}, MERGING_APART
     ),
     Case(Workload("groupnorm", (3, 40, 10, 14), 4), {"save_format": "fp8"}, {}),
     Case(Workload("groupnorm", (1, 32, 45, 45), 2, "silu"), {}, LOOPING),
-    Case(Workload("layernorm", (110, 768)), {"recompute_output": True}, LOOPING),
+    Case(Workload("layernorm", (110, 768)), REBUILT, LOOPING),
     Case(
         Workload("layernorm", (37, 800), dtype=torch.float32, autocast=torch.float16),
         {"save_format": "int8"},
         {},
     ),
     Case(Workload("rmsnorm", (5, 21000), dtype=torch.float16), {}, LOOPING),
-    Case(
-        Workload("layernorm", (2, 21, 320), affine=False, modulated=True), {"recompute_output": True}, LOOPING
-    ),
-    Case(
-        Workload("rmsnorm", (2, 20, 192), activation="gelu_tanh", residual=True),
-        {"recompute_output": True},
-        LOOPING,
-    ),
-    Case(
-        Workload("rmsnorm", (2, 96, 3, 4, 6), activation="silu", channels_first=True),
-        {"recompute_output": True},
-        LOOPING,
-    ),
+    Case(Workload("layernorm", (2, 21, 320), affine=False, modulated=True), REBUILT, LOOPING),
+    Case(Workload("rmsnorm", (2, 20, 192), activation="gelu_tanh", residual=True), REBUILT, LOOPING),
+    Case(Workload("rmsnorm", (2, 96, 3, 4, 6), activation="silu", channels_first=True), REBUILT, LOOPING),
     Case(Workload("groupnorm", (2, 16, 6, 8), 2, "mish", modulated=True), {}, {}),
     Case(Workload("groupnorm", (2, 8, 10, 12), 8, "leaky_relu"), {}, {}),
+    Case(Workload("rmsnorm", (2, 9, 3, 64), gate="silu", gate_first=True, row_groups=True), REBUILT, LOOPING),
+    Case(Workload("rmsnorm", (2, 20, 128), gate="sigmoid"), {"save_format": "int8"}, {}),
+    Case(Workload("layernorm", (2, 11, 96), modulated=True, per_token=True), REBUILT, {}),
 )
 
 

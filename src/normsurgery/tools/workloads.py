@@ -30,7 +30,7 @@ VAE_SHAPES = ((128, 512), (256, 512), (128, 256), (256, 256), (512, 256), (256, 
 ROW_WIDTHS = (96, 320, 768, 1024, 1280, 2048, 4096, 8192, 16384)
 NEGATIVE_SLOPE = 0.2
 _GRADIENT_NAMES = {"x": "dx", "weight": "dW", "bias": "dB"} | {
-    name: f"d{name}" for name in ("scale", "shift", "residual")
+    name: f"d{name}" for name in ("scale", "shift", "residual", "gate")
 }
 
 
@@ -42,11 +42,11 @@ class _Plain(NamedTuple):
 
 
 class Tensors(_Plain):
-    scale = shift = residual = of_sum = None
+    scale = shift = residual = of_sum = gate = None
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.x, self.residual, self.scale, self.shift)
+        return Inputs(self.x, self.residual, self.scale, self.shift, self.gate)
 
     @property
     def parameters(self) -> Parameters:
@@ -70,7 +70,7 @@ class Tensors(_Plain):
 
 
 class FusedTensors(  # type: ignore[misc]
-    collections.namedtuple("_Fused", (*Tensors._fields, "scale", "shift", "residual", "of_sum")),  # type: ignore[misc]
+    collections.namedtuple("_Fused", (*Tensors._fields, "scale", "shift", "residual", "of_sum", "gate")),  # type: ignore[misc]
     Tensors,
 ):
     """With what surrounds the norm. `of_sum` is the gradient of the residual sum."""
@@ -92,10 +92,20 @@ class Workload:
     modulated: bool = False  # with `scale` and `shift`
     residual: bool = False
     channels_first: bool = False
+    per_token: bool = False  # `scale` and `shift` have the input's shape
+    gate: str | None = None  # its activation
+    gate_first: bool = False
+    row_groups: bool = False  # the parameters vary along dimension -2 too
 
     def __post_init__(self) -> None:
+        if self.per_token and not self.modulated:
+            raise ValueError("per_token describes a scale and a shift, so it needs `modulated`.")
         if self.kind == "groupnorm" and (self.residual or self.channels_first):
             raise ValueError("a residual and channels-first are for a layernorm or an rmsnorm.")
+        if (self.per_token or self.gate or self.row_groups) and (self.by_channel or len(self.shape) < 3):
+            raise ValueError(
+                "a gate, groups and a scale for every token need a row norm with three dimensions."
+            )
         if self.channels_last and not (self.by_channel and len(self.shape) in CHANNELS_LAST):
             raise ValueError(
                 "channels-last needs a groupnorm or a channels-first norm, with a 4-D or 5-D shape."
@@ -106,18 +116,22 @@ class Workload:
             raise ValueError(f"groupnorm needs a shape (N, C, ...), not {self.shape}.")
 
     def __str__(self) -> str:
-        name = (
-            "residual+" * self.residual
-            + "channel " * self.channels_first
-            + self.kind
-            + "+scale-shift" * self.modulated
-        )
-        parts = [name + (f"+{self.activation}" if self.activation else ""), "x".join(map(str, self.shape))]
-        parts += ["no-affine"] * (not self.affine)
-        parts += ["channels-last"] * self.channels_last + [dtype_name(self.dtype)] * (
-            self.dtype != torch.bfloat16
-        )
-        return " ".join(parts + ["autocast"] * (self.autocast is not None))
+        steps = {
+            "residual": self.residual,
+            f"{self.gate}-gate": self.gate and self.gate_first,
+            "channel " * self.channels_first + "grouped " * self.row_groups + self.kind: True,
+            f"gate-{self.gate}": self.gate and not self.gate_first,
+            "token-scale-shift" if self.per_token else "scale-shift": self.modulated,
+            str(self.activation): self.activation,
+        }
+        notes = {
+            "no-affine": not self.affine,
+            "channels-last": self.channels_last,
+            dtype_name(self.dtype): self.dtype != torch.bfloat16,
+            "autocast": self.autocast,
+        }
+        name = "+".join(step for step, is_present in steps.items() if is_present)
+        return " ".join([name, "x".join(map(str, self.shape)), *(note for note in notes if notes[note])])
 
     def but(self, **changes: Any) -> Workload:
         return dataclasses.replace(self, **changes)
@@ -132,16 +146,19 @@ class Workload:
 
     @property
     def parameter_shape(self) -> tuple[int, ...]:
-        return self.shape[1:2] if self.by_channel else self.shape[-self.row_dims :]
+        return self.shape[1:2] if self.by_channel else self.shape[-self.row_dims - self.row_groups :]
 
     @property
     def is_plain(self) -> bool:
-        return not (self.modulated or self.residual or self.channels_first)
+        return not (self.modulated or self.residual or self.channels_first or self.gate or self.row_groups)
 
     def floor_bytes(self, backward: bool = True) -> int:
         """Read x and write y; then read x and dy, and write dx. A residual adds itself, the sum, and its gradient."""
         wide, both = self.dtype.itemsize, self.dtype.itemsize + self.out_dtype.itemsize
         moved = both + 2 * wide * self.residual + (both + wide + wide * self.residual) * backward
+        # A gate, or a scale for every token, is read in both passes and has a gradient. Such a shift is read once.
+        gates, shifts = bool(self.gate) + self.per_token, self.per_token
+        moved += self.out_dtype.itemsize * (gates * (1 + 2 * backward) + shifts)
         return math.prod(self.shape) * moved
 
     def empty_tensors(self, device: torch.device | str) -> Tensors:
@@ -156,35 +173,53 @@ class Workload:
             size = (*samples, *self.parameter_shape)
             return torch.empty(size, dtype=dtype, device=device, requires_grad=True) if is_present else None
 
+        def sliced() -> Tensor:
+            """Half of a projection, as models have it."""
+            leading, width = self.shape[: -len(self.parameter_shape)], math.prod(self.parameter_shape)
+            projection = torch.empty(*leading, 2 * width, dtype=self.out_dtype, device=device)
+            return projection[..., width:].view(self.shape).requires_grad_()
+
         weight, bias = (
             parameter(self.affine and has, self.weight_dtype) for has in (True, self.kind != "rmsnorm")
         )
         plain = activation(self.dtype, True), weight, bias, activation(self.out_dtype)
         if self.is_plain:
             return Tensors(*plain)
-        modulation = (parameter(self.modulated, self.out_dtype, self.shape[0]) for _ in range(2))
+        modulation = [
+            sliced() if self.per_token else parameter(self.modulated, self.out_dtype, self.shape[0])
+            for _ in range(2)
+        ]
         summed = (activation(self.dtype, is_leaf) if self.residual else None for is_leaf in (True, False))
-        return FusedTensors(*plain, *modulation, *summed)  # type: ignore[call-arg]
+        return FusedTensors(*plain, *modulation, *summed, sliced() if self.gate else None)  # type: ignore[call-arg]
 
     def random_tensors(
         self, device: torch.device | str, mean: float = 0.5, std: float = 1.0, seed: int = 0
     ) -> Tensors:
         """Parameters are random too: ones and zeros hide faults."""
         tensors, generator = self.empty_tensors(device), torch.Generator(device).manual_seed(seed)
-        for tensor, moments in zip(tensors, ((mean, std), *[(0, 1)] * 7)):
+        for tensor, moments in zip(tensors, ((mean, std), *[(0, 1)] * 8)):
             if tensor is not None:
                 values = torch.empty(tensor.shape, device=device).normal_(*moments, generator=generator)
                 tensor.detach().copy_(values)
         return tensors
 
     def call(self) -> Call:
-        over = self.groups if self.kind == "groupnorm" else self.parameter_shape
-        return Call(self.kind, over, self.eps, self.activation, False, NEGATIVE_SLOPE, self.channels_first)
+        over = self.groups if self.kind == "groupnorm" else self.parameter_shape[self.row_groups :]
+        call = Call(self.kind, over, self.eps, self.activation, False, NEGATIVE_SLOPE, self.channels_first)
+        if self.gate is None and not self.row_groups:
+            return call
+        groups = self.shape[-2] if self.row_groups else 1
+        return call._replace(
+            gate_activation=self.gate or "silu", gate_first=self.gate_first, row_groups=groups
+        )
 
     def spec(self, tensors: Tensors, **options: Any) -> Spec:
         with self._autocasting(tensors):
             return checked(
-                self.call(), Inputs(tensors.x, tensors.residual), tensors.parameters, compute_options(options)
+                self.call(),
+                Inputs(tensors.x, tensors.residual, gate=tensors.gate),
+                tensors.parameters,
+                compute_options(options),
             )
 
     def ours(self, tensors: Tensors, **options: Any) -> Any:

@@ -18,8 +18,8 @@ from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 def find_kernel(spec: Spec) -> calls.Kernel | None:
     """The kernels are frozen. Whatever is added to `Spec` runs on torch's operators."""
     activations = (None, "silu", "relu", "gelu") if spec.kind == "groupnorm" else (None,)
-    is_supported = spec.activation in activations and not (spec.per_sample or spec.channels_first)
-    return calls.find(spec) if is_supported else None
+    is_plain = not (spec.has_parameter_sets or spec.channels_first or spec.gate_activation)
+    return calls.find(spec) if is_plain and spec.activation in activations else None
 
 
 class OnCpu(OnOperators):

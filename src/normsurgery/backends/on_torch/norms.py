@@ -17,7 +17,7 @@ from normsurgery.backends.moments import merge_moments
 from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
 from normsurgery.backends.on_torch.storage import Normalised, keep, per_line
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
-from normsurgery.spec.activations import activate, through_activation
+from normsurgery.spec.activations import GATES, activate, gated, through_activation
 
 
 class OnOperators(GroupStages):
@@ -27,17 +27,23 @@ class OnOperators(GroupStages):
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = None if inputs.residual is None else inputs.x + inputs.residual
         x = inputs.x if total is None else total
-        centre, m2 = self.moments(x)
+        normalised = gated(x, inputs.gate, self.spec.gate_activation) if self.spec.gate_first else x
+        centre, m2 = self.moments(normalised)
         mean = None if self.spec.kind == "rmsnorm" else centre
         rstd = (m2 / self._count + self.spec.eps).rsqrt_()
-        y, saved = self.apply(Saved(x, None, mean, rstd, parameters.weight, parameters.bias))
+        source = Saved(x, None, mean, rstd, parameters.weight, parameters.bias, inputs.gate, inputs.shift)
+        y, saved = self.apply(source)
         return Outputs(y, total), saved
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         sums, gradients = self.sums(saved, arriving.y)
+        if "x" not in self.spec.wanted and "gate" not in self.spec.wanted:
+            return gradients
+        dgate = self.new.dgate()
+        dx = self.input_gradient(saved, arriving.y, sums / self._count, dgate)
+        gradients = gradients._replace(gate=dgate)
         if "x" not in self.spec.wanted:
             return gradients
-        dx = self.input_gradient(saved, arriving.y, sums / self._count)
         return gradients._replace(x=dx if arriving.total is None else dx.add_(arriving.total))
 
     def rebuild(self, saved: Saved) -> Tensor:
@@ -70,39 +76,54 @@ class OnOperators(GroupStages):
         spec, (samples, lines, _, _) = self.spec, self.spec.geometry
         reader = _Reader(spec, saved, spec.keeps_input)
         by_line = saved.rstd.new_zeros(2, samples, lines)
-        db, dw = saved.rstd.new_zeros(2, samples, reader.parameters)
+        db, dw = saved.rstd.new_zeros(2, lines if spec.row_groups > 1 else samples, reader.parameters)
         for piece in reader.normalised.pieces():
             dz, normalised = reader.gradient(dy, piece)
             for terms, line_sums, total in zip((dz, normalised.mul_(dz)), by_line, (db, dw)):
                 if spec.kind == "groupnorm":
                     terms = terms.sum(2, keepdim=True)  # a line has one weight
                     total[piece[:2]] += terms[..., 0]
+                elif spec.row_groups > 1:
+                    total[piece[1]] += terms.sum(0)
                 else:
                     total[piece[0]] += terms.sum(1)
                 line_sums[piece[:2]] += terms.mul_(reader.weight[piece[:2]]).sum(2)
         gradients = Gradients(None, self.new.dw(), self.new.db())
         for gradient, total in ((gradients.weight, dw), (gradients.bias, db)):
             if gradient is not None:
-                gradient.copy_((total if spec.per_sample else total.sum(0)).view(gradient.shape))
+                gradient.copy_((total if spec.has_parameter_sets else total.sum(0)).view(gradient.shape))
         return by_line.view(2, spec.statistics, -1).sum(2).T.contiguous(), gradients
 
-    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
-        spec = self.spec
+    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor, dgate: Tensor | None = None) -> Tensor:
+        """It also fills in `dgate`."""
+        spec, shape = self.spec, self.spec.geometry
         reader, dx = _Reader(spec, saved, spec.keeps_input), self.new.like_input()
-        shift, slope = (per_line(-mean, spec.geometry) for mean in means.T)
+        shift, slope = (per_line(-mean, shape) for mean in means.T)
         for piece in reader.normalised.pieces():
             dz, normalised = reader.gradient(dy, piece)
             line = piece[:2]
             dz.mul_(reader.weight[line]).addcmul_(normalised, slope[line])
             if spec.kind != "rmsnorm":
                 dz += shift[line]
-            as_lines(dx, spec.geometry)[piece] = dz.mul_(reader.normalised.rstd[line])
+            dz.mul_(reader.normalised.rstd[line])
+            if dgate is not None:
+                # What the gate multiplied, and the gradient of that product.
+                factor, of_product = as_lines(saved.values, shape)[piece], dz
+                if reader.is_gated_after:
+                    factor, of_product = reader.affine(normalised, piece), as_lines(dy, shape)[piece]
+                as_lines(dgate, shape)[piece] = reader.through_gate(factor * of_product, piece)
+            as_lines(dx, shape)[piece] = reader.gated(dz, piece) if spec.gate_first else dz
         return dx
 
     def _output(self, reader: _Reader) -> Tensor:
         spec, y = self.spec, self.new.y()
         for piece in reader.normalised.pieces():
-            as_lines(y, spec.geometry)[piece] = activate(reader.affine(reader.normalised[piece], piece), spec)
+            z = activate(reader.affine(reader.normalised[piece], piece), spec)
+            if reader.is_gated_after:
+                z = reader.gated(z, piece)
+            if reader.saved.shift is not None:
+                z += reader.normalised.of_rows(reader.saved.shift, piece)
+            as_lines(y, spec.geometry)[piece] = z
         return y
 
     @property
@@ -114,7 +135,8 @@ class _Reader:
     """Reads pieces of x̂, and of what follows from it, in fp32."""
 
     def __init__(self, spec: Spec, saved: Saved, is_input: bool) -> None:
-        self.spec, self.normalised = spec, Normalised(spec, saved, is_input)
+        self.spec, self.saved, self.normalised = spec, saved, Normalised(spec, saved, is_input)
+        self.is_gated_after = saved.gate is not None and not spec.gate_first
         self.parameters = spec.geometry.lines if spec.kind == "groupnorm" else spec.geometry.length
         self.weight, self.bias = self._spread(saved.weight, 1.0), self._spread(saved.bias, 0.0)
 
@@ -126,7 +148,14 @@ class _Reader:
         dz, normalised = widened(as_lines(dy, self.spec.geometry)[piece]), self.normalised[piece]
         if self.spec.activation is not None:
             dz = through_activation(dz, self.affine(normalised, piece), self.spec)
-        return dz, normalised
+        return self.gated(dz, piece) if self.is_gated_after else dz, normalised
+
+    def gated(self, values: Tensor, piece: Piece) -> Tensor:
+        return gated(values, self.normalised.of_rows(self.saved.gate, piece), self.spec.gate_activation)
+
+    def through_gate(self, terms: Tensor, piece: Piece) -> Tensor:
+        gate = GATES[str(self.spec.gate_activation)]
+        return gate.gradient(terms, self.normalised.of_rows(self.saved.gate, piece))
 
     def _spread(self, parameter: Tensor | None, absent: float) -> Tensor:
         """As (samples, lines, 1), or (samples, rows, width) for rows, which pieces never cut."""
@@ -134,5 +163,8 @@ class _Reader:
         if self.spec.unit_offset and absent:
             values = values + 1
         values = values.view(-1, 1 if parameter is None else self.parameters)
-        values = values[:, :, None] if self.spec.kind == "groupnorm" else values[:, None]
+        if self.spec.kind == "groupnorm":
+            values = values[:, :, None]
+        else:
+            values = values[None] if self.spec.row_groups > 1 else values[:, None]
         return values.expand(*self.spec.geometry[:2], -1)

@@ -11,6 +11,7 @@ from normsurgery.backends.allocation import Allocator
 from normsurgery.backends.on_torch.blocks import Blocks
 from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
 from normsurgery.spec import Saved, Spec
+from normsurgery.spec.activations import gated
 from normsurgery.spec.formats import FORMATS, smallest_scale
 from normsurgery.spec.geometry import Geometry
 
@@ -26,7 +27,11 @@ class Normalised:
         self.mean = None if saved.mean is None else per_line(saved.mean, self.shape)
         self.rstd = per_line(saved.rstd, self.shape)
         self.blocks = Blocks(spec)
-        self.codes = FORMATS[spec.keep].codes
+        self.codes, self.spec = FORMATS[spec.keep].codes, spec
+
+    def of_rows(self, tensor: Tensor, piece: Piece) -> Tensor:
+        """That piece of a gate or a shift, in fp32."""
+        return tensor.reshape(self.shape[:3])[piece].float()
 
     def pieces(self) -> Iterator[Piece]:
         """Those that hold whole blocks of 8-bit codes."""
@@ -41,6 +46,8 @@ class Normalised:
         values = widened(self.values[piece])
         if not self.is_input:
             return values
+        if self.spec.gate_first:
+            values = gated(values, self.of_rows(self.saved.gate, piece), self.spec.gate_activation)
         if self.mean is not None:
             values.sub_(self.mean[piece[:2]])
         return values.mul_(self.rstd[piece[:2]])

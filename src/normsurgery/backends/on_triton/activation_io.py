@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.tiles import Place, Pointer, along, locate
+from normsurgery.backends.on_triton.tiles import Place, Pointer, along, locate, locate_in_slice
 
 
 @triton.jit
@@ -25,6 +25,19 @@ def load_trip(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tuple:
     chunks: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
         chunks += (load_chunk(ptr, along(place, chunk * K.value.positions), K),)
+    return chunks
+
+
+@triton.jit
+def load_slice(ptr: Pointer, place: Place, STRIDE: tl.constexpr, K: tl.constexpr) -> tl.tuple:
+    """As `load_trip`, for a gate or a shift. Where there is none, each chunk is a zero that nothing reads."""
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(K.value.chunks):
+        if ptr is None:
+            chunks += (tl.full((), 0, tl.float32),)
+        else:
+            base, offsets, mask = locate_in_slice(along(place, chunk * K.value.positions), STRIDE, K)
+            chunks += (tl.load(ptr + base + offsets, mask, other=0),)
     return chunks
 
 

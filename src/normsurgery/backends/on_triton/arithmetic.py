@@ -52,6 +52,29 @@ def through_activation(dy: tl.tensor, z: tl.tensor, K: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def gate_factor(gate: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    if K.value.gate_activation == "silu":
+        gate = gate * _sigmoid(gate)
+    elif K.value.gate_activation == "sigmoid":
+        gate = _sigmoid(gate)
+    elif K.value.gate_activation == "one_plus":
+        gate += 1.0
+    return gate
+
+
+@triton.jit
+def through_gate(of_factor: tl.tensor, gate: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """The gradient of the gate, from that of `gate_factor`."""
+    if K.value.gate_activation == "silu":
+        sigmoid = _sigmoid(gate)
+        of_factor *= tl.fma(sigmoid, tl.fma(gate * -1.0, sigmoid, gate), sigmoid)
+    elif K.value.gate_activation == "sigmoid":
+        sigmoid = _sigmoid(gate)
+        of_factor *= tl.fma(sigmoid * -1.0, sigmoid, sigmoid)
+    return of_factor
+
+
+@triton.jit
 def _tanh_argument(z: tl.tensor) -> tl.tensor:
     """GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u, which this returns."""
     return z * tl.fma(z * z, 0.07135481627260025, 1.5957691216057308)

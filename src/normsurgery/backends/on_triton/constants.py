@@ -38,6 +38,11 @@ class Fields(NamedTuple):
     splits: int = 0  # partial sums for each row
     centred: bool = False  # LayerNorm, not RMSNorm
     unit_offset: bool = False
+    row_groups: int = 1  # rows that take turns, each with its own parameters
+    gate_activation: str = "none"
+    gate_first: bool = False
+    gate_stride: int = 0
+    shift_stride: int = 0
 
     parameters: int = 0  # elements of the weight
     sums_dw: int = 0  # 1 if dW is wanted
@@ -84,7 +89,7 @@ def epilogue_fields(spec: Spec) -> dict[str, Any]:
     return {
         "activation": spec.activation or "none",
         "negative_slope": spec.negative_slope,
-        "per_sample": spec.per_sample,
+        "per_sample": spec.has_parameter_sets,
     }
 
 

@@ -30,9 +30,19 @@ class _Operand:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.width = name, tensor.element_size()
         self.start = tensor.data_ptr()
-        self.end = self.start + tensor.numel() * self.width  # operands are dense
+        # A gate or a shift may be a slice. Every other operand is dense.
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        self.end = self.start + extent * self.width
+        self.is_own: Any = None
+        if extent > tensor.numel():
+            self.is_own = np.zeros(extent, bool)
+            np.lib.stride_tricks.as_strided(self.is_own, tensor.shape, tensor.stride())[...] = True
         self.read = self.written = 0
         self.touched = np.zeros(tensor.numel(), bool)
+
+    def owns(self, addresses: Any) -> bool:
+        """Of addresses within its extent."""
+        return self.is_own is None or bool(self.is_own[(addresses - self.start) // self.width].all())
 
 
 class _Memory:
@@ -46,7 +56,8 @@ class _Memory:
         if not addresses.size:
             return
         low, high = int(addresses.min()), int(addresses.max())
-        operand = next((o for o in self.operands if o.start <= low and high < o.end), None)
+        around = (operand for operand in self.operands if operand.start <= low and high < operand.end)
+        operand = next((operand for operand in around if operand.owns(addresses)), None)
         if operand is None:
             raise KernelFault(f"out-of-bounds {'store' if writing else 'load'}")
         if writing:
@@ -63,7 +74,7 @@ class _Memory:
 
 def interpret(kernel: Any, programs: int, arguments: tuple) -> dict[str, int]:
     """Run a kernel, and return the bytes that it loaded or stored through each pointer."""
-    on_host = [value.cpu() if isinstance(value, torch.Tensor) else value for value in arguments]
+    on_host = [_on_host(value) if isinstance(value, torch.Tensor) else value for value in arguments]
     named = zip(kernel.arg_names, on_host)
     memory = _Memory([_Operand(name, value) for name, value in named if isinstance(value, torch.Tensor)])
     with _lock, contextlib.ExitStack() as patches, np.errstate(all="ignore"):
@@ -75,6 +86,13 @@ def interpret(kernel: Any, programs: int, arguments: tuple) -> dict[str, int]:
         if name in written and result is not original:
             original.copy_(result)
     return {operand.name: operand.read + operand.written for operand in memory.operands}
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which `Tensor.cpu` does not keep for a slice."""
+    if tensor.is_cpu:
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
 
 
 def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:

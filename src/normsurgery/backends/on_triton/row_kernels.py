@@ -2,14 +2,20 @@
 
 Chunks are added up within each thread first, so that threads exchange a row's sum only once.
 `rows` is the number in each of `samples`, and a program stays within one sample. All rows count as one sample
-unless each has its own weight, or rows run along dimension 1.
+unless each has its own weight, or rows run along dimension 1. Each group of a row counts as a sample too.
 """
 
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.activation_io import load_trip, store_chunk, widen
-from normsurgery.backends.on_triton.arithmetic import activate, divide, through_activation
+from normsurgery.backends.on_triton.activation_io import load_slice, load_trip, store_chunk, widen
+from normsurgery.backends.on_triton.arithmetic import (
+    activate,
+    divide,
+    gate_factor,
+    through_activation,
+    through_gate,
+)
 from normsurgery.backends.on_triton.parameter_sums import store_partials
 from normsurgery.backends.on_triton.storage import keep, normalise, read_normalised
 from normsurgery.backends.on_triton.tiles import Place, Pointer, along, lines_of, load_vector
@@ -27,6 +33,8 @@ def row_forward(
     rstd_ptr: Pointer,
     residual_ptr: Pointer,  # if given, it is added to the input, and that sum is written too
     sum_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     rows: tl.int64,
     samples: tl.int32,
     eps: tl.float32,
@@ -37,6 +45,9 @@ def row_forward(
     tile = _tile(sample, program, 0, rows, K)
     row, real = lines_of(tile, K)
     xs = load_trip(x_ptr, tile, K)
+    gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
+    shifts = load_slice(shift_ptr, tile, K.value.shift_stride, K)
+    xs = _gated_first(xs, gates, K)
     if residual_ptr is not None:
         residuals = load_trip(residual_ptr, tile, K)
         sums: tl.tuple = ()
@@ -50,7 +61,7 @@ def row_forward(
         for chunk in tl.static_range(1, K.value.chunks):
             total += widen(xs[chunk])
         mean = divide(tl.sum(total, 1), K.value.width)
-        if x_ptr.dtype.element_ty == tl.float32:
+        if xs[0].dtype == tl.float32:
             # 16-bit values add up almost exactly in fp32. These do not, so correct the mean.
             total = _deviation(xs, 0, mean, K)
             for chunk in tl.static_range(1, K.value.chunks):
@@ -67,7 +78,9 @@ def row_forward(
     for chunk in tl.static_range(K.value.chunks):
         normalised = normalise(xs[chunk], mean[:, None], rstd[:, None])
         place = along(tile, chunk * K.value.positions)
-        _write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight_ptr, bias_ptr, place, K)
+        y = _output(normalised, weight_ptr, bias_ptr, gates[chunk], shifts[chunk], place, K)
+        store_chunk(y_ptr, y, place, K)
+        keep(kept_ptr, scale_ptr, normalised, place, K)
 
 
 @triton.jit(do_not_specialize=["rows", "samples"])
@@ -81,6 +94,8 @@ def row_apply(
     y_ptr: Pointer,
     kept_ptr: Pointer,
     scale_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     rows: tl.int64,
     samples: tl.int32,
     K: tl.constexpr,
@@ -90,10 +105,15 @@ def row_apply(
     tile = _tile(sample, program // K.value.column_tiles, program % K.value.column_tiles, rows, K)
     mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
     stored = load_trip(values_ptr, tile, K)
+    gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
+    shifts = load_slice(shift_ptr, tile, K.value.shift_stride, K)
+    stored = _gated_first(stored, gates, K)
     for chunk in tl.static_range(K.value.chunks):
         place = along(tile, chunk * K.value.positions)
         normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
-        _write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight_ptr, bias_ptr, place, K)
+        y = _output(normalised, weight_ptr, bias_ptr, gates[chunk], shifts[chunk], place, K)
+        store_chunk(y_ptr, y, place, K)
+        keep(kept_ptr, scale_ptr, normalised, place, K)
 
 
 @triton.jit(do_not_specialize=["rows", "samples"])
@@ -105,6 +125,7 @@ def row_partial_sums(
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate_ptr: Pointer,
     sums_ptr: Pointer,  # (2, samples, rows, splits)
     rows: tl.int64,
     samples: tl.int32,
@@ -120,12 +141,15 @@ def row_partial_sums(
     for column_tile in range(split, K.value.column_tiles, K.value.splits):
         tile = _tile(sample, row_tile, column_tile, rows, K)
         dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
+        gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
+        stored = _gated_first(stored, gates, K)
         for chunk in tl.static_range(K.value.chunks):
             place = along(tile, chunk * K.value.positions)
             weight = _weight(weight_ptr, place, K)
             normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
             bias = _parameter(bias_ptr, place, 0.0, K)
-            gradient = widen(_before_activation(dys[chunk], normalised, weight, bias, K)) * weight
+            dz = _before_activation(dys[chunk], gates[chunk], normalised, weight, bias, K)
+            gradient = widen(dz) * weight
             shift += gradient
             slope = tl.fma(gradient, normalised, slope)
     row, real = lines_of(first, K)
@@ -142,10 +166,12 @@ def row_backward(
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
-    bias_ptr: Pointer,  # only with an activation
+    bias_ptr: Pointer,  # only with an activation, or a gate after the norm
+    gate_ptr: Pointer,
     onto_ptr: Pointer,  # added to dx
     sums_ptr: Pointer,  # from `row_partial_sums`, or None where a tile holds whole rows
     dx_ptr: Pointer,
+    dgate_ptr: Pointer,
     parts_ptr: Pointer,  # partial dW and dB, a row for each stripe
     rows: tl.int64,
     samples: tl.int32,
@@ -169,7 +195,9 @@ def row_backward(
         mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
         shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
         slope = shift
-        dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
+        dys, inputs = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
+        gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
+        stored = _gated_first(inputs, gates, K)
         dzs: tl.tuple = ()
         normaliseds: tl.tuple = ()
         new_dws: tl.tuple = ()
@@ -179,7 +207,10 @@ def row_backward(
             normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
             # Held in registers like the weight, the bias would spill. So each stage prefetches it again.
             bias = _parameter(bias_ptr, place, 0.0, K)
-            dzs += (_before_activation(dys[chunk], normalised, weights[chunk], bias, K),)
+            dzs += (_before_activation(dys[chunk], gates[chunk], normalised, weights[chunk], bias, K),)
+            if dgate_ptr is not None and not K.value.gate_first:
+                of_factor = widen(dys[chunk]) * tl.fma(normalised, weights[chunk], bias)
+                store_chunk(dgate_ptr, through_gate(of_factor, widen(gates[chunk]), K), place, K)
             dz = widen(dzs[chunk])
             if K.value.interleaved:
                 new_dws += (dws[chunk] + _within_thread(dz * normalised, K),)
@@ -189,7 +220,7 @@ def row_backward(
             shift, slope = tl.fma(dz, weights[chunk], shift), tl.fma(dz * normalised, weights[chunk], slope)
             normaliseds += (normalised,)
         dws, dbs = new_dws, new_dbs
-        if dx_ptr is not None:
+        if dx_ptr is not None or (dgate_ptr is not None and K.value.gate_first):
             row_slope, row_shift = _negated_mean(slope, sums_ptr, 0, tile, K), 0.0
             if K.value.centred:
                 row_shift = _negated_mean(shift, sums_ptr, samples * rows, tile, K)
@@ -199,7 +230,14 @@ def row_backward(
                 centred = tl.fma(widen(dzs[chunk]), weights[chunk], row_shift)
                 dx = tl.fma(normaliseds[chunk], row_slope, centred)
                 dx = dx * rstd if onto_ptr is None else tl.fma(dx, rstd, widen(ontos[chunk]))
-                store_chunk(dx_ptr, dx, along(tile, chunk * K.value.positions), K)
+                place = along(tile, chunk * K.value.positions)
+                if K.value.gate_first:
+                    gate = widen(gates[chunk])
+                    if dgate_ptr is not None:
+                        store_chunk(dgate_ptr, through_gate(dx * widen(inputs[chunk]), gate, K), place, K)
+                    dx *= gate_factor(gate, K)
+                if dx_ptr is not None:
+                    store_chunk(dx_ptr, dx, place, K)
     for chunk in tl.static_range(K.value.chunks):
         column, real = _columns(along(first, chunk * K.value.positions), K)
         part = sample * stripes + stripe
@@ -207,12 +245,25 @@ def row_backward(
 
 
 @triton.jit
+def _gated_first(xs: tl.tuple, gates: tl.tuple, K: tl.constexpr) -> tl.tuple:
+    """What is normalised."""
+    if K.value.gate_first:
+        products: tl.tuple = ()
+        for chunk in tl.static_range(K.value.chunks):
+            products += (widen(xs[chunk]) * gate_factor(widen(gates[chunk]), K),)
+        xs = products
+    return xs
+
+
+@triton.jit
 def _before_activation(
-    dy: tl.tensor, normalised: tl.tensor, weight: tl.tensor, bias: tl.tensor, K: tl.constexpr
+    dy: tl.tensor, gate: tl.tensor, normalised: tl.tensor, weight: tl.tensor, bias: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    """Without an activation it stays in its own dtype, which takes fewer registers."""
+    """Or before a gate. Without either it stays in its own dtype, which takes fewer registers."""
     if K.value.activation != "none":
         dy = through_activation(widen(dy), tl.fma(normalised, weight, bias), K)
+    elif K.value.gate_activation != "none" and not K.value.gate_first:
+        dy = widen(dy) * gate_factor(widen(gate), K)
     return dy
 
 
@@ -259,7 +310,8 @@ def _tile(
     width = tl.full((), K.value.width, tl.int64)
     lines, columns = tl.minimum(rows - first, K.value.lines), tl.minimum(width - start, COLUMNS)
     rows = tl.cast(rows, tl.int64)
-    return Place(sample, sample * rows + first, lines.to(tl.int32), start, columns.to(tl.int32), width, rows)
+    first = first * K.value.row_groups + sample if K.value.row_groups > 1 else sample * rows + first
+    return Place(sample, first, lines.to(tl.int32), start, columns.to(tl.int32), width, rows)
 
 
 @triton.jit
@@ -303,16 +355,18 @@ def _weight(weight_ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _write_output(
-    y_ptr: Pointer,
-    kept_ptr: Pointer,
-    scale_ptr: Pointer,
+def _output(
     normalised: tl.tensor,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate: tl.tensor,
+    shift: tl.tensor,
     place: Place,
     K: tl.constexpr,
-) -> None:
-    z = tl.fma(normalised, _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K))
-    store_chunk(y_ptr, activate(z, K), place, K)
-    keep(kept_ptr, scale_ptr, normalised, place, K)
+) -> tl.tensor:
+    y = activate(tl.fma(normalised, _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)), K)
+    if K.value.gate_activation != "none" and not K.value.gate_first:
+        y *= gate_factor(widen(gate), K)
+    if K.value.shift_stride > 0:
+        y += widen(shift)
+    return y

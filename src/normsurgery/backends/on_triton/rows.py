@@ -23,6 +23,7 @@ from normsurgery.backends.on_triton.stages import (
 from normsurgery.backends.plans.groups import plan_split
 from normsurgery.backends.plans.rows import RowPlan, plan_backward, plan_forward
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved
+from normsurgery.spec.activations import gated
 from normsurgery.spec.geometry import Geometry
 
 
@@ -43,12 +44,14 @@ class Rows(OnTriton):
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         kernel, spans = self._forward
         total = None if inputs.residual is None else self.new.like_input()
-        y, source = self.new.y(), self.new.source(inputs.x if total is None else total, parameters)
-        saved = self.new.saved(source)
+        source = self.new.source(inputs.x if total is None else total, parameters, inputs.gate, inputs.shift)
+        y, saved = self.new.y(), self.new.saved(source)
         if spans is None:
             kernel(
                 x_ptr=inputs.x,
                 residual_ptr=inputs.residual,
+                gate_ptr=inputs.gate,
+                shift_ptr=inputs.shift,
                 weight_ptr=parameters.weight,
                 bias_ptr=parameters.bias,
                 y_ptr=y,
@@ -60,13 +63,18 @@ class Rows(OnTriton):
         else:
             if total is not None:
                 torch.add(inputs.x, inputs.residual, out=total)
-            spans.fill_statistics(source)
-            kernel(**reading(source), y_ptr=y, **writing(saved, source))
+            # The first pass is GroupNorm's, which takes no gate.
+            product = (
+                gated(inputs.x, inputs.gate, self.spec.gate_activation) if self.spec.gate_first else None
+            )
+            spans.fill_statistics(source if product is None else source._replace(values=product))
+            kernel(**_reading(source), y_ptr=y, **writing(saved, source))
         return Outputs(y, total), saved
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         planned, pointers = self._backward, reading(saved)
-        if self.spec.activation is None:
+        pointers["gate_ptr"] = saved.gate
+        if not self._backward_reads_bias:
             del pointers["bias_ptr"]
         sums, parts, new = planned.new_sums(), planned.new_parts(), self.new.gradients()
         if sums is not None:
@@ -77,6 +85,7 @@ class Rows(OnTriton):
             onto_ptr=arriving.total,
             sums_ptr=sums,
             dx_ptr=new.x,
+            dgate_ptr=new.gate,
             parts_ptr=parts,
         )
         if parts is not None:
@@ -86,13 +95,24 @@ class Rows(OnTriton):
     def rebuild(self, saved: Saved) -> Tensor:
         """From the saved statistics, so that it does not depend on how forward was planned."""
         y = self.new.y()
-        self._rebuild(**reading(saved), y_ptr=y)
+        self._rebuild(**_reading(saved), y_ptr=y)
         return y
+
+    @cached_property
+    def _shape(self) -> Geometry:
+        """To the kernels, each group of a row is a sample, with parameters of its own."""
+        shape = self.spec.geometry
+        return shape._replace(samples=shape.lines, lines=shape.samples) if self.spec.row_groups > 1 else shape
+
+    @cached_property
+    def _backward_reads_bias(self) -> bool:
+        spec = self.spec
+        return spec.activation is not None or (spec.gate_activation is not None and not spec.gate_first)
 
     @cached_property
     def _forward(self) -> _Forward:
         spec = self.spec
-        plan = plan_forward(spec.geometry, spec.itemsize, self.chip, self.tuning)
+        plan = plan_forward(self._shape, spec.itemsize, self.chip, self.tuning)
         if plan.resident:
             return _Forward(
                 self._launcher(kernels.row_forward, plan, plan.programs, True, eps=spec.eps), None
@@ -104,21 +124,22 @@ class Rows(OnTriton):
 
     @cached_property
     def _rebuild(self) -> Launcher:
-        plan = plan_forward(self.spec.geometry, self.spec.itemsize, self.chip, self.tuning)
+        plan = plan_forward(self._shape, self.spec.itemsize, self.chip, self.tuning)
         return self._launcher(kernels.row_apply, plan, plan.programs, self.spec.keeps_input)
 
     @cached_property
     def _backward(self) -> _Backward:
         spec = self.spec
-        bias_bytes = spec.bias_dtype.itemsize if spec.bias_dtype and spec.activation else 0
+        bias_bytes = spec.bias_dtype.itemsize if spec.bias_dtype and self._backward_reads_bias else 0
         plan = plan_backward(
-            spec.geometry, spec.itemsize, spec.backward_reads, self.chip, self.tuning, bias_bytes
+            self._shape, spec.itemsize, spec.backward_reads, self.chip, self.tuning, bias_bytes
         )
         columns = plan_columns(self, plan.samples * plan.stripes)
         sums_shape = [1 + (spec.kind == "layernorm"), spec.statistics, plan.splits]
         summers = plan.samples * plan.row_tiles * plan.splits
+        needs_sums = "x" in spec.wanted or (spec.gate_first and "gate" in spec.wanted)
         return _Backward(
-            self.new.maker(sums_shape) if "x" in spec.wanted and not plan.resident else nothing,
+            self.new.maker(sums_shape) if needs_sums and not plan.resident else nothing,
             self._launcher(kernels.row_partial_sums, plan, summers, spec.keeps_input, columns.fields),
             columns.new_parts,
             self._launcher(kernels.row_backward, plan, plan.programs, spec.keeps_input, columns.fields),
@@ -136,9 +157,21 @@ class Rows(OnTriton):
             splits=plan.splits,
             centred=spec.kind == "layernorm",
             unit_offset=spec.unit_offset,
+            row_groups=spec.row_groups,
+            gate_activation=spec.gate_activation or "none",
+            gate_first=spec.gate_first,
+            gate_stride=spec.gate_stride,
+            shift_stride=spec.shift_stride,
             raw=raw,
             interleaved=spec.channels_first,
             **storage_fields(spec, plan.tile),
             **epilogue_fields(spec) | (fields or {}),
         )
         return self.launcher(kernel, programs, fixed, rows=plan.rows, samples=plan.samples, **scalars)
+
+
+def _reading(saved: Saved) -> dict[str, Any]:
+    """The pointers of a kernel that makes the output from what was saved."""
+    pointers = reading(saved)
+    pointers["gate_ptr"], pointers["shift_ptr"] = saved.gate, saved.shift
+    return pointers

@@ -102,15 +102,15 @@ class Columns(NamedTuple):
 def plan_columns(backend: OnTriton, rows: int) -> Columns:
     """For that many rows of partials in the whole batch."""
     spec = backend.spec
-    samples = spec.shape[0] if spec.per_sample else 1
+    samples, has_sets = spec.parameter_sets, spec.has_parameter_sets
     parameters = math.prod(spec.parameter_shape) // samples
     dw, db = int("weight" in spec.wanted), int("bias" in spec.wanted)
     width = (dw + db) * parameters
     # A sample has few partial rows, so a program takes many columns, whatever the batch.
-    summed = PER_SAMPLE_COLUMNS if spec.per_sample else plans.summed_columns(width, backend.chip)
+    summed = PER_SAMPLE_COLUMNS if has_sets else plans.summed_columns(width, backend.chip)
     fields = {"parameters": parameters, "sums_dw": dw, "sums_db": db, "summed_columns": summed}
     new_parts = backend.new.maker([rows * width]) if width else nothing
-    return Columns(new_parts, width, samples, rows // samples, fields | {"per_sample": spec.per_sample})
+    return Columns(new_parts, width, samples, rows // samples, fields | {"per_sample": has_sets})
 
 
 def merging_sums(backend: OnTriton, columns: Columns, spans: Spans | None = None) -> Launcher:

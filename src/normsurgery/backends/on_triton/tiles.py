@@ -38,7 +38,7 @@ def below(place: Place, lines: tl.tensor) -> Place:
 def lines_of(place: Place, K: tl.constexpr) -> tuple:
     """The chunk's rows or channels, and which of them are not padding."""
     line = tl.arange(0, K.value.lines)
-    return place.first_line + line, line < place.lines_left
+    return place.first_line + line * K.value.row_groups, line < place.lines_left
 
 
 @triton.jit
@@ -88,12 +88,21 @@ def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.co
     else:
         length = whole_vectors(length, VECTOR)
         base = (place.sample * K.value.channels + place.first_line) * length + place.start
-        offsets = line * length.to(tl.int32) + position
+        offsets = line * (length.to(tl.int32) * K.value.row_groups) + position
         left = whole_vectors(left, VECTOR)
     # Hides any alignment beyond one vector. Otherwise 8-bit stores would bring their own thread layout, and
     # sums would run in another order (test_what_is_kept_does_not_change_the_order_of_sums).
     base += opaque_zero() * VECTOR
     return base, offsets, (line < lines_left) & (position < left)
+
+
+@triton.jit
+def locate_in_slice(place: Place, STRIDE: tl.constexpr, K: tl.constexpr) -> tuple:
+    """As `locate`, for rows that lie `STRIDE` apart. The groups of one row lie together."""
+    row, group = place.first_line // K.value.row_groups, place.first_line % K.value.row_groups
+    base = whole_vectors(row * STRIDE + group * K.value.width + place.start, K.value.vector)
+    offsets = tl.arange(0, K.value.lines)[:, None] * STRIDE + tl.arange(0, K.value.positions)[None, :]
+    return base + opaque_zero() * K.value.vector, offsets, inside(place, K)
 
 
 @triton.jit

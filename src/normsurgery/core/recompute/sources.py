@@ -67,7 +67,8 @@ class Source:
         self.version, self._watched = version_of(y), _counter_of(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: Callable[[], Kept | None] = lambda: None
-        offers_input = self.spec.keep in EIGHT_BIT and inputs.residual is None and x.grad_fn is not None
+        is_alone = inputs.residual is None and inputs.gate is None
+        offers_input = self.spec.keep in EIGHT_BIT and is_alone and x.grad_fn is not None
         if offers_input:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), _counter_of(x)
             self._offer_input(node.next_functions[0], None)
@@ -139,11 +140,11 @@ class Kept:
     """What the norm keeps for backward. Each replaced tensor holds it, so it outlives the norm's own backward."""
 
     def __init__(self, source: Source, saved: Saved) -> None:
-        self.source, self.version = source, version_of(saved.values)
-        parameters = source.parameters
-        self.saved = Saved(
-            saved.values.detach(), saved.scales, saved.mean, saved.rstd, parameters.weight, parameters.bias
-        )
+        self.source, own = source, source.parameters
+        values = saved.values.detach()
+        gate, shift = [tensor if tensor is None else tensor.detach() for tensor in (saved.gate, saved.shift)]
+        self.saved = Saved(values, saved.scales, saved.mean, saved.rstd, own.weight, own.bias, gate, shift)
+        self.versions = self._versions()
         self.consumers = self.served = 0
         self._output: Tensor | None = None
 
@@ -151,12 +152,18 @@ class Kept:
         source = self.source
         if self._output is not None:
             return self._output
-        if version_of(self.saved.values) != self.version:
+        if self._versions() != self.versions:
             raise RuntimeError(
                 f"the input of a low-precision {source.spec.kind}, which is needed to rebuild its output, has "
                 "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
             )
         return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved))
+
+    def _versions(self) -> list[int]:
+        saved = self.saved
+        return [
+            version_of(tensor) for tensor in (saved.values, saved.gate, saved.shift) if tensor is not None
+        ]
 
     def shared_output(self) -> Tensor:
         """Rebuilt once for all the `consumers` in a backward pass."""

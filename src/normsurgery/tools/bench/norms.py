@@ -31,6 +31,10 @@ FUSED = (
     Workload("groupnorm", (2, 32, 128, 128, 128), activation="leaky_relu"),  # an InstanceNorm
     Workload("groupnorm", (256, 512, 64), 8, "mish"),
     Workload("layernorm", (16384, 1024), activation="gelu_tanh"),
+    Workload("rmsnorm", (4, 65536, 128), gate="silu"),  # Qwen3-Next
+    Workload("rmsnorm", (4, 4096, 8, 1024), gate="silu", gate_first=True, row_groups=True),  # Mamba-2
+    Workload("layernorm", (1, 16384, 3072), affine=False, modulated=True, per_token=True),  # Wan 2.2
+    Workload("rmsnorm", (1, 16384, 4096), modulated=True, per_token=True),
 )
 
 
