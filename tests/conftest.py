@@ -1,8 +1,8 @@
 """One suite for both places: the kernels run on a GPU if there is one, and otherwise in the interpreter."""
 
+import gc
 import multiprocessing
 import os
-import zlib
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -14,6 +14,7 @@ os.environ.setdefault("NORMSURGERY_TUNING", "off")  # tests expect the default p
 
 from hypothesis import HealthCheck, settings
 
+from helpers import selection
 from helpers.launches import kernels_run, without_cpu_kernels
 from helpers.models import DEVICE
 from helpers.ranks import Ranks
@@ -29,35 +30,34 @@ torch.backends.cudnn.deterministic = True
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--half", type=int, choices=(0, 1), help="run only this stack's part of the shared cases"
-    )
+    parser.addoption("--all", action="store_true", help="every case of every test, with the long ones")
 
 
-def _share(item):
-    """Interpreted cases, and others that take long, are dealt out by this number. None for other tests."""
-    if marker := item.get_closest_marker("half"):
-        return marker.args[0]
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    is_interpreted = (
-        backend == "triton" and DEVICE == "cpu" and item.path.parent.name in ("kernels", "memory")
-    )
-    is_shared = is_interpreted or item.get_closest_marker("either_stack")
-    return zlib.crc32(item.name.encode()) if is_shared else None
-
-
-def pytest_itemcollected(item):
-    """Whatever needs another process is slow. So are all but a sample of the shared cases."""
-    if {"uninterpreted", "ranks"} & set(item.fixturenames) or (_share(item) or 0) % 8:
-        item.add_marker("slow")
-
-
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
-    """Of two stacks side by side, the first takes a third of the shared cases: it has the model libraries too."""
-    if (half := config.getoption("half")) is not None:
-        others = {item for item in items if _share(item) is not None and min(_share(item) % 3, 1) != half}
-        config.hook.pytest_deselected(items=list(others))
-        items[:] = [item for item in items if item not in others]
+    for item in items:
+        for marker in [*item.iter_markers("both_stacks"), *item.iter_markers("older_stack")]:
+            if not marker.args:
+                raise pytest.UsageError(f"{item.nodeid} must say why it needs that stack.")
+        if selection.needs_another_process(item):
+            item.add_marker("slow")
+    chosen = set(items)
+    if not config.getoption("all"):
+        chosen.clear()
+        for cases in selection.by_test(item for item in items if not item.get_closest_marker("long")):
+            chosen |= selection.covering(cases, 1 if cases[0].get_closest_marker("each_value_once") else 2)
+        # A case that is asked for by its name runs.
+        chosen |= {item for item in items if any(item.nodeid.endswith(given) for given in config.args)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+    for cases in selection.by_test(filter(selection.runs_triton, items)):
+        for case in cases[1:]:
+            case.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Otherwise each garbage collection walks through every library that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -88,9 +88,9 @@ def operators_only():
 
 
 def pytest_generate_tests(metafunc):
-    """On a CPU the torch backend has C++ kernels, so tests of the numbers also run it on operators alone."""
+    """On a CPU the torch backend has C++ kernels, so tests of the numbers may also run it on operators alone."""
     if "backend" in metafunc.fixturenames:
-        both_ways = DEVICE == "cpu" and metafunc.definition.path.parent.name in ("kernels", "memory")
+        both_ways = DEVICE == "cpu" and bool(metafunc.definition.get_closest_marker("on_operators_too"))
         metafunc.parametrize("backend", ["triton", "torch", *["operators"] * both_ways], indirect=True)
 
 

@@ -11,8 +11,8 @@ from normsurgery.spec import Outputs
 from normsurgery.tools import check
 
 
+@pytest.mark.long
 @pytest.mark.slow
-@pytest.mark.half(1)
 def test_check_passes_and_runs_every_kernel(capsys, kernels):
     assert main(["check"]) == 0
     assert "14 of 14 cases agree" in capsys.readouterr().out

@@ -69,6 +69,7 @@ def test_import_paths(path):
     assert hasattr(importlib.import_module(module), name)
 
 
+@pytest.mark.both_stacks("some of the pickles need Composer, and others the model libraries")
 @pytest.mark.parametrize(
     ("name", "needs", "statuses"),
     [
@@ -99,6 +100,7 @@ def test_pickled_models_open_whole(name, needs, statuses):
     )
 
 
+@pytest.mark.older_stack("it needs Composer")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_composer_checkpoint_resumes_with_its_algorithm(release):

@@ -17,6 +17,8 @@ from normsurgery.tools.inspection.work import trips
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Workload
 
+pytestmark = pytest.mark.on_operators_too
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 RESIDENT_GROUP = ["group_forward", "group_backward", "merge_sums"]
 SPLIT_GROUP = ["group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient"]

@@ -47,6 +47,7 @@ def test_out_of_memory_is_never_hidden(uninterpreted):
         uninterpreted(compiled_work.with_failing_build, torch.OutOfMemoryError("full"), "auto", 56)
 
 
+@pytest.mark.both_stacks("Composer's own test of the message runs where it is installed")
 @pytest.mark.parametrize("when", ["loading", "launching"])
 def test_tritons_out_of_memory_is_what_composer_retries_on(when, uninterpreted):
     error = RuntimeError("Triton Error [CUDA]: out of memory")

@@ -16,6 +16,8 @@ from normsurgery.tools.accuracy import reference
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
+pytestmark = pytest.mark.on_operators_too
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ADALN = Workload("layernorm", (3, 11, 96), affine=False, modulated=True)
 SUMMED = Workload("rmsnorm", (2, 9, 64), residual=True)

@@ -16,6 +16,8 @@ from normsurgery.spec import Saved
 from normsurgery.tools.accuracy import reference, relative_error
 from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 
+pytestmark = pytest.mark.on_operators_too
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
 SPLIT = Workload("groupnorm", (2, 16, 32, 44), 1)

@@ -16,6 +16,8 @@ from normsurgery.tools.accuracy import reference, relative_error
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Workload
 
+pytestmark = pytest.mark.on_operators_too
+
 FP32 = torch.float32
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 formats = pytest.mark.parametrize("save_format", ["int8", "fp8"])

@@ -20,6 +20,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.slow
 def test_inductor_with_dynamic_shapes_compiles_once(backend):
     model = apply_low_precision_norm(small_net(), backend=backend)
@@ -29,6 +30,7 @@ def test_inductor_with_dynamic_shapes_compiles_once(backend):
             assert_same(step(compiled, small_images(batch)), step(model, small_images(batch)))
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 def test_the_kernels_run_inside_the_graph(kernels):
     """A guard that mistook compiling for exporting would silently run stock norms."""
     compiled = torch.compile(
@@ -38,6 +40,7 @@ def test_the_kernels_run_inside_the_graph(kernels):
     assert {"group_forward", "group_backward", "row_forward", "row_backward"} <= set(kernels)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("options", "limit"), [({}, 2.1), ({"save_format": "int8"}, 1.15)], ids=["half", "int8"]
 )
@@ -63,6 +66,7 @@ def test_dtype_and_memory_contract_under_inductor(kind, options, limit):
     assert_same(with_gradients(y, tensors), with_gradients(norm(*tensors.leaves()), tensors), 2e-3)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_leaving_a_row_norm_to_inductor_moves_fewer_bytes():
     (fused, kept), (opaque, _) = (
@@ -81,6 +85,7 @@ def test_channels_last_survives(backend):
     assert_same(found, step(model, x, dtype=BF16))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("save_format", ["half", "int8", "fp8"])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.slow
@@ -101,6 +106,7 @@ def test_inductor_may_change_the_layout_of_what_a_convolutional_model_saves(chan
     )
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 def test_recompute_has_no_graph_break_and_the_same_results():
     model = apply_low_precision_norm(small_net(), backend="torch")
     compiled = torch.compile(
@@ -176,6 +182,7 @@ def test_opcheck(workload, save_format, backend):
         )
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.parametrize("recompute_output", [False, True])
 def test_an_eager_backward_inside_a_compiled_function_stays_eager(recompute_output, backend):
     model = apply_low_precision_norm(small_net(), backend=backend, recompute_output=recompute_output)
@@ -197,6 +204,7 @@ def test_a_compiled_norm_still_works_after_a_bad_call():
     assert_same(step(compiled, x), step(norm, x))
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.parametrize("options", [{}, {"save_format": "int8"}], ids=str)
 def test_compiled_autograd_traces_an_eager_forwards_backward_in_one_graph(options, backend):
     model = apply_low_precision_norm(small_net(), backend=backend, **options)

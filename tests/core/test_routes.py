@@ -19,6 +19,8 @@ from normsurgery import apply_low_precision_norm, functional
 from normsurgery.backends.on_cpu import norms as on_cpu
 from normsurgery.tools.workloads import Workload
 
+pytestmark = pytest.mark.on_operators_too
+
 IMAGE = Workload("groupnorm", (2, 8, 4, 4), 2, dtype=torch.float32)
 
 

@@ -13,6 +13,7 @@ IMAGE = Workload("groupnorm", (2, 12, 12, 10), 3, "silu")
 backends = pytest.mark.parametrize("name", ["triton", "torch"])
 
 
+@pytest.mark.each_value_once
 @backends
 @pytest.mark.parametrize(
     ("workload", "rows", "settings"),
@@ -30,7 +31,6 @@ backends = pytest.mark.parametrize("name", ["triton", "torch"])
     ],
     ids=str,
 )
-@pytest.mark.either_stack
 def test_plain_shards_match_unsharded_float64(workload, rows, settings, name, ranks):
     for forward, backward in ranks(len(rows)).run(
         rank_work.plain_shards, workload, rows, backend=name, **settings
@@ -72,6 +72,7 @@ def test_bad_arguments_on_one_rank_fail_on_all(change, its_own, the_others, rank
     assert its_own in last and all((the_others or its_own) in message for message in others)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="NCCL ends this at its timeout")
 @pytest.mark.slow
 def test_different_batch_sizes_end_in_the_transports_error():
@@ -96,6 +97,7 @@ def test_clear_errors(ranks):
         ranks(2).run(rank_work.dtensor_input, IMAGE, (2,), (1,), "plain", "torch")
 
 
+@pytest.mark.each_value_once
 @backends
 @pytest.mark.parametrize(
     ("workload", "mesh", "dims", "parameters", "in_forward", "in_backward"),

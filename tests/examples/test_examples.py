@@ -22,6 +22,8 @@ from normsurgery.tools.bench.clock import Clock
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.long
+@pytest.mark.older_stack("it needs Composer")
 @pytest.mark.slow
 def test_digits(tmp_path):
     pytest.importorskip("composer")
@@ -56,8 +58,8 @@ def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
         assert sum(map(int, re.findall(r"'group_(?:backward|input_gradient)': (\d+)", output))) == 102
 
 
+@pytest.mark.long
 @pytest.mark.slow
-@pytest.mark.either_stack
 def test_sharded_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -94,8 +96,8 @@ def drop_the_variances_gradient(backward):
     )
 
 
+@pytest.mark.long
 @pytest.mark.slow
-@pytest.mark.half(1)
 @pytest.mark.parametrize(
     ("task", "faulty", "tolerance"),
     [(convergence.Classifier, Groups, 0.02), (convergence.Language, Rows, 0.002)],

@@ -18,7 +18,7 @@ MODES = ["normsurgery", "normsurgery int8", "normsurgery recompute", "normsurger
     ("factory", "targets", "over_stock"),
     [
         (real_models.sd_vae, (0.72, 0.61, 0.42, 0.25), 0.155),
-        (real_models.sd_unet, (0.94, 0.90, 0.78, 0.70), 0.525),
+        pytest.param(real_models.sd_unet, (0.94, 0.90, 0.78, 0.70), 0.525, marks=pytest.mark.long),
     ],
     ids=["vae", "unet"],
 )
@@ -29,6 +29,7 @@ def test_activation_bytes_over_composers_method(factory, targets, over_stock):
     assert kept[MODES[-1]] / kept["stock"] <= over_stock
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("factory", "targets"),
     [(real_models.wan_vae, {MODES[0]: 0.55, MODES[-1]: 0.30}), (real_models.hunyuan_vae, {MODES[-1]: 0.25})],
@@ -40,6 +41,7 @@ def test_video_vaes_over_stock_autocast(factory, targets):
         assert 0.1 < kept[mode] / kept["stock"] <= target, mode
 
 
+@pytest.mark.long
 def test_the_comparison_with_checkpointing():
     (plain, work), (checkpointed, more_work) = (
         compared.eager(real_models.sd_vae, on, 1) for on in (False, True)

@@ -25,6 +25,8 @@ from helpers.processes import WITHOUT_NORMSURGERY, python
 from helpers.results import assert_identical, assert_same
 from normsurgery import LowPrecisionNorm, NormSurgeryWarning, OptionError, summary
 
+pytestmark = pytest.mark.older_stack("it needs Composer")
+
 ALL_TAKEN = {"fused": 1, "taken": 2}
 
 
@@ -87,6 +89,7 @@ def test_bad_arguments_are_refused_at_once():
             LowPrecisionNorm(**arguments)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("listed", [True, False])
 def test_resume_is_bit_exact(listed, backend, tmp_path):
     options = {"backend": backend, "exclude": ["*.7"], "save_format": "int8"}
@@ -98,6 +101,7 @@ def test_resume_is_bit_exact(listed, backend, tmp_path):
     assert_identical(weights(resumed), weights(whole))
 
 
+@pytest.mark.long
 def test_resume_where_normsurgery_is_absent(tmp_path):
     """Weights and optimizer come back exactly, and training goes on as with the stock norms anywhere else."""
     trainer([LowPrecisionNorm()], "1ep", save_folder=str(tmp_path), save_filename="1.pt").fit()
@@ -124,6 +128,7 @@ def test_resume_where_normsurgery_is_absent(tmp_path):
     assert "identical: True" in python("-c", WITHOUT_NORMSURGERY + textwrap.dedent(script), cwd=tmp_path)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("from_checkpoint", [True, False])
 def test_composers_own_algorithms_do_not_undo_ours(from_checkpoint, backend, tmp_path, monkeypatch):
     for kind in ("groupnorm", "layernorm"):  # they act only under AMP, which Composer has on a GPU alone

@@ -72,6 +72,7 @@ def operators(exported):
     }
 
 
+@pytest.mark.both_stacks("each torch exports in its own way")
 @pytest.mark.parametrize("route", EXPORTERS)
 @pytest.mark.parametrize("build", MODELS)
 def test_only_stock_operators(build, route, kernels):
@@ -114,6 +115,8 @@ def test_files_load_and_agree_without_normsurgery(tmp_path):
     assert python("-c", WITHOUT_NORMSURGERY + textwrap.dedent(script), cwd=tmp_path).count("agrees") == 3
 
 
+@pytest.mark.slow
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("build", MODELS[1:])
 def test_onnx_runs_in_onnxruntime(build, dynamo, tmp_path):

@@ -112,6 +112,7 @@ class PreNorm(nn.Module):
         return h + self.out(self.norm(h))
 
 
+@pytest.mark.both_stacks("torch 2.7 splits backward in its own way")
 def test_the_split_backward_of_a_zero_bubble_pipeline(kernels):
     """torch 2.7 refuses any operator with weights and two results, so there the sum must stay unfused."""
     from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight

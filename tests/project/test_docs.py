@@ -23,10 +23,14 @@ def has_its_libraries(snippet):
     return all(map(importlib.util.find_spec, needed + ["composer"] * ("LowPrecisionNorm(" in snippet)))
 
 
+def with_its_stacks(page):
+    needs_composer = any("LowPrecisionNorm(" in snippet for snippet in blocks(page, "python"))
+    marks = [pytest.mark.both_stacks("a snippet needs Composer")] if needs_composer else []
+    return pytest.param(page, marks=marks, id=page.name)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "(?:python|yaml)")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [with_its_stacks(page) for page in PAGES if blocks(page, "(?:python|yaml)")])
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     """A page's Python blocks run in order. `train.yaml` is its last YAML block."""
     from normsurgery import load_recipe

@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from helpers.processes import ROOT, python
+from helpers.selection import long
 from normsurgery.options import CHOICES, NAMES, SurgeryKeywords
 
 USE = """
@@ -35,7 +36,7 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", *long("git")])
 def test_it_installs_and_runs_outside_the_checkout(route, source, tmp_path):
     requirement, installed = f"git+{source.as_uri()}", tmp_path / "installed"
     if route == "wheel":

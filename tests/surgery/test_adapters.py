@@ -321,6 +321,7 @@ print(dict(report.counts), launched.count("row_backward"))
 """
 
 
+@pytest.mark.long
 @pytest.mark.network
 def test_deepspeeds_zero_3(tmp_path):
     pytest.importorskip("transformers")

@@ -111,6 +111,7 @@ def shallow(module):
     return twin
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @each_parent
 @pytest.mark.parametrize(
     "duplicate",
@@ -163,6 +164,7 @@ def test_a_forward_that_is_held_alone_still_works():
     assert_same([forward(small_images(), None)], [stock(small_images(), None)])
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @each_parent
 @pytest.mark.parametrize("how", [torch.compile, lambda block, **settings: block.compile(**settings) or block])
 def test_equal_blocks_compile_to_one_graph(build, more, how, kernels):

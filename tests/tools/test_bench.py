@@ -11,6 +11,7 @@ import torch
 from helpers.models import DEVICE
 from helpers.processes import ROOT, python
 from helpers.results import small_production_workloads
+from helpers.selection import long
 from normsurgery import summary
 from normsurgery.backends import plans
 from normsurgery.cli import main
@@ -108,8 +109,10 @@ def as_on_a_gpu(monkeypatch):
     return PretendGpuClock() if DEVICE == "cpu" else clock.Clock("cuda", 0)
 
 
-@pytest.mark.parametrize("workload", small_production_workloads(), ids=str)
-@pytest.mark.either_stack
+PLAIN_ROWS = Workload("layernorm", (4, 32))
+
+
+@pytest.mark.parametrize("workload", [PLAIN_ROWS, *long(*small_production_workloads())], ids=str)
 def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
     # Liger's kernels are interpreted without our corrections, which bf16 would need.
     workload = (
@@ -201,7 +204,7 @@ def test_a_step_is_timed_even_if_stock_runs_out_of_memory(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", ["ResnetBlock2D", "Qwen3, two layers"])
+@pytest.mark.parametrize("name", ["ResnetBlock2D", *long("Qwen3, two layers")])
 def test_whole_blocks_are_timed_on_the_host_beside_stock_and_liger(name, uninterpreted):
     pytest.importorskip("diffusers")
     from normsurgery.tools.bench import host

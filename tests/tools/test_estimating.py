@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from helpers.models import DEVICE
+from helpers.selection import long
 from normsurgery import NormSpec, NormSurgeryWarning, OptionError, apply_low_precision_norm, register_norm
 from normsurgery import estimate as with_progress
 from normsurgery._compat import FUSES_RMS_NORM
@@ -75,8 +76,7 @@ def test_stock_against_real_allocations(build, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [convolutions, rows])
-@pytest.mark.either_stack
+@pytest.mark.parametrize("build", [rows, *long(convolutions)])
 def test_each_method_against_the_real_allocations_of_the_kernels(build, kernels):
     model, x = (part.to(DEVICE) for part in build())
     x = x[:2]
@@ -173,6 +173,7 @@ def saved_by(step, device):
     return y.dtype, alive
 
 
+@pytest.mark.both_stacks("each torch has its own autocast rules")
 @pytest.mark.parametrize("name", STEPS)
 def test_each_rule_against_fake_cuda_tensors_under_cudas_own_autocast(name):
     with on_fake_cuda():
@@ -209,6 +210,7 @@ def test_attention_keeps_no_matrix_even_with_dropout_and_inside_torchs_own_layer
     assert long.peak_bytes["stock"] < 2 * 4 * 8192**2 / 4
 
 
+@pytest.mark.both_stacks("each torch has its own autocast rules")
 def test_a_bf16_rms_norm_gains_nothing_where_cuda_fuses_it():
     model = nn.Sequential(nn.Linear(1024, 1024), nn.RMSNorm(1024), nn.Linear(1024, 1024)).bfloat16()
     report = estimate(model, loss_on(torch.empty(4096, 1024, dtype=torch.bfloat16)), None)
@@ -469,6 +471,7 @@ def test_the_command_prints_a_table_and_writes_json_and_a_plot(tmp_path, capsys)
     assert files[1].read_bytes().startswith(b"\x89PNG") and report._repr_html_().count("<table>") == 2
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_lora_on_frozen_weights_with_and_without_checkpointing():
     pytest.importorskip("peft")

@@ -221,7 +221,6 @@ def test_the_command(new_process, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("workload", small_production_workloads(), ids=str)
-@pytest.mark.either_stack
 def test_every_kind_of_production_workload_passes_the_tuners_check(workload, kernels):
     assert "backward" in trials._verify(workload, DEVICE, Tuning())
 

@@ -30,6 +30,7 @@ def image(channels, length, groups=2):
     return Workload("groupnorm", (2, channels, length), groups, "silu", dtype=torch.float16)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize(
     "workload",
@@ -68,6 +69,7 @@ def test_nan_stays_in_its_channel_and_group(plan, kernels):
     assert dx[0, 8:].isfinite().all() and dx[1].isfinite().all()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("save_format", ["int8", "fp8"])
 @pytest.mark.parametrize("workload", [image(32, 129), image(20, 76), image(24, 62)], ids=str)
 def test_both_backends_keep_the_same_codes_and_read_each_others(workload, save_format, kernels, monkeypatch):

@@ -27,12 +27,14 @@ def copy(x_ptr, y_ptr, FAULT: tl.constexpr):
     tl.store(target + at + (FAULT == "stray"), x.to(target.dtype.element_ty))
 
 
+@pytest.mark.both_stacks("our patches use the interpreter's private names")
 def test_bf16_rounds_to_nearest_as_hardware_does():
     x, y = torch.randn(256), torch.empty(256, dtype=torch.bfloat16)
     assert interpret(copy, 1, (x, y, "")) == {"x_ptr": 1024, "y_ptr": 512}
     assert torch.equal(y, x.bfloat16())
 
 
+@pytest.mark.both_stacks("our patches use the interpreter's private names")
 @pytest.mark.parametrize(
     ("fault", "programs", "message"),
     [
@@ -49,6 +51,7 @@ def test_faults_are_caught(fault, programs, message):
         interpret(copy, programs, (torch.randn(256), torch.empty(256), fault))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize(
     "workload",
@@ -62,7 +65,6 @@ def test_faults_are_caught(fault, programs, message):
     ],
     ids=str,
 )
-@pytest.mark.either_stack
 def test_counted_bytes_are_the_bytes_that_the_kernels_move(workload, save_format, kernels):
     with recording() as launches:
         run(workload, workload.random_tensors("cpu"), backend="triton", save_format=save_format)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from helpers import compiled_work
+from helpers.selection import long
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
 from normsurgery.tools.inspection.counts import inspect_workload
@@ -79,24 +80,27 @@ def assert_clean(inspection, activation_bits, code_bits=None):
 
 SPREAD = [
     image(8, 320, 64, 64),
-    image(8, 320, 32, 32),
     image(4, 640, 16, 16),
-    image(8, 2560, 8, 8),
-    image(8, 2560, 8, 8, channels_last=True),
-    image(4, 320, 104, 152, channels_last=True),
-    image(1, 128, 512, 512),
-    image(1, 128, 17, 256, 256, channels_last=True),
-    image(2, 320, 20, 30),  # a multiple of 8 positions, but not of 16
-    image(2, 320, 26, 38),  # these three have aligned groups, but not aligned channels
-    image(8, 1280, 13, 19),
-    image(8, 2560, 13, 19),
-    *(Workload("layernorm", (4096, width)) for width in (96, 320, 1280, 4096, 8192, 16384)),
-    *(Workload("rmsnorm", (16384, width)) for width in (768, 8192)),
+    image(2, 320, 26, 38),  # its groups are aligned, but not its channels
+    Workload("layernorm", (4096, 320)),
+    *long(
+        image(8, 320, 32, 32),
+        image(8, 2560, 8, 8),
+        image(8, 2560, 8, 8, channels_last=True),
+        image(4, 320, 104, 152, channels_last=True),
+        image(1, 128, 512, 512),
+        image(1, 128, 17, 256, 256, channels_last=True),
+        image(2, 320, 20, 30),  # a multiple of 8 positions, but not of 16
+        image(8, 1280, 13, 19),
+        image(8, 2560, 13, 19),
+        *(Workload("layernorm", (4096, width)) for width in (96, 1280, 4096, 8192, 16384)),
+        *(Workload("rmsnorm", (16384, width)) for width in (768, 8192)),
+    ),
 ]
 
 
+@pytest.mark.both_stacks("Triton 3.3 has another compiler")
 @pytest.mark.parametrize("workload", SPREAD, ids=str)
-@pytest.mark.either_stack
 def test_machine_code_on_an_h100(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)
     assert_clean(inspection, 128)
@@ -105,24 +109,21 @@ def test_machine_code_on_an_h100(workload, uninterpreted):
 
 # The worst of each kind among the production shapes, and the commonest. Widths are the most padded.
 INSTRUCTION_TARGETS = [
-    *(
-        (Workload("layernorm", (16384, width)), 50)
-        for width in (96, 224, 320, 416, 768, 800, 1152, 3104, 8224, 10272)
-    ),
-    *((Workload("layernorm", (4096, width)), 50) for width in (96, 320, 1280, 4096, 16384)),
+    (Workload("layernorm", (16384, 320)), 50),
     (Workload("rmsnorm", (16384, 768)), 50),
-    *(
-        (image(*shape, channels_last=last), 75)
-        for shape in [(8, 320, 64, 64), (2, 512, 64, 64)]
-        for last in (False, True)
+    *((image(8, 320, 64, 64, channels_last=last), 75) for last in (False, True)),
+    *long(
+        *((Workload("layernorm", (16384, w)), 50) for w in (96, 224, 416, 768, 800, 1152, 3104, 8224, 10272)),
+        *((Workload("layernorm", (4096, width)), 50) for width in (96, 320, 1280, 4096, 16384)),
+        *((image(2, 512, 64, 64, channels_last=last), 75) for last in (False, True)),
+        (image(16, 320, 32, 32), 75),
+        (image(4, 320, 64, 64, channels_last=True), 75),
+        (image(32, 2560, 8, 8, channels_last=True), 75),
+        (image(4, 1920, 26, 38), 95),
+        (image(16, 320, 26, 38), 95),
+        (image(16, 1280, 13, 19), 95),
+        (image(4, 1920, 26, 38, channels_last=True), 95),
     ),
-    (image(16, 320, 32, 32), 75),
-    (image(4, 320, 64, 64, channels_last=True), 75),
-    (image(32, 2560, 8, 8, channels_last=True), 75),
-    (image(4, 1920, 26, 38), 95),
-    (image(16, 320, 26, 38), 95),
-    (image(16, 1280, 13, 19), 95),
-    (image(4, 1920, 26, 38, channels_last=True), 95),
 ]
 
 
@@ -140,9 +141,9 @@ def test_instructions_and_occupancy(workload, most, uninterpreted):
     [
         image(8, 320, 64, 64),
         image(8, 320, 64, 64, channels_last=True),
-        image(1, 128, 512, 512),
-        image(16, 320, 32, 32),
-        *(Workload("layernorm", (16384, width)) for width in (320, 768, 4096, 16384)),
+        Workload("layernorm", (16384, 320)),
+        *long(image(1, 128, 512, 512), image(16, 320, 32, 32)),
+        *long(*(Workload("layernorm", (16384, width)) for width in (768, 4096, 16384))),
     ],
     ids=str,
 )
@@ -184,15 +185,8 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param("sm_80", marks=pytest.mark.half(1)),
-        pytest.param("sm_90", marks=pytest.mark.half(0)),
-        "sm_100",
-        "gfx942",
-    ],
-)
+@pytest.mark.each_value_once
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 @pytest.mark.parametrize(("workload", "options"), VARIANTS, ids=lambda value: str(value or ""))
 def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted):
     if target in ("sm_100", "gfx942") and TRITON_VERSION < (3, 6):
@@ -200,10 +194,10 @@ def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted
     assert_clean(uninterpreted(inspect_workload, workload, target, **options), 128, 64 if options else None)
 
 
+@pytest.mark.both_stacks("Triton 3.3 has another compiler")
 @pytest.mark.parametrize(
-    "workload", [image(8, 320, 64, 64, channels_last=True), Workload("rmsnorm", (4096, 768))], ids=str
+    "workload", [Workload("rmsnorm", (4096, 768)), *long(image(8, 320, 64, 64, channels_last=True))], ids=str
 )
-@pytest.mark.either_stack
 def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload, save_format="int8", recompute_output=True)
     (rebuild,) = [launch for launch in inspection.launches if launch.phase == "rebuild"]
@@ -211,13 +205,13 @@ def test_rebuilding_from_8_bits_is_one_clean_launch(workload, uninterpreted):
     assert rebuild.bytes / math.prod(workload.shape) < 3.1
 
 
+@pytest.mark.both_stacks("Triton 3.3 has another compiler")
 @pytest.mark.parametrize(
     "workload",
     [
-        Workload("layernorm", (64, 4096)),
         Workload("rmsnorm", (64, 768), dtype=FP32),
         image(8, 1280, 8, 8, channels_last=True),
-        image(8, 1280, 7, 9),
+        *long(Workload("layernorm", (64, 4096)), image(8, 1280, 7, 9)),
     ],
     ids=str,
 )
@@ -240,15 +234,18 @@ def video(channels, *shape, channels_last=False):
 @pytest.mark.parametrize(
     ("workload", "most_bytes", "most_instructions"),
     [
-        *((adaln(*shape), 1.10, 55) for shape in ((4, 1024, 1152), (1, 4096, 3072), (32, 1024, 5120))),
+        (adaln(4, 1024, 1152), 1.10, 55),
         (Workload("layernorm", (4096, 768), residual=True), 1.10, 60),
-        (Workload("rmsnorm", (4096, 8192), residual=True), 1.10, 60),
-        *((video(channels, 4, 120, 208), 1.15, 70) for channels in (96, 128, 512)),
-        (video(192, 256, 256, channels_last=True), 1.15, 70),
+        (video(96, 4, 120, 208), 1.15, 70),
+        *long(
+            *((adaln(*shape), 1.10, 55) for shape in ((1, 4096, 3072), (32, 1024, 5120))),
+            (Workload("rmsnorm", (4096, 8192), residual=True), 1.10, 60),
+            *((video(channels, 4, 120, 208), 1.15, 70) for channels in (128, 512)),
+            (video(192, 256, 256, channels_last=True), 1.15, 70),
+        ),
     ],
     ids=str,
 )
-@pytest.mark.either_stack
 def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)
     assert_clean(inspection, 128)
@@ -257,8 +254,7 @@ def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted)
     )
 
 
-@pytest.mark.parametrize("plain", [image(8, 320, 64, 64), image(8, 1280, 16, 16)], ids=str)
-@pytest.mark.either_stack
+@pytest.mark.parametrize("plain", [image(8, 320, 64, 64), *long(image(8, 1280, 16, 16))], ids=str)
 def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpreted):
     found, expected = (uninterpreted(inspect_workload, w) for w in (plain.but(modulated=True), plain))
     assert_clean(
@@ -269,28 +265,28 @@ def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpret
 
 
 # Each fused form, at the widths that fill a program's registers and shared memory most.
+EVERY_STEP = Workload(
+    "layernorm", (4, 1024, 320), 1, "silu", False, FP32, FP32, FP16, modulated=True, residual=True
+)
 FUSED_FORMS = [
-    *(
-        Workload("layernorm", (4096, width), activation="gelu")
-        for width in (96, 768, 1280, 5120, 8192, 16384)
+    Workload("layernorm", (4096, 768), activation="gelu"),
+    Workload("layernorm", (4096, 8192), activation="gelu"),
+    EVERY_STEP,
+    *long(
+        *(Workload("layernorm", (4096, width), activation="gelu") for width in (96, 1280, 5120, 16384)),
+        *(EVERY_STEP.but(shape=(4, 1024, width)) for width in (3072, 8192)),
+        *(adaln(4, 1024, width) for width in (1152, 5120)),
+        *(Workload("rmsnorm", (4096, width), residual=True) for width in (768, 4096)),
+        *(video(channels, 64, 64).but(kind="layernorm", dtype=FP16) for channels in (96, 640, 2048)),
+        image(8, 320, 32, 32).but(modulated=True, dtype=FP32),
+        image(8, 2560, 8, 8, channels_last=True),
     ),
-    *(
-        Workload(
-            "layernorm", (4, 1024, width), 1, "silu", False, FP32, FP32, FP16, modulated=True, residual=True
-        )
-        for width in (320, 3072, 8192)
-    ),
-    *(adaln(4, 1024, width) for width in (1152, 5120)),
-    *(Workload("rmsnorm", (4096, width), residual=True) for width in (768, 4096)),
-    *(video(channels, 64, 64).but(kind="layernorm", dtype=FP16) for channels in (96, 640, 2048)),
-    image(8, 320, 32, 32).but(modulated=True, dtype=FP32),
-    image(8, 2560, 8, 8, channels_last=True),
 ]
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_120"])
+@pytest.mark.each_value_once
+@pytest.mark.parametrize("target", ["sm_86", "sm_120", "sm_75"])
 @pytest.mark.parametrize("workload", FUSED_FORMS, ids=str)
-@pytest.mark.either_stack
 def test_every_fused_form_fits_the_smallest_gpus(workload, target, uninterpreted):
     launches = uninterpreted(inspect_workload, workload, target).launches
     assert len(launches) >= 2 and all(n.occupancy >= 1 for n in launches)

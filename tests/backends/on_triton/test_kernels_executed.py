@@ -5,6 +5,7 @@ import torch
 
 from helpers import executed_work
 from helpers.processes import ROOT, install, python
+from helpers.selection import long
 from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import Tuning
 from normsurgery.tools.check import CASES, Case
@@ -15,7 +16,6 @@ LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_in
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.either_stack
 def test_checks_cases(case, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, case)
     assert not outcome.problems and len(launches) >= 3
@@ -25,17 +25,21 @@ def test_checks_cases(case, uninterpreted):
         assert any(trips >= 1.5 * programs for name, programs, trips, _ in launches if name in LOOPS)
 
 
+@pytest.mark.both_stacks("Triton 3.3 has another compiler")
 @pytest.mark.parametrize(
     "workload",
     [
-        Workload("groupnorm", (2, 512, 64, 64), activation="silu"),
         Workload("groupnorm", (4, 320, 64, 64), activation="silu", channels_last=True),
-        Workload("groupnorm", (3, 1920, 26, 38), activation="silu"),
         Workload("layernorm", (4099, 1152)),
+        *long(
+            *(
+                Workload("groupnorm", shape, activation="silu")
+                for shape in ((2, 512, 64, 64), (3, 1920, 26, 38))
+            )
+        ),
     ],
     ids=str,
 )
-@pytest.mark.either_stack
 def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, Case(workload, {}, {}))
     looping = [launch for launch in launches if launch[0] in LOOPS]
@@ -59,7 +63,6 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     ],
     ids=lambda value: str(value) if isinstance(value, Workload) else "",
 )
-@pytest.mark.either_stack
 def test_a_rebuilt_output_is_exact_whatever_the_plans(workload, kernels, uninterpreted):
     """In fp32, where no rounding to 16 bits hides a difference."""
     split = Tuning(resident_elements=5120)
@@ -91,6 +94,7 @@ def test_the_machine_traps_what_a_gpu_would(uninterpreted):
         uninterpreted(executed_work.copied, 1027, 3, True)
 
 
+@pytest.mark.long
 @pytest.mark.network
 @pytest.mark.skipif(TRITON_VERSION > (3, 3), reason="once is enough")
 def test_checks_cases_on_triton_3_6(tmp_path):

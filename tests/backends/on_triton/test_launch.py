@@ -20,6 +20,7 @@ def test_a_unets_first_step_compiles_few_variants(batch, uninterpreted):
     assert 20 < len(built) <= 56 + 6
 
 
+@pytest.mark.both_stacks("each Triton's launcher takes other arguments")
 def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
     sequences = [
         Workload("layernorm", (batch, length, 320)) for batch in (1, 3, 16) for length in (1, 16, 77, 1023)
@@ -35,6 +36,7 @@ def test_amd_does_not_reuse_32_bit_addressing_beyond_2_gib(uninterpreted):
     assert uninterpreted(compiled_work.distinct_kernels, sizes, "gfx942") == 5
 
 
+@pytest.mark.both_stacks("each Triton's launcher takes other arguments")
 def test_launch_goes_to_the_inputs_device_and_stream(uninterpreted):
     assert uninterpreted(compiled_work.launch_from_another_device) == ([(1, "stream 1")], [0])
 

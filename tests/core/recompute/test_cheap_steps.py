@@ -15,6 +15,8 @@ from normsurgery import apply_low_precision_norm
 from normsurgery.tools.accuracy import relative_error
 from normsurgery.tools.memory import live_bytes
 
+pytestmark = pytest.mark.on_operators_too
+
 BF16 = torch.bfloat16
 WIDTHS = (1, 1, 1, 1, 2, 0)
 
@@ -69,6 +71,7 @@ STEPS = {
 }
 
 
+@pytest.mark.both_stacks("each torch has its own autograd nodes")
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("dtype", [None, BF16])
 def test_it_is_freed_and_gradients_are_the_same_to_the_bit(name, dtype, backend):
@@ -119,6 +122,7 @@ NOT_CHEAP = {
 }
 
 
+@pytest.mark.both_stacks("each torch has its own autograd nodes")
 @pytest.mark.filterwarnings("ignore:recompute_output does not apply to an output that is changed")
 @pytest.mark.parametrize("name", NOT_CHEAP)
 def test_anything_else_is_kept(name):
@@ -273,11 +277,11 @@ def test_a_wan_block_shares_its_input_in_either_layout(channels_last, backend):
     assert bytes_per_element(recomputed, x) < 3 * 1.25
 
 
+@pytest.mark.each_value_once
 @pytest.mark.slow
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 @pytest.mark.parametrize("kind", ["convolution", "linear"])
-@pytest.mark.either_stack
 def test_under_inductor(kind, dtype, save_format):
     torch.compiler.reset()
     layers = (

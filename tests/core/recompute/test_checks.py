@@ -13,6 +13,8 @@ from helpers.models import DEVICE, randomised, step
 from helpers.results import assert_identical, assert_same
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm
 
+pytestmark = pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
+
 
 class Net(nn.Module):
     def __init__(self, between):

@@ -28,6 +28,8 @@ from normsurgery._compat import has_saved_tensor_hooks
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.workloads import Workload
 
+pytestmark = pytest.mark.on_operators_too
+
 BF16 = torch.bfloat16
 
 
@@ -72,6 +74,7 @@ def one_linear(block, y):
     return block.a(y)
 
 
+@pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
 @pytest.mark.parametrize(
     "use",
     [
@@ -193,6 +196,7 @@ class Checkpointed(nn.Module):
         return checkpoint(self.inner, x.detach().requires_grad_(), use_reentrant=self.reentrant)
 
 
+@pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_under_activation_checkpointing(reentrant, backend, recwarn):
     plain = apply_low_precision_norm(small_net(), backend=backend)
@@ -204,6 +208,7 @@ def test_under_activation_checkpointing(reentrant, backend, recwarn):
     assert sum("checkpointing" in str(w.message) for w in recwarn) == (not reentrant)
 
 
+@pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
 def test_a_users_hooks_see_every_tensor(backend):
     recomputed, plain, x = pair(one_linear, backend=backend)
     shapes = {recomputed: [], plain: []}
@@ -280,6 +285,7 @@ class Accumulating(torch.autograd.Function):
         return gradient * weight, None, None
 
 
+@pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, recomputing])
 def test_other_saved_tensors_keep_their_identity_and_attributes(scope, backend):
     recomputed, plain, x = pair(
@@ -306,6 +312,7 @@ def test_recomputing_reaches_a_custom_function_at_its_end():
     assert_identical(torch.autograd.grad(result.exp().sum(), x), expected)
 
 
+@pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
 @pytest.mark.parametrize("consumer", [torch.sin, Square.apply])
 def test_a_consumer_under_hooks_is_not_unpacked(consumer):
     calls = []

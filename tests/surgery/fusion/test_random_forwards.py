@@ -9,6 +9,7 @@ import torch
 
 from helpers.models import DEVICE, randomised
 from helpers.results import assert_same, flat
+from helpers.selection import long
 from normsurgery import apply_low_precision_norm
 from normsurgery.surgery.fusion import waiting
 
@@ -267,7 +268,13 @@ def observed(model, inputs, flag):
 
 
 @pytest.mark.parametrize(
-    ("seed", "count", "name"), [*((seed, 60, "torch") for seed in range(5)), (5, 12, "triton")]
+    ("seed", "count", "name"),
+    [
+        (0, 60, "torch"),
+        (1, 60, "torch"),
+        (2, 10, "triton"),
+        *long(*((seed, 60, "torch") for seed in range(3, 12))),
+    ],
 )
 def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
     writer, path = Writer(seed), tmp_path / f"random_{seed}.py"

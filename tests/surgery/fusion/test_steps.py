@@ -175,6 +175,7 @@ def test_the_dtype_and_strides_are_those_without_fusion(body, build):
         assert_same(found, expected, 0.03)
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.parametrize("body", [row[0] for row in FUSED])
 def test_compiled_in_one_graph_and_exported_as_stock(body, build):
     torch.compiler.reset()

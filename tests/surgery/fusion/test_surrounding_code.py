@@ -213,6 +213,7 @@ def test_a_decorator_sees_the_function_that_it_decorated():
 # Copies made by hand
 
 
+@pytest.mark.both_stacks("it leans on private parts of torch")
 @pytest.mark.parametrize("has_own_class", [False, True], ids=["as accelerate does", "as higher does"])
 def test_a_copy_of_the_attributes_runs_on_its_own_children(has_own_class, kernels):
     model, other = both(Fused)[0], randomised(Fused())
@@ -302,6 +303,7 @@ class ReadsItsParameter(Fused):
         return functional.silu(self.norm(x)) + self.position
 
 
+@pytest.mark.both_stacks("it leans on private parts of torch")
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_fused_root_that_reads_its_own_parameter_exports(strict):
     model, stock = both(ReadsItsParameter)
