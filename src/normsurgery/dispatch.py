@@ -41,7 +41,9 @@ def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
     return route(call, inputs, parameters, options)
 
 
-def in_groups(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+def in_groups(
+    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, run: routes.Route = dispatch
+) -> Outputs:
     """As `dispatch`, where the `row_groups` are parts of the last dimension. It gives them a dimension of their own."""
     groups, (width,) = call.row_groups, row_of(call)
     for name, parameter in zip(Parameters._fields, parameters):
@@ -58,7 +60,7 @@ def in_groups(call: Call, inputs: Inputs, parameters: Parameters, options: Compu
         return split(tensor)
 
     call, parameters = changed(call, over=(width // groups,)), Parameters(*[split(p) for p in parameters])
-    y, total = dispatch(call, Inputs(*[for_every_element(t) for t in inputs]), parameters, options)
+    y, total = run(call, Inputs(*[for_every_element(t) for t in inputs]), parameters, options)
     return Outputs(y.flatten(-2), total if total is None else total.flatten(-2))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normsurgery.core.routes import note_fallback
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
 from normsurgery.patches import computes_as
@@ -19,7 +20,7 @@ __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNor
 class LowPrecision:
     """The mark of a norm that surgery has taken. `low_precision` holds its options."""
 
-    __jit_ignored_attributes__ = ("low_precision", "low_precision_probed")
+    __jit_ignored_attributes__ = ("low_precision", "low_precision_description", "low_precision_probed")
     low_precision = ComputeOptions()
 
 
@@ -101,6 +102,9 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     if not isinstance(norm, LowPrecision):
         return type(norm).forward(norm, x)
     if is_patched(norm):
+        note_fallback(
+            norm.low_precision, "its class was patched after surgery; undo the patch", [x, norm.weight]
+        )  # type: ignore[attr-defined]
         return norm.low_precision_base.forward(norm, x)  # type: ignore[attr-defined]
     call, parameters = call_of(norm)
     return dispatch(call, Inputs(x), parameters, norm.low_precision).y

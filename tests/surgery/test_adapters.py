@@ -22,7 +22,7 @@ from normsurgery import (
     restore_torch_norms,
     summary,
 )
-from normsurgery.surgery import adapters
+from normsurgery.surgery import registry
 
 ROWS, IMAGES = (
     (2, 5, 16),
@@ -161,7 +161,7 @@ class MyNorm(nn.Module):
 
 @pytest.fixture
 def registered(monkeypatch):
-    monkeypatch.setattr(adapters, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
     register_norm(MyNorm, lambda module: NormSpec("rmsnorm", 1e-6, module.scale))
 
 
@@ -205,14 +205,23 @@ def test_a_permuted_layout_is_kept(registered, backend):
 def test_a_familiar_name_is_not_proof():
     gemma = pytest.importorskip("transformers.models.gemma.modeling_gemma").GemmaRMSNorm
     changed = type("GemmaRMSNorm", (gemma,), {"_norm": lambda self, x: x / x.abs().amax(-1, keepdim=True)})
-    with pytest.warns(NormSurgeryWarning, match="differs from the adapter's"):
+    with pytest.warns(NormSurgeryWarning, match="uses abs"):
         apply_low_precision_norm(changed(16))
 
 
+class Counting(MyNorm):
+    """Surgery cannot prove it, but its author may vouch for it."""
+
+    def forward(self, x):
+        self.last_shape = x.shape
+        return super().forward(x)
+
+
 def test_a_pickle_opens_where_its_class_is_not_registered(registered):
-    stock, x = randomised(MyNorm()), torch.randn(ROWS, device=DEVICE)
+    register_norm(Counting, lambda module: NormSpec("rmsnorm", 1e-6, module.scale))
+    stock, x = randomised(Counting()), torch.randn(ROWS, device=DEVICE)
     stored = pickle.dumps(apply_low_precision_norm(copy.deepcopy(stock)))
-    adapters._registered.clear()
+    registry._registered.clear()
     with pytest.warns(NormSurgeryWarning, match="register_norm"):
         assert_identical([pickle.loads(stored)(x)], [stock(x)])
 

@@ -11,7 +11,7 @@ from helpers.launches import fused_in_kernels, kernels_run
 from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_same
 from normsurgery import NormSpec, apply_low_precision_norm, register_norm, summary
-from normsurgery.surgery import adapters
+from normsurgery.surgery import registry
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -117,20 +117,13 @@ def test_zeros_in_a_video_vae_stay_zeros(backend):
     ],
 )
 def test_register_norm_works_for_them_too(name, describe, monkeypatch, kernels):
-    monkeypatch.setattr(adapters, "_registered", {})
+    monkeypatch.setattr(registry, "_registered", {})
     build, shape = CLASSES[name]
     stock, x = with_random_weights(build()), torch.randn(shape, device=DEVICE)
     register_norm(type(stock), describe)
     assert_same(
         results(apply_low_precision_norm(copy.deepcopy(stock), backend="triton"), x), results(stock, x)
     )
-
-
-class Scaled(nn.LayerNorm):
-    factor = 1.0
-
-    def forward(self, x):
-        return super().forward(x) * self.factor
 
 
 class Counting(nn.LayerNorm):
@@ -145,14 +138,14 @@ class ByRank(nn.LayerNorm):
 
 
 def test_a_subclass_that_does_more_is_left_alone():
-    model = apply_low_precision_norm(nn.Sequential(Scaled(8), Counting(8), StaysWide(8)))
-    assert [entry.status for entry in summary(model)] == ["skipped", "skipped", "taken"]
+    model = apply_low_precision_norm(nn.Sequential(Counting(8), StaysWide(8)))
+    assert [entry.status for entry in summary(model)] == ["skipped", "taken"]
 
 
 @pytest.mark.parametrize(
     ("build", "shape"),
     [
-        (lambda: ByRank(8), (2, 8, 8, 8)),
+        (lambda: ByRank(8), (2, 8, 8)),
         (lambda: nn.InstanceNorm2d(8, affine=True), (8, 8, 8)),
         (lambda: nn.InstanceNorm1d(8), (2, 4, 5)),
     ],

@@ -17,7 +17,9 @@ from normsurgery.core import compiled, recompute
 from normsurgery.core.arguments import describe, refusal
 from normsurgery.core.function import differentiable
 from normsurgery.core.modulation import folded
+from normsurgery.core.subclasses import bare, labelled, may_carry_metadata
 from normsurgery.listeners import LISTENERS
+from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import (
     Call,
@@ -34,6 +36,11 @@ from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
 
 Route = Callable[[Call, Inputs, Parameters, ComputeOptions], Outputs]
 _REAL = (*PLAIN_TYPES, type(None))
+_NOT_PLAIN = (
+    "it gets a tensor that is sparse, nested or of a subclass that computes in its own way; pass a plain one"
+)
+# Nothing is lost by these, so they give no warning.
+_TRACED, _EMPTY = "make_fx is at work", "its input is empty"
 
 
 def choose(
@@ -43,12 +50,19 @@ def choose(
     x = inputs.x
     subclasses = [type(tensor) for tensor in [*inputs, *parameters] if type(tensor) not in _REAL]
     is_opaque = any([cls is not _compat.FakeTensor for cls in subclasses])
-    if is_exporting(x) or any(map(_intercepts, subclasses)):
-        return _off_kernels(_stock, "its input is not a plain tensor", options)
+    if is_exporting(x):
+        return _stock
+    if subclasses and may_carry_metadata(x) and refusal(call, x, parameters) is None and not x.is_nested:
+        if not operators.is_plain(call, inputs):
+            return functools.partial(unfused, again)
+        if len(subclasses) == 1:
+            return functools.partial(_with_metadata, again)
+    if any(map(_intercepts, subclasses)):
+        return _off_kernels(_stock, _NOT_PLAIN)
     if refused := refusal(call, x, parameters):
-        return _off_kernels(_stock, refused[1].rstrip("."), options)
+        return _off_kernels(_stock, refused[1].rstrip("."))
     if x.is_nested or x.layout != torch.strided:
-        return _off_kernels(_stock, "its input is not a plain tensor", options)
+        return _off_kernels(_stock, _NOT_PLAIN)
     if is_opaque and not operators.is_plain(call, inputs):
         return functools.partial(unfused, again)
     if _varies_along_rows(call, inputs) and (rearranged := _rearranged_for_gate(call, inputs, parameters)):
@@ -69,7 +83,7 @@ def choose(
         if inputs.residual.dtype is torch.float32 and x.dtype is not torch.float32:
             return functools.partial(_with_terms_swapped, again)
     if obstacle:
-        return _off_kernels(functools.partial(_on_operators, spec), obstacle, options)
+        return _off_kernels(functools.partial(_on_operators, spec), obstacle)
     if torch.compiler.is_compiling():
         return functools.partial(_compiled, spec)
     if not layouts.are_dense(spec, inputs, parameters):
@@ -123,15 +137,17 @@ def is_dtensor(x: object) -> bool:
 def _why_operators(tensors: list[Any], is_opaque: bool) -> str:
     """These have to see each operator, or have no kernel."""
     if tensors[0].dtype is torch.float64:
-        return "its input is float64"
-    if is_opaque or _compat.is_transforming() or tensors[0].numel() == 0:
-        return "its input is empty or not a plain tensor, or a transform is active"
-    if torch.compiler.is_compiling():
-        return ""
-    has_escaped = not all(
-        tensor is None or _compat.has_storage(tensor) for tensor in tensors
-    )  # from torch.func
-    return "make_fx or a transform is at work" if has_escaped or _compat.is_under_make_fx() else ""
+        return "its input is float64; use bfloat16, float16 or float32"
+    if is_opaque or tensors[0].numel() == 0:
+        return _NOT_PLAIN if is_opaque else _EMPTY
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and _compat.is_under_make_fx():
+        return _TRACED
+    # A tensor without storage has escaped from torch.func.
+    has_escaped = is_eager and not all(tensor is None or _compat.has_storage(tensor) for tensor in tensors)
+    if has_escaped or _compat.is_transforming():
+        return "torch.func or forward-mode derivatives have to see each operator; use torch.autograd"
+    return ""
 
 
 def _varies_along_rows(call: Call, inputs: Inputs) -> bool:
@@ -155,10 +171,24 @@ def _rearranged_for_gate(call: Call, inputs: Inputs, parameters: Parameters) -> 
     return None if takes_shift else unfused
 
 
-def _off_kernels(route: Route, obstacle: str, options: ComputeOptions) -> Route:
+def _off_kernels(route: Route, obstacle: str) -> Route:
+    def noting(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+        outputs = route(call, inputs, parameters, options)
+        note_fallback(options, obstacle, [outputs.y, *parameters])
+        return outputs
+
+    return noting
+
+
+def note_fallback(options: ComputeOptions, obstacle: str, tensors: list[Any]) -> None:
+    """A norm runs on torch's operators. That earns a warning if one of the tensors is being trained."""
     for listener in LISTENERS:
-        listener.called(options, obstacle)
-    return route
+        listener.called(options, obstacle.partition(";")[0])
+    is_training = torch.is_grad_enabled() and any(
+        [getattr(t, "requires_grad", False) is True for t in tensors]
+    )
+    if is_training and obstacle not in (_TRACED, _EMPTY):
+        warn_once("A norm trains on torch's operators, which save no memory or time: " + obstacle + ".")
 
 
 @_compat.constant_while_compiling
@@ -240,6 +270,13 @@ def _with_modulation_folded(
     for listener in LISTENERS:
         listener.fusing(options)
     return again(*folded(call, inputs, parameters), options)
+
+
+def _with_metadata(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    y = labelled(again(call, Inputs(bare(inputs.x)), parameters, options).y, call, inputs.x, parameters)
+    return again(call, inputs, parameters, options) if y is None else Outputs(y)
 
 
 def _with_scale_as_gate(

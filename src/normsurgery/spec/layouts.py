@@ -40,7 +40,7 @@ def are_dense(spec: Spec, inputs: Inputs, parameters: Parameters) -> bool:
 
 
 def row_stride(tensor: Tensor | None, dims: int, row_groups: int) -> int:
-    """For a gate or a shift with rows of that many dimensions: its own if it can be read in place, or that of a copy."""
+    """For a gate or a shift whose rows have `dims` dimensions: its own if it is read in place, or else a copy's."""
     if tensor is None:
         return 0
     dims = _row_dims(dims, row_groups)

@@ -13,11 +13,14 @@ from torch.nn.utils import parametrize
 
 from normsurgery.modules import SWAPS
 from normsurgery.patches import COMPOSER_NORMS, computes_as
+from normsurgery.spec import KINDS
 from normsurgery.surgery import adapters, probe, wrappers
 from normsurgery.surgery.classes import original_class, subclass
+from normsurgery.surgery.inference import NORMALISES, infer
+from normsurgery.surgery.registry import forward_owner, written_description
+from normsurgery.surgery.specs import INSTANCE_NORMS
 
 _NAMED_LIKE_A_NORM = re.compile(r"(group|layer|rms)_?norm", re.IGNORECASE)
-_NORMALISES = re.compile("norm|sqrt|var|std|mean|pow", re.IGNORECASE)
 # By the id of the base, so that a class that was defined in a function can be freed.
 _subclasses: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
@@ -25,33 +28,38 @@ _subclasses: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionar
 class Verdict(NamedTuple):
     kind: str
     replacement: type | None = None
-    description: int | None = None  # for an adapted class, which of its descriptions holds
+    description: Any = None  # for an adapted class: what was inferred, or 0 for its written one
     obstacle: str = ""
     probed: tuple = ()
 
 
 def kind_of(module: nn.Module) -> str | None:
-    """Cheap: runs no probe."""
+    """None for a module that is no norm. One that only looks like a norm has a kind too, so that `summary` lists it."""
     cls = original_class(module)
-    if issubclass(cls, adapters.INSTANCE_NORMS):
+    if issubclass(cls, INSTANCE_NORMS):
         return "instancenorm"
-    for stock in SWAPS:
-        if issubclass(cls, stock):
-            return stock.__name__.lower()
-    for description in adapters.descriptions(cls):
+    stock = next((stock.__name__.lower() for stock in SWAPS if issubclass(cls, stock)), None)
+    if (describe := written_description(cls)) is not None:
         try:
-            return description(module).kind
+            return describe(module).kind
         except Exception:  # `recognise` reports it
-            return "unknown"
-    named = _NAMED_LIKE_A_NORM.search(
-        module.original_name if isinstance(module, ScriptModule) else cls.__name__
-    )
+            return stock or "unknown"
+    if adapters.is_adapted(module):  # whatever has become of its class since
+        return adapters.kind_of_taken(module)
+    name = module.original_name if isinstance(module, ScriptModule) else cls.__name__
+    inferred = infer(module).kind
+    if inferred in KINDS or stock:
+        return inferred if inferred in KINDS else stock
+    named = _NAMED_LIKE_A_NORM.search(name)
+    if named is None:
+        # The search was cut short, so only its name can tell.
+        return inferred if inferred and re.search("(?<!batch)norm", name.lower()) else None
     # An adaptive layer that holds a norm is not one itself.
-    if named is None or any(kind_of(child) for child in module.children()):
+    if any(kind_of(child) for child in module.children()):
         return None
     # Nor is one that only makes the scale and shift for a norm elsewhere.
-    code = getattr(inspect.unwrap(vars(adapters.forward_owner(cls))["forward"]), "__code__", None)
-    if any(True for _ in module.children()) and code and not any(map(_NORMALISES.search, code.co_names)):
+    code = getattr(inspect.unwrap(vars(forward_owner(cls))["forward"]), "__code__", None)
+    if any(True for _ in module.children()) and code and not any(map(NORMALISES.search, code.co_names)):
         return None
     return f"{named.group(1).lower()}norm"
 
@@ -65,7 +73,7 @@ def recognise(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> Verdic
         return Verdict(kind, obstacle="it is parametrized")
     if "forward" in vars(module):
         return Verdict(kind, obstacle=replaced(module))
-    owner = adapters.forward_owner(cls)
+    owner = forward_owner(cls)
     if owner in SWAPS or is_composers(owner):
         if not computes_as(owner.forward, _stock_of(cls)):  # type: ignore[attr-defined]
             return Verdict(kind, obstacle=f"{owner.__name__}.forward is patched")
@@ -74,24 +82,20 @@ def recognise(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> Verdic
         return Verdict(kind, cls)
     if getattr(module, "track_running_stats", False):
         return Verdict(kind, obstacle="it tracks running statistics")
-    key = probe.signature(module)
-    if key not in known:
-        known[key] = _probed(module, kind)
+    if (describe := written_description(cls)) is None:
+        _, description, probed, obstacle = infer(module)
+        if description is None:
+            return Verdict(
+                kind, obstacle=obstacle or f"{cls.__name__} has its own forward (see register_norm)"
+            )
+        return Verdict(kind, adapters.adapted(cls, is_probed=True), tuple(description), probed=tuple(probed))
+    if (key := probe.signature(module)) not in known:
+        outcome = probe.probe(module, describe)
+        if isinstance(outcome, str):
+            known[key] = Verdict(kind, obstacle=outcome)
+        else:
+            known[key] = Verdict(kind, adapters.adapted(cls, is_probed=True), 0, probed=tuple(outcome))
     return known[key]
-
-
-def _probed(module: nn.Module, kind: str) -> Verdict:
-    cls = original_class(module)
-    descriptions = adapters.descriptions(cls)
-    outcomes = [probe.probe(module, description) for description in descriptions]
-    holding = {index: found for index, found in enumerate(outcomes) if not isinstance(found, str)}
-    if holding:
-        # For two dimensions, a norm over the last is also one over dimension 1.
-        index = max(holding, key=lambda index: len(holding[index].ranks))
-        return Verdict(kind, adapters.adapted(cls, is_probed=True), index, probed=tuple(holding[index]))
-    if descriptions and descriptions[0].__module__ != "normsurgery.integrations.torch":
-        return Verdict(kind, obstacle=str(outcomes[0]))
-    return Verdict(kind, obstacle=f"{cls.__name__} has its own forward (see register_norm)")
 
 
 def replaced(module: nn.Module) -> str:

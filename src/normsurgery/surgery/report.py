@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 
 from normsurgery import modules
 from normsurgery.core.arguments import DTYPES
-from normsurgery.surgery import adapters, parents, wrappers
+from normsurgery.surgery import adapters, parents, specs, wrappers
 from normsurgery.surgery.classes import original_class
 from normsurgery.surgery.fusion.outcomes import Outcome, in_words, outcomes
 from normsurgery.surgery.fusion.source import source_of
@@ -121,7 +121,7 @@ class _Reader:
             return f"falls back to its own forward while its weight is {dtype}"
         if (
             spec is not None
-            and not norm.low_precision_probed[1]
+            and not specs.Probed(*norm.low_precision_probed).output
             and self.usual_dtype not in (None, weight.dtype)
         ):
             usual = str(self.usual_dtype).removeprefix("torch.")
@@ -134,8 +134,10 @@ class _Reader:
         norm: Any = found.module
         spec = adapters.spec_of(norm)
         if spec is not None and spec.then:
-            activation, obstacle = adapters.fused_activation(spec, norm.low_precision)
+            activation, obstacle = specs.fused_activation(spec, norm.low_precision)
             return Outcome((activation.name,) if activation else (), obstacle)
+        if spec is not None and spec.gate_activation is not None:
+            return Outcome(("gate",), "")
         possible = self.outcomes.get(id(norm)) or [Outcome((), self._why_no_site(found))]
         return max(possible, key=lambda outcome: len(outcome.fused_with))
 

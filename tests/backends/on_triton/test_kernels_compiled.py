@@ -227,6 +227,14 @@ def adaln(*shape):
     return Workload("layernorm", shape, affine=False, modulated=True)
 
 
+def gated(*shape, **more):
+    return Workload("rmsnorm", shape, gate="silu", **more)
+
+
+def per_token(width):
+    return adaln(1, 8192, width).but(per_token=True)
+
+
 def video(channels, *shape, channels_last=False):
     return Workload("rmsnorm", (1, channels, *shape), 1, "silu", channels_last, channels_first=True)
 
@@ -237,7 +245,12 @@ def video(channels, *shape, channels_last=False):
         (adaln(4, 1024, 1152), 1.10, 55),
         (Workload("layernorm", (4096, 768), residual=True), 1.10, 60),
         (video(96, 4, 120, 208), 1.15, 70),
+        (gated(2, 4096, 8, 512, gate_first=True, row_groups=True), 1.15, 80),
+        (per_token(3072), 1.15, 80),
         *long(
+            *((gated(4, 16384, width), 1.15, 80) for width in (128, 4096)),
+            *((gated(1, 8192, width, gate_first=True), 1.15, 80) for width in (1536, 5120, 8192)),
+            *((per_token(width), 1.15, 80) for width in (1536, 5120)),
             *((adaln(*shape), 1.10, 55) for shape in ((1, 4096, 3072), (32, 1024, 5120))),
             (Workload("rmsnorm", (4096, 8192), residual=True), 1.10, 60),
             *((video(channels, 4, 120, 208), 1.15, 70) for channels in (128, 512)),
@@ -276,6 +289,8 @@ FUSED_FORMS = [
         *(Workload("layernorm", (4096, width), activation="gelu") for width in (96, 1280, 5120, 16384)),
         *(EVERY_STEP.but(shape=(4, 1024, width)) for width in (3072, 8192)),
         *(adaln(4, 1024, width) for width in (1152, 5120)),
+        *(gated(1, 4096, 8192, gate_first=first) for first in (False, True)),
+        per_token(5120).but(affine=True, dtype=FP32),
         *(Workload("rmsnorm", (4096, width), residual=True) for width in (768, 4096)),
         *(video(channels, 64, 64).but(kind="layernorm", dtype=FP16) for channels in (96, 640, 2048)),
         image(8, 320, 32, 32).but(modulated=True, dtype=FP32),

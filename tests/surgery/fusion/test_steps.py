@@ -12,6 +12,7 @@ from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_same
 from normsurgery import apply_low_precision_norm, audit, summary
 from normsurgery.backends.on_triton.launch import recording
+from normsurgery.tools.memory import live_bytes
 
 BF16 = torch.bfloat16
 MODULE = """
@@ -202,6 +203,20 @@ def test_other_shapes_and_dtypes_fall_back(build):
     ):
         assert launched(model, *given) == expected
         assert_same(step(model, *given), step(stock, *given))
+
+
+@pytest.mark.parametrize("gain", ["(1 + s)", "(s + 1.0)"])
+def test_modulation_for_every_token_keeps_only_what_the_next_layer_does(gain, build):
+    model, stock = build(f"return self.linear(self.a(x) * {gain} + t)")
+    x = torch.randn(2, 64, 8, device=DEVICE, requires_grad=True)
+    s, t, _ = torch.randn(2, 64, 3, 8, device=DEVICE, requires_grad=True).unbind(2)
+    with recording() as launches:
+        assert_same(step(model, x, s, t), step(stock, x, s, t))
+    assert launches[0].operands["gate_ptr"] is s and launches[0].operands["shift_ptr"] is t
+    y, alive = live_bytes(lambda: model(x, s, t))
+    assert (
+        alive - y.nbytes == x.nbytes + 2 * 4 * 2 * 64
+    )  # the linear layer's input, and a mean and rstd for each row
 
 
 def test_rounding_that_the_model_asks_for_is_kept(build):

@@ -52,7 +52,7 @@ def _unify(form: Any, node: Any, bound: dict[str, list[Any]]) -> bool:
         return False
     match form:
         case ast.Constant(value):
-            return node.value == value
+            return repr(node.value) == repr(value)
         case ast.Attribute(value, name):
             return node.attr == name and _unify(value, node.value, bound)
         case ast.UnaryOp(operator, operand):

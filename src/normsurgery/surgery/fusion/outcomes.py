@@ -39,8 +39,8 @@ def in_words(fused_with: tuple[str, ...]) -> str:
 
 def _obstacle(chain: Chain) -> str:
     spec = adapters.spec_of(chain.norm)
-    if spec is not None and spec.then:
-        return "other modules come between"
+    if spec is not None and (reason := adapters.why_unfusible(spec)):
+        return reason
     if any(isinstance(callee, nn.Module) and is_observed(callee) for callee in chain.callees):
         return obstacle(chain.norm) or "what follows it has hooks or is wrapped"
     if chain.norm.low_precision.save_format != "half" and any("relu" in name for name in chain.names):

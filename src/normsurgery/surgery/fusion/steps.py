@@ -83,6 +83,8 @@ def _has_one_plus(site: ast.expr) -> bool:
     return any(isinstance(term, ast.Constant) and term.value == 1 for s in sums for term in (s.left, s.right))
 
 
+_ONE_PLUS = ("(1 + value)", "(1.0 + value)", "(value + 1)", "(value + 1.0)")
+_TIMES_ONE_PLUS = tuple(form for gain in _ONE_PLUS for form in (f"h * {gain}", f"{gain} * h"))
 # A site gets the first form that it matches.
 STEPS = (
     Step("sum", BEFORE, ("h + other",), start_sum),
@@ -94,6 +96,7 @@ STEPS = (
     Step("relu", ACTIVATION, ("h.relu()", "h.relu_()"), lambda norm: norm.activate("relu")),
     Step("activation", ACTIVATION, ("f(h, ...)",), _activate_in_place, _name_if_in_place, in_place=True),
     Step("activation", ACTIVATION, ("f(h, ...)",), _activate, _name_of_activation),
+    Step("scale", SCALE, _TIMES_ONE_PLUS, WaitingNorm.multiply_by_one_plus),
     Step("scale", SCALE, ("h * value", "value * h"), WaitingNorm.multiply, is_worthwhile=_has_one_plus),
     Step("shift", SHIFT, ("h + value", "value + h"), WaitingNorm.add, only_after=SCALE),
     Step("cast", ANYWHERE, ("h.float()",), lambda norm: norm.cast(torch.float32)),
@@ -107,4 +110,4 @@ STEPS = (
     Step("", ANYWHERE, ("f(h)",), lambda norm, f: is_identity(f), lambda f: "" if is_identity(f) else None),
 )
 # How `summary` says a name, where that is not the name itself.
-WORDS = {"sum": "a residual sum", "cast": "casts"}
+WORDS = {"sum": "a residual sum", "cast": "casts", "gate": "a gate"}

@@ -12,11 +12,13 @@ from normsurgery._compat import FakeTensor, version_if_known
 from normsurgery.core import routes
 from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
 from normsurgery.core.modulation import by_sample
+from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.dispatch import dispatch
 from normsurgery.patches import is_forward_of
-from normsurgery.spec import Call, Inputs, Parameters, changed
+from normsurgery.spec import Call, Inputs, Parameters, changed, is_per_element
 from normsurgery.surgery import adapters
 from normsurgery.surgery.activations import is_observed
+from normsurgery.surgery.specs import is_in_order
 
 _TYPES = (Tensor, nn.Parameter, FakeTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -86,7 +88,7 @@ class WaitingNorm(Waiting):
     shift: Any = None
     activation: str | None = None
     negative_slope: Any = 0.01
-    was_narrowed = is_contiguous = False
+    scale_offset = was_narrowed = is_contiguous = False
 
     def __init__(self, norm: Any, call: Call, x: Tensor, parameters: Parameters, dims: Any = None) -> None:
         super().__init__(x, call.out_dtype)  # which is None until a step changes it
@@ -99,7 +101,7 @@ class WaitingNorm(Waiting):
         if self.total is not None:
             x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
         activation = {"activation": self.activation, "negative_slope": self.negative_slope}
-        call = changed(self.call, scale_offset=False, out_dtype=self.dtype, **activation)
+        call = changed(self.call, scale_offset=self.scale_offset, out_dtype=self.dtype, **activation)
         y, total = dispatch(call, Inputs(x, residual, self.scale, self.shift), self.parameters, self.options)
         if residual is not None:
             self.total.settle(total)
@@ -114,14 +116,23 @@ class WaitingNorm(Waiting):
         return True
 
     def multiply(self, value: Any) -> bool:
-        self.scale = self._modulation(value)
+        self.scale = value if self._takes_every_element(value) else self._modulation(value)
         return self.scale is not None
 
+    def multiply_by_one_plus(self, value: Any) -> bool:
+        """With a value for every element, that sum would be as large as the input."""
+        if self._takes_every_element(value):
+            self.scale, self.scale_offset = value, True
+            return True
+        return is_fusible_tensor(value) and value.numel() < self.x.numel() and self.multiply(1 + value)
+
     def add(self, value: Any) -> bool:
-        shift = self._modulation(value)
-        # A copy, because a stock sum saves nothing, and so the model is free to change its tensor afterwards.
-        self.shift = None if shift is None else shift.clone(memory_format=torch.contiguous_format)
-        return shift is not None
+        if is_per_element(self.scale, self.call):
+            self.shift = value if self._takes_every_element(value) else None
+        elif (shift := self._modulation(value)) is not None:
+            # A copy, because a stock sum saves nothing, and so the model is free to change its tensor afterwards.
+            self.shift = shift.clone(memory_format=torch.contiguous_format)
+        return self.shift is not None
 
     def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
         """With the arguments of `Tensor.to`."""
@@ -165,11 +176,21 @@ class WaitingNorm(Waiting):
         are_valid = all([type(dim) is int and -rank <= dim < rank for dim in given])
         return [dim % rank for dim in given] if are_valid and not self.is_contiguous else None
 
+    def _takes_every_element(self, value: Any) -> bool:
+        """A compiler fuses such a scale or shift by itself."""
+        x, is_over_rows = self.x, self.dims is None and not self.call.channels_first
+        if torch.compiler.is_compiling() or not (
+            is_over_rows and is_fusible_tensor(value) and self.has_kernels()
+        ):
+            return False
+        # The product would take the layout of a permuted operand.
+        fits = value.shape == x.shape and value.device == x.device and is_per_element(value, self.call)
+        return fits and is_in_order(value) and self._become(torch.promote_types(self._dtype(), value.dtype))
+
     def _modulation(self, value: Any) -> Tensor | None:
         x = self.x
         if not self.has_kernels() or not is_fusible_tensor(value) or value.device != x.device:
             return None
-        # With a value for every element, the partial sums would cost more than fusion saves.
         if not 0 < value.dim() <= x.dim() or value.numel() >= x.numel():
             return None
         if self.dims is not None:
@@ -215,13 +236,15 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
     before = source if type(source) in (Sum, Widened) and source.value is None else None
     x = source.result() if before is None and isinstance(source, Waiting) else source
     x, dtype = (x, None) if before is None else (before.x, before.dtype)
-    is_readable = before is not None or is_fusible_tensor(x) or (routes.is_dtensor(x) and x.dtype in _DTYPES)
-    if not is_readable or obstacle(norm):
+    is_plain = before is not None or is_fusible_tensor(x)
+    if not (is_plain or ((routes.is_dtensor(x) or may_carry_metadata(x)) and x.dtype in _DTYPES)) or obstacle(
+        norm
+    ):
         return None
     if not adapters.is_adapted(norm):
         call, parameters = modules.call_of(norm)
         waiting = WaitingNorm(norm, call, x, parameters)
-    elif type(x) in _TYPES and (prepared := adapters.prepared_for_fusion(norm, x, dtype or x.dtype)):
+    elif not routes.is_dtensor(x) and (prepared := adapters.prepared_for_fusion(norm, x, dtype or x.dtype)):
         waiting = WaitingNorm(norm, *prepared)
     else:
         return None

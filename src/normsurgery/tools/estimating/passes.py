@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import _compat
-from normsurgery.notices import collected
+from normsurgery.core.subclasses import only_carries_metadata
+from normsurgery.notices import collected, warn_once
 from normsurgery.options import Options, SurgeryKeywords
 from normsurgery.surgery import NormEntry, apply_low_precision_norm, restore_torch_norms, summary
 from normsurgery.surgery.selection import is_distributed
@@ -62,6 +63,12 @@ def estimate(
         tallies = {STOCK: count(STOCK)}
         with collected() as notes:
             entries = summary(apply_low_precision_norm(restore_torch_norms(model), **chosen))
+            if opaque := _opaque_classes(tallies[STOCK].given):
+                # Their twins are plain tensors, but every norm that they reach would run torch's own function.
+                warn_once(
+                    f"The loss uses a {min(opaque)}, which computes norms in its own way. So none is counted as ours."
+                )
+                restore_torch_norms(model)
             tallies[OURS] = count(OURS)
             norms = [_calls_of(entry, tallies[STOCK], tallies[OURS]) for entry in entries]
             for label, more in MEMORY_OPTIONS.items():
@@ -118,7 +125,13 @@ def _count(model: nn.Module, loss_fn: Callable[[Any], Tensor], dtype: torch.dtyp
                 torch.autograd.backward(
                     [torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)]
                 )
+    tally.given = list(faking.originals.values())
     return tally
+
+
+def _opaque_classes(tensors: list[Tensor]) -> set[str]:
+    subclassed = [t for t in tensors if type(t) not in (Tensor, nn.Parameter, _compat.FakeTensor)]
+    return {type(t).__name__ for t in subclassed if t.is_floating_point() and not only_carries_metadata(t)}
 
 
 @contextlib.contextmanager

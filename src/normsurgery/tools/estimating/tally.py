@@ -34,6 +34,7 @@ class Tally(Allocations):
         self.calls: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self.reasons: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self.functional: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.given: list[Tensor] = []  # the real tensors that the step read
         self._names: dict[int, str] = {}
         self._fusing: ComputeOptions | None = None
         self._open_norms = 0
