@@ -18,7 +18,7 @@ from torch.nn import functional
 from helpers.launches import kernels_run
 from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_same
-from normsurgery import NormSurgeryWarning, apply_low_precision_norm, summary
+from normsurgery import NormSurgeryWarning, apply_low_precision_norm, audit, summary
 from normsurgery.surgery import inference
 from normsurgery.tools.memory import live_bytes
 
@@ -117,6 +117,8 @@ def test_a_gated_norm_is_taken_with_its_second_argument(name):
         # A gate that is broadcast goes to the class's own code.
         assert torch.equal(model(x, gate[:1]), stock(x, gate[:1]))
     assert launched.count("row_forward") == 2 + ("None" in GATED[name])
+    report = audit(stock, lambda norm: norm(x, gate).float().square().mean(), progress=False)
+    assert not report.not_audited and 0 < report.norms[0].output_error < 0.01
 
 
 IMPOSTORS = {

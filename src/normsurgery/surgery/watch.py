@@ -6,8 +6,10 @@ one of a few, no Python may decide anything by a tensor's values or by the input
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
+import gc
 import operator
 import sys
 from collections.abc import Callable
@@ -62,13 +64,14 @@ class Watch(torch.overrides.TorchFunctionMode):
     def run(self, forward: Callable, *inputs: Tensor) -> Any:
         self.operators, self.constants = [], set()
         profiler: Any = sys.getprofile()
-        with self:
+        with self, contextlib.ExitStack() as undo:
+            if gc.isenabled():  # a finaliser or a callback that ran meanwhile would pass for the module's code
+                gc.disable()
+                undo.callback(gc.enable)
+            # cProfile's cannot be set as a function.
+            undo.callback(getattr(profiler, "enable", functools.partial(sys.setprofile, profiler)))
             sys.setprofile(self._on_event)
-            try:
-                return forward(*inputs)
-            finally:
-                # cProfile's cannot be set as a function.
-                profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
+            return forward(*inputs)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__.strip("_")

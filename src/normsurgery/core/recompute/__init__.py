@@ -22,7 +22,7 @@ from normsurgery.backends.contract import Backend
 from normsurgery.core.function import differentiable
 from normsurgery.core.recompute import checks, steps
 from normsurgery.core.recompute.sources import IS_DERIVED, Replay, Source
-from normsurgery.core.subclasses import bare, may_carry_metadata
+from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
@@ -184,9 +184,19 @@ def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
 def _way_to_rebuild(tensor: Any, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
     if tensor.grad_fn is None or IS_DERIVED not in tensor.grad_fn.metadata:
         return None
-    tensor = bare(tensor) if may_carry_metadata(tensor) else tensor
-    is_plain = type(tensor) in (Tensor, _compat.FakeTensor) and tensor.layout == torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_neg() or not _compat.has_storage(tensor):
+    if may_carry_metadata(tensor):
+        with _compat.without_function_modes():  # so that what is made of it is plain
+            return _checked_rebuild(tensor, consumer, scope)
+    return _checked_rebuild(tensor, consumer, scope) if type(tensor) in (Tensor, _compat.FakeTensor) else None
+
+
+def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_nested
+        or tensor.is_neg()
+        or not _compat.has_storage(tensor)
+    ):
         return None
     storage = tensor.untyped_storage()
     source = scope.outputs.get(id(storage))

@@ -59,13 +59,13 @@ class WatchedNorm:
             on_gradient += call.weight * float(((nudged - gradient) / NUDGE * call.error).square().sum())
         return math.sqrt(on_loss), math.sqrt(on_gradient)
 
-    def in_reference(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
+    def in_reference(self, inputs: list[Tensor], y: Tensor, dtype: torch.dtype) -> None:
         with torch.no_grad():
-            with torch.autocast(x.device.type, dtype):
-                error = self.twin.forward(x).float() - y
+            with torch.autocast(y.device.type, dtype):
+                error = self.twin.forward(*inputs).float() - y
             self.squared_error += float(error.square().sum())
             self.squared_output += float(y.square().sum())
-            self._note_input(x.float())
+            self._note_input(inputs[0].float())
             index = torch.arange(y.numel(), device=y.device)
             if y.numel() > SAMPLE:
                 index = torch.randint(
@@ -74,18 +74,19 @@ class WatchedNorm:
             self.calls.append(_Call(index, y.numel() / len(index), error.take(index).double()))
         _sample_gradient(y, self.calls[-1])
 
-    def in_nudged(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
+    def in_nudged(self, inputs: list[Tensor], y: Tensor, dtype: torch.dtype) -> None:
         # Routing may differ between the passes, as in a mixture of experts.
         if self.replayed < len(self.calls) and y.numel() > int(self.calls[self.replayed].index.max()):
             _sample_gradient(y, self.calls[self.replayed])
         self.replayed += 1
 
-    def in_stock(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
-        self.bytes_saved += _kept_bytes(self.module.forward, x) - _kept_bytes(self.twin.forward, x)
+    def in_stock(self, inputs: list[Tensor], y: Tensor, dtype: torch.dtype) -> None:
+        self.bytes_saved += _kept_bytes(self.module.forward, inputs) - _kept_bytes(self.twin.forward, inputs)
         if self.entry.status == "fused" and not self.spec.then and y.requires_grad:
             # A product with the scale would keep its input, and so would the activation.
-            words = self.entry.reason.replace(",", "").split()
-            self.bytes_saved += y.nbytes * sum(word == "scale" or word in ACTIVATIONS for word in words)
+            self.bytes_saved += y.nbytes * sum(
+                step in ("scale", *ACTIVATIONS) for step in self.entry.fused_with
+            )
 
     def _note_input(self, x: Tensor) -> None:
         self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
@@ -107,10 +108,14 @@ def watching(
     """Inside, each call of a norm goes to `observe`, one of the `in_*` methods."""
 
     def hook(norm: WatchedNorm, module: nn.Module, args: tuple, kwargs: dict, y: Any) -> None:
-        inputs = (*args, *kwargs.values())
-        if len(inputs) == 1 and isinstance(y, Tensor) and y.numel():
+        inputs = [value for value in (*args, *kwargs.values()) if value is not None]
+        if (
+            0 < len(inputs) <= 1 + (norm.spec.gate_activation is not None)
+            and isinstance(y, Tensor)
+            and y.numel()
+        ):
             with without_dispatch_modes():  # what is measured here is no memory of the model's
-                observe(norm, inputs[0], y, dtype)
+                observe(norm, inputs, y, dtype)
 
     with contextlib.ExitStack() as hooks:
         for norm in norms:
@@ -127,7 +132,7 @@ def _sample_gradient(y: Tensor, call: _Call) -> None:
         y.register_hook(lambda gradient: call.gradients.append(gradient.take(call.index).double()))
 
 
-def _kept_bytes(forward: Callable[[Tensor], Tensor], x: Tensor) -> int:
+def _kept_bytes(forward: Callable[..., Tensor], inputs: list[Tensor]) -> int:
     kept = {}
 
     def note(tensor: Tensor) -> None:
@@ -136,5 +141,5 @@ def _kept_bytes(forward: Callable[[Tensor], Tensor], x: Tensor) -> int:
         kept[storage] = 0 if isinstance(tensor, nn.Parameter) else min(tensor.nbytes, storage.nbytes())
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
-        forward(x)
+        forward(*inputs)
     return sum(kept.values())

@@ -17,7 +17,7 @@ from normsurgery.tools.inspection.work import traffic, trips
 from normsurgery.tools.memory import TorchLaunches
 from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
-_READ_ACTIVATIONS = {"x_ptr", "values_ptr", "dy_ptr", "residual_ptr", "onto_ptr"}
+_READ_ACTIVATIONS = {"x_ptr", "values_ptr", "dy_ptr", "residual_ptr", "onto_ptr", "gate_ptr", "shift_ptr"}
 
 
 @dataclass(frozen=True)
