@@ -8,6 +8,7 @@ int8 and recompute. The exit status is 1 if any differs.
 """
 
 import copy
+import functools
 import logging
 import os
 import sys
@@ -32,6 +33,9 @@ MODES = {
 LEAST_ERROR = {"fp32": 1e-4, "bf16": 0.02, "autocast": 0.02}
 # A random network can amplify any rounding, so the bound is a multiple of what rounding does to stock.
 TIMES_STOCKS_ERROR = 4
+
+# These scatter a norm's output into an fp32 tensor, so they need the `exclude` that docs/compatibility.md prescribes.
+NEED_FP32_OUTPUTS = {"higgs_audio_v2": ["layers"]}
 
 
 class Outcome(NamedTuple):
@@ -124,7 +128,8 @@ def main(chosen):
     for library, builders in shrunk_models.LIBRARIES.items():
         outcomes = []
         for name, build in builders().items():
-            if (not chosen or {library, name} & chosen) and (outcome := compare(build)):
+            operate = functools.partial(apply_low_precision_norm, exclude=NEED_FP32_OUTPUTS.get(name, []))
+            if (not chosen or {library, name} & chosen) and (outcome := compare(build, operate)):
                 outcomes.append(outcome)
                 print(library, name, dict(outcome.norms), *outcome.differences, sep="  ", flush=True)
         norms = sum((outcome.norms for outcome in outcomes), Counter())

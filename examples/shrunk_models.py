@@ -11,7 +11,7 @@ import torch
 from normsurgery.surgery.selection import find_norms
 
 BATCH, TOKENS, WIDTH = 2, 8, 64
-MOST_PARAMETERS = 16_000_000
+MOST_PARAMETERS = 26_000_000
 # The first pattern that matches a setting's whole name gives its value. A setting is never made larger.
 SIZES = {
     r"(num_|n_|)(hidden_|single_|refiner_|dual_|encoder_|decoder_|)(layers?|blocks)|depth": 2,

@@ -7,8 +7,6 @@ import pytest
 from helpers.processes import ROOT, python
 from normsurgery import _compat
 
-pytestmark = pytest.mark.both_stacks("each torch has its own private names")
-
 OURS_OR_PYTHONS = {"_replace", "_asdict", "_fields", "_make"}
 # Runs in a fork for each name, which is hidden only while `_compat` is imported: torch itself needs it.
 WITHOUT_EACH = """

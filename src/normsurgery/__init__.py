@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from normsurgery import _released, functional
+from normsurgery._version import __version__ as __version__
 from normsurgery.core.recompute import recomputing
 from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
 from normsurgery.notices import NormSurgeryWarning
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from normsurgery.recipe import RecipeError, load_recipe
     from normsurgery.tools.auditing import audit
     from normsurgery.tools.estimating import estimate
-
-__version__ = "0.2.0"
 
 # LowPrecisionNorm is left out, so that `import *` works without Composer.
 __all__ = [

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from helpers.models import DEVICE, KINDS
 from helpers.results import assert_accurate, assert_identical, run
+from helpers.selection import long
 from normsurgery import functional
 from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import recording
@@ -67,6 +68,7 @@ def test_fused_activation(workload, activation, backend):
     )
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workload", PATHS, ids=str)
 def test_fp32_under_autocast_keeps_a_16_bit_copy_within_its_own_bound(workload, backend):
     workload = workload.but(dtype=FP32, autocast=BF16)
@@ -85,6 +87,7 @@ def test_backward_keeps_two_bytes_per_element_and_no_pre_activation(kind, dtype,
     assert 2 <= (alive - y.nbytes) / y.numel() < 2.02
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workload", list(PATHS)[::2], ids=str)
 def test_results_repeat_bit_for_bit_and_inputs_are_untouched(workload, backend):
     tensors = workload.random_tensors(DEVICE)
@@ -192,12 +195,20 @@ def moved(tensor, offset, spread):
     return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
-@settings(max_examples=60)
-@given(
-    workloads(), st.integers(0, 9), st.sampled_from([1, 1, 2]), st.sampled_from([0.0, -3.0]), st.booleans()
-)
-def test_any_shape_layout_dtype_and_offset(backend, workload, offset, spread, mean, split):
-    tensors = workload.random_tensors(DEVICE, mean)
-    tensors = tensors._make(t if t is None else moved(t, offset, spread) for t in tensors)
-    with override(tuning=Tuning(resident_elements=64 if split else 20480)):
-        assert_accurate(workload, tensors, backend=backend)
+@pytest.mark.parametrize("examples", [15, *long(60)])
+def test_any_shape_layout_dtype_and_offset(backend, examples):
+    @settings(max_examples=examples)
+    @given(
+        workloads(),
+        st.integers(0, 9),
+        st.sampled_from([1, 1, 2]),
+        st.sampled_from([0.0, -3.0]),
+        st.booleans(),
+    )
+    def check(workload, offset, spread, mean, split):
+        tensors = workload.random_tensors(DEVICE, mean)
+        tensors = tensors._make(t if t is None else moved(t, offset, spread) for t in tensors)
+        with override(tuning=Tuning(resident_elements=64 if split else 20480)):
+            assert_accurate(workload, tensors, backend=backend)
+
+    check()

@@ -126,6 +126,7 @@ def test_second_derivatives(workload, changes, backend):
     assert_same(found, penalty(workload.stock, tensors.to(torch.float64)), 0.02 if changes else 1e-4)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.slow
 @each_form
 @pytest.mark.parametrize("options", [{}, {"save_format": "int8"}], ids=str)

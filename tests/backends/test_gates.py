@@ -6,6 +6,7 @@ from torch.nn import functional as stock
 
 from helpers.models import DEVICE
 from helpers.results import assert_accurate, assert_identical, assert_same, run
+from helpers.selection import long
 from normsurgery import functional, recomputing
 from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import recording
@@ -34,9 +35,8 @@ each_form = pytest.mark.parametrize("workload", FORMS, ids=str)
         FIRST.but(kind="layernorm", gate="sigmoid", row_groups=False, dtype=FP32),
         FIRST.but(gate=None, gate_first=False, kind="layernorm"),
         FIRST.but(shape=(1, 2, 8200), row_groups=False),
-        FIRST.but(shape=(1, 2, 20504), kind="layernorm"),
         PER_TOKEN.but(affine=False, kind="rmsnorm"),
-        PER_TOKEN.but(shape=(1, 2, 20504)),
+        *long(FIRST.but(shape=(1, 2, 20504), kind="layernorm"), PER_TOKEN.but(shape=(1, 2, 20504))),
     ],
     ids=str,
 )
@@ -190,6 +190,7 @@ def test_the_keywords_compose(keywords, backend):
     compare(keywords, lambda norm, given: norm, backend=backend)
 
 
+@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.parametrize("keywords", [KEYWORDS[1], KEYWORDS[5]], ids=str)
 def test_compiled_in_one_graph_and_exported_as_stock(keywords):
     def exported(norm, given):

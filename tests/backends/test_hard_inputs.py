@@ -35,6 +35,7 @@ def test_cancellation(workload, backend):
     assert_accurate(workload, workload.random_tensors(DEVICE, mean=100, std=0.01), backend=backend)
 
 
+@pytest.mark.each_value_once
 @every_path
 def test_squares_that_overflow_fp16(workload, backend):
     workload = workload.but(dtype=FP16)

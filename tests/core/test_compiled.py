@@ -20,7 +20,6 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.slow
 def test_inductor_with_dynamic_shapes_compiles_once(backend):
     model = apply_low_precision_norm(small_net(), backend=backend)

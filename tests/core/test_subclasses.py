@@ -34,6 +34,7 @@ class Tagged(torch.Tensor):
     pass
 
 
+@pytest.mark.both_stacks("it leans on how torch hands a function to a subclass")
 @pytest.mark.parametrize("cls", [Tracked, Tagged])
 @pytest.mark.parametrize("options", [{}, {"save_format": "int8", "recompute_output": True}], ids=str)
 def test_it_gets_stocks_type_and_metadata_and_keeps_what_a_plain_tensor_does(cls, options):

@@ -80,6 +80,7 @@ NORMS = {
 }
 
 
+@pytest.mark.both_stacks("each torch names its functions in its own way")
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_of_any_name_is_taken(name):
     body, kind, shape = NORMS[name]
@@ -158,6 +159,7 @@ IMPOSTORS = {
 }
 
 
+@pytest.mark.both_stacks("each torch names its functions in its own way")
 @pytest.mark.parametrize("name", IMPOSTORS)
 def test_an_impostor_is_left_alone_with_a_reason(name, capsys):
     body, reason = IMPOSTORS[name]

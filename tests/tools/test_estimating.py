@@ -16,7 +16,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from helpers.models import DEVICE
-from helpers.selection import long
 from normsurgery import NormSpec, NormSurgeryWarning, OptionError, apply_low_precision_norm, register_norm
 from normsurgery import estimate as with_progress
 from normsurgery._compat import FUSES_RMS_NORM
@@ -75,8 +74,9 @@ def test_stock_against_real_allocations(build, dtype):
     assert list(report.kept_bytes) == ["stock", "normsurgery"]
 
 
+@pytest.mark.long
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [rows, *long(convolutions)])
+@pytest.mark.parametrize("build", [convolutions, rows])
 def test_each_method_against_the_real_allocations_of_the_kernels(build, kernels):
     model, x = (part.to(DEVICE) for part in build())
     x = x[:2]

@@ -65,7 +65,9 @@ class Watch(torch.overrides.TorchFunctionMode):
         self.operators, self.constants = [], set()
         profiler: Any = sys.getprofile()
         with self, contextlib.ExitStack() as undo:
-            if gc.isenabled():  # a finaliser or a callback that ran meanwhile would pass for the module's code
+            if (
+                gc.isenabled()
+            ):  # a finaliser or a callback that ran meanwhile would pass for the module's code
                 gc.disable()
                 undo.callback(gc.enable)
             # cProfile's cannot be set as a function.

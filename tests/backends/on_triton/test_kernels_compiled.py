@@ -99,7 +99,6 @@ SPREAD = [
 ]
 
 
-@pytest.mark.both_stacks("Triton 3.3 has another compiler")
 @pytest.mark.parametrize("workload", SPREAD, ids=str)
 def test_machine_code_on_an_h100(workload, uninterpreted):
     inspection = uninterpreted(inspect_workload, workload)

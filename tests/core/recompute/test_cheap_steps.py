@@ -199,6 +199,7 @@ def padded_conv(mode):
     return nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv3d(8, 8, 3, padding=1, padding_mode=mode))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("build", "shapes"),
     [
@@ -277,7 +278,7 @@ def test_a_wan_block_shares_its_input_in_either_layout(channels_last, backend):
     assert bytes_per_element(recomputed, x) < 3 * 1.25
 
 
-@pytest.mark.each_value_once
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])

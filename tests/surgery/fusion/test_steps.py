@@ -10,6 +10,7 @@ from torch import nn
 
 from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_same
+from helpers.selection import long
 from normsurgery import apply_low_precision_norm, audit, summary
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.tools.memory import live_bytes
@@ -84,6 +85,7 @@ def launched(model, *given):
 
 
 WIDENED = "return (self.a(x.float()) * (1 + s[:, None]) + t[:, None]).type_as(x)"
+THROUGH_CHILDREN = "h = nonlinearity(self.g(x))\nreturn self.layers(h)"
 EVERY_STEP = "h = x + self.linear(x)\nreturn h + self.linear(self.b(modulate(self.a(h), t, s)))"
 # Each is a body for `forward`, and what its kernels take over.
 ACTIVATED = [
@@ -177,7 +179,7 @@ def test_the_dtype_and_strides_are_those_without_fusion(body, build):
 
 
 @pytest.mark.both_stacks("Dynamo 2.7 traces less")
-@pytest.mark.parametrize("body", [row[0] for row in FUSED])
+@pytest.mark.parametrize("body", [WIDENED, EVERY_STEP, THROUGH_CHILDREN, *long(*(row[0] for row in FUSED))])
 def test_compiled_in_one_graph_and_exported_as_stock(body, build):
     torch.compiler.reset()
     model, stock = build(body)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-import normsurgery
+from normsurgery._version import __version__
 from normsurgery.backends.on_cpu import build
 from normsurgery.tools.bench import norms, peers, report, steps
 from normsurgery.tools.bench.clock import Clock
@@ -102,7 +102,7 @@ def _host_cases() -> list[Case]:
 
 
 def environment(device: str) -> dict[str, Any]:
-    versions = {"normsurgery": normsurgery.__version__, "torch": str(torch.__version__)}
+    versions = {"normsurgery": __version__, "torch": str(torch.__version__)}
     for package in ("triton", "liger-kernel"):
         try:
             versions[package] = importlib.metadata.version(package)
