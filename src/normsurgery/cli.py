@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from normsurgery._version import __version__
+import normsurgery
 from normsurgery.options import CHOICES
 from normsurgery.spec import KINDS
 from normsurgery.spec.activations import ACTIVATIONS, GATE_ACTIVATIONS
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("normsurgery", description=normsurgery.__doc__)
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=normsurgery.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, run: Any) -> Any:
