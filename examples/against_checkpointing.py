@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import real_models
-from normsurgery import estimate
+from normsurgery import compile_options, estimate
 from normsurgery.tables import Table
 from normsurgery.tools.bench.peers import OURS, STOCK
 from normsurgery.tools.bench.steps import using
@@ -55,7 +55,9 @@ def compiled(method, budget):
 
     torch.compiler.reset()
     with using(blocks, method, "auto"), config.patch(activation_memory_budget=budget):
-        step = torch.autocast("cpu", torch.bfloat16)(torch.compile(run, fullgraph=True))
+        step = torch.autocast("cpu", torch.bfloat16)(
+            torch.compile(run, fullgraph=True, options=compile_options())
+        )
         step(x).sum().backward()  # compiling calls operators too
         y = step(x)
         kept = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in y.grad_fn.saved_tensors}

@@ -1,4 +1,4 @@
-"""Train three small models several ways and for several seeds, and compare their held-out loss."""
+"""Train small models several ways and for several seeds, and compare their held-out loss."""
 
 import argparse
 import contextlib
@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional
 
+from normsurgery import compile_options
 from normsurgery.tables import Table
 from normsurgery.tools.bench import peers
 from normsurgery.tools.bench.models import Transformer, UNet
@@ -29,6 +30,7 @@ METHODS = {
     "normsurgery": (peers.OURS, torch.bfloat16),
     "normsurgery int8 recompute": ("normsurgery int8 recompute", torch.bfloat16),
 }
+LEANEST, COMPILED = "normsurgery int8 recompute", "the same, compiled"
 FP16_METHODS = {
     "stock autocast fp16": (peers.STOCK, torch.float16),
     "normsurgery fp16": (peers.OURS, torch.float16),
@@ -45,16 +47,23 @@ def digits():
 
 class Classifier:
     name, steps, batch, rate, methods = "GroupNorm classifier", 300, 32, 3e-3, METHODS | FP16_METHODS
-    data = staticmethod(digits)
+    data, activation = staticmethod(digits), nn.SiLU
 
     def model(self):
         layers = []
         for inputs, outputs, stride in ((1, 16, 1), (16, 32, 2), (32, 32, 1)):
-            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), nn.SiLU()]
+            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), self.activation()]
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
 
     def loss(self, model, batch, generator):
         return functional.cross_entropy(model(batch[0]).float(), batch[1])
+
+
+class ReluClassifier(Classifier):
+    name, activation = "ReLU classifier", nn.ReLU
+    methods = {name: METHODS[name] for name in ("fp32", "stock autocast", LEANEST)} | {
+        COMPILED: METHODS[LEANEST]
+    }
 
 
 class Diffusion:
@@ -133,6 +142,7 @@ def train(task, method, seed, backend):
     """The training loss at each step, and the held-out loss at the end. A seed fixes the weights and the batches."""
     norms, dtype = task.methods[method]
     torch.manual_seed(seed)
+    torch.compiler.reset()
     model, generator = task.model().to(DEVICE), torch.Generator().manual_seed(seed)
     data = [tensor.to(DEVICE) for tensor in task.data()]
     split = len(data[0]) * 4 // 5
@@ -141,10 +151,13 @@ def train(task, method, seed, backend):
     scaler = torch.amp.GradScaler(DEVICE, 2.0**12, enabled=dtype == torch.float16)
     curve = []
     with using(model, norms, backend):
+        running = (
+            torch.compile(model, fullgraph=True, options=compile_options()) if method == COMPILED else model
+        )
         for _ in range(task.steps):
             rows = torch.randint(split, (task.batch,), generator=generator)
             with torch.autocast(DEVICE, dtype) if dtype else contextlib.nullcontext():
-                loss = task.loss(model, [tensor[rows] for tensor in data], generator)
+                loss = task.loss(running, [tensor[rows] for tensor in data], generator)
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -184,7 +197,7 @@ def table(results):
 
 
 def plot(results):
-    figure = new_figure(16, 7)
+    figure = new_figure(20, 7)
     for (top, bottom), (task, methods) in zip(
         figure.subplots(2, len(results["tasks"]), squeeze=False).T, results["tasks"].items()
     ):
@@ -203,7 +216,7 @@ def plot(results):
 def main(seeds, out):
     backend, tasks = (
         "triton" if DEVICE == "cuda" else "torch",
-        (Classifier(), Diffusion(), DiffusionTransformer(), Language()),
+        (Classifier(), ReluClassifier(), Diffusion(), DiffusionTransformer(), Language()),
     )
     results = {"format": 1, **environment(DEVICE), "backend": backend, "tasks": {}}
     progress = Progress(seeds * sum(len(task.methods) for task in tasks))

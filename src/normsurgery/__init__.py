@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from normsurgery import _released, functional
 from normsurgery._version import __version__ as __version__
+from normsurgery.core.compiled import compile_options
 from normsurgery.core.recompute import recomputing
 from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
 from normsurgery.notices import NormSurgeryWarning
@@ -34,6 +35,7 @@ __all__ = [
     "RecipeError",
     "apply_low_precision_norm",
     "audit",
+    "compile_options",
     "estimate",
     "functional",
     "load_recipe",

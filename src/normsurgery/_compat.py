@@ -161,6 +161,22 @@ def _dynamo_is_exporting() -> bool:
     return getattr(_dynamo(), "export", False)
 
 
+JOINT_PASS = "joint_custom_post_pass"  # Inductor's option for a pass over forward and backward together
+
+
+def joint_pass_in_use() -> Any:
+    """That of the `torch.compile` call which is tracing now. Without it, compiled norms keep 16 bits."""
+    compiler = getattr(getattr(_dynamo(), "output", None), "compiler_fn", None)
+    return (getattr(compiler, "config", None) or {}).get(JOINT_PASS)
+
+
+def graph_pass_base() -> Any:
+    """Inductor caches a graph only if each pass is one of these. Importing it takes seconds."""
+    return _find(
+        "torch._inductor.custom_graph_pass:CustomGraphPass", "compiled graphs are not cached", object
+    )
+
+
 @constant_while_compiling
 def pin_tensors_of_exported_root() -> None:
     """Strict export on torch 2.7 takes them for inputs if the root has a `forward` on the instance, and then fails.

@@ -6,7 +6,7 @@ from torch import nn
 
 from helpers.models import DEVICE, autocast, small_images, small_net
 from helpers.results import assert_accurate, run
-from normsurgery import apply_low_precision_norm, backends
+from normsurgery import apply_low_precision_norm, backends, functional, recomputing
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.core.arguments import checked
@@ -14,7 +14,7 @@ from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Parameters, Saved
 from normsurgery.tools.accuracy import reference, relative_error
 from normsurgery.tools.memory import live_bytes
-from normsurgery.tools.workloads import Workload
+from normsurgery.tools.workloads import Consumer, Workload, kept_by
 
 pytestmark = pytest.mark.on_operators_too
 
@@ -159,6 +159,48 @@ def test_int8_on_gaussian_input(workload, rounding, backend):
     found = run(workload, tensors, backend=backend, save_format="int8", scale_rounding=rounding)
     _, dx, dw, *_ = map(relative_error, found, reference(workload, tensors, torch.float64))
     assert dx < 0.01 and 0.002 < dw < 0.015
+
+
+RELUS = [
+    Workload("groupnorm", (2, 8, 8, 16), 2, "relu", dtype=FP32),
+    Workload("groupnorm", (1, 8, 8, 19), 1, "leaky_relu", dtype=FP32, modulated=True),  # snapped lines
+    Workload("layernorm", (2, 16, 64), activation="leaky_relu", dtype=FP32, modulated=True),
+]
+
+
+@formats
+@pytest.mark.parametrize("rounding", ["up", "none"])
+@pytest.mark.parametrize("workload", RELUS, ids=str)
+def test_codes_keep_the_mask_of_a_relu(workload, rounding, save_format, backend):
+    tensors = workload.random_tensors(DEVICE)
+    tensors.weight.detach()[1:3] = torch.tensor([0.0, -1.0])
+    options = {"backend": backend, "save_format": save_format, "scale_rounding": rounding}
+    with recomputing():
+        y = workload.ours(tensors, recompute_output=True, **options)
+        (rebuilt,) = kept_by(Consumer.apply(y))
+    assert torch.equal(rebuilt > 0, y > 0) and not torch.equal(rebuilt, y)
+    assert torch.equal(y, workload.ours(tensors, backend=backend))
+    dx = run(workload, tensors, **options)[1]
+    assert relative_error(dx, reference(workload, tensors, torch.float64)[1]) < 0.01
+
+
+@formats
+@pytest.mark.parametrize("rounding", ["up", "none"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_mask_that_turns_at_the_largest_value_of_a_block(sign, rounding, save_format, backend):
+    """Each channel's threshold lies just inside its largest value, which may need a code beyond the nearest."""
+    x = (
+        sign
+        * torch.linspace(0.9, 1.1, 64, device=DEVICE)[:, None]
+        * torch.linspace(0, 1, 32, device=DEVICE) ** 4
+    )
+    x, weight = x[None].requires_grad_(), torch.full((64,), float(sign), device=DEVICE)
+    bias = -0.9999 * nn.functional.group_norm(x.detach(), 1)[0].abs().amax(1)
+    options = {"backend": backend, "save_format": save_format, "scale_rounding": rounding}
+    with recomputing():
+        y = functional.group_norm(x, 1, weight, bias, activation="relu", recompute_output=True, **options)
+        (rebuilt,) = kept_by(Consumer.apply(y))
+    assert (y > 0).sum() == 64 and torch.equal(rebuilt > 0, y > 0) and not torch.equal(rebuilt, y)
 
 
 def test_lines_too_short_for_scales_keep_16_bits(backend):

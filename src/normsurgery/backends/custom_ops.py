@@ -7,13 +7,16 @@ An operator takes a record as one argument for each field. It cannot return None
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, get_type_hints
+from pathlib import Path
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 
 from normsurgery import backends
+from normsurgery._compat import constant_while_compiling
 from normsurgery.backends.contract import Backend
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec, layouts
@@ -30,6 +33,18 @@ _SCHEMA_TYPES = {
     Sequence[str]: "str[]",
 }
 LIBRARY = torch.library.Library("normsurgery", "DEF")
+
+
+@constant_while_compiling
+def revision() -> str:
+    """A compiler's cache outlives an upgrade, and knows an operator only by its name and its arguments."""
+    return _digest_of_source()
+
+
+@functools.cache
+def _digest_of_source() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def define(name: str, records: Sequence[Any], results: int, tags: Sequence[Any] = ()) -> None:
@@ -103,6 +118,16 @@ def _rebuild(choose: Callable, name: str, spec: Spec, saved: Saved) -> Tensor:
     return choose(name, spec, saved.values).rebuild(layouts.dense_saved(spec, saved))
 
 
+class After(NamedTuple):
+    """A tensor that is not read. An operator that takes it cannot be moved ahead of it, or out of backward."""
+
+    after: Tensor
+
+
+def _rebuild_after(choose: Callable, name: str, spec: Spec, saved: Saved, after: After) -> Tensor:
+    return _rebuild(choose, name, spec, saved)
+
+
 def _filled(like: Tensor, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0, dtype=torch.float32) if tensor is None else tensor for tensor in tensors)
 
@@ -124,4 +149,5 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
 _register("forward", _forward, (Inputs, Parameters), 5)
 _register("backward", _backward, (Saved, Outputs), len(Gradients._fields))
 _register("rebuild", _rebuild, (Saved,), 1)
+_register("rebuild_after", _rebuild_after, (Saved, After), 1)
 torch.library.register_autograd("normsurgery::backward", _refuse_second_derivative, lib=LIBRARY)

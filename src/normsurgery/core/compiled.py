@@ -6,21 +6,20 @@ Function that eager calls use.
 
 from __future__ import annotations
 
-import functools
-import hashlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from normsurgery._compat import constant_while_compiling
+from normsurgery._compat import JOINT_PASS, constant_while_compiling, joint_pass_in_use
 from normsurgery.backends import custom_ops
 from normsurgery.backends.on_inductor import OnInductor
 from normsurgery.core.function import differentiable
+from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters, Saved, Spec, changed
+from normsurgery.spec.formats import EIGHT_BIT
 
 _OPTIONS = ComputeOptions()
 
@@ -31,28 +30,35 @@ def run(spec: Spec, inputs: Inputs, parameters: Parameters, options: ComputeOpti
     if not (options.recompute_output and spec.wanted and torch.compiler.is_dynamo_compiling()):
         backend = "inductor" if is_fusible and spec.keep in ("input", "half") else options.backend
         return Outputs(_norm(spec, inputs, parameters, backend)[0])
+    if spec.keep in EIGHT_BIT:
+        if _has_compile_options():
+            return Outputs(_norm(changed(spec, is_rebuilt=True), inputs, parameters, options.backend)[0])
+        warn_once(
+            "Under torch.compile, recompute_output keeps 16 bits whatever save_format says. For 8, compile with "
+            "options=normsurgery.compile_options()."
+        )
     # The compiler repeats in backward only what it ran in forward, so the output has to come from what is kept.
-    # An output from 8-bit codes would be too coarse, so 16 bits are kept whatever the format.
+    # An output from 8-bit codes would be too coarse, so 16 bits are kept.
     if spec.in_dtype is torch.float32 and spec.out_dtype is not torch.float32:
         return Outputs(_from_half(changed(spec, keep="half"), inputs, parameters, options.backend))
     exact, backend = changed(spec, keep="input"), "inductor" if is_fusible else options.backend
     return Outputs(checkpoint(lambda: _norm(exact, inputs, parameters, backend)[0], use_reentrant=False))
 
 
-def _norm(spec: Spec, inputs: Inputs, parameters: Parameters, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.ops.normsurgery.norm(*inputs, *parameters, backend, *spec, revision=revision())
+def compile_options() -> dict[str, Any]:
+    """Pass them as `torch.compile(model, options=...)`, so that `recompute_output` can keep 8-bit codes there too."""
+    from normsurgery.core.rebuilding_pass import REBUILDING_PASS
+
+    return {JOINT_PASS: REBUILDING_PASS}
 
 
 @constant_while_compiling
-def revision() -> str:
-    """A compiler's cache outlives an upgrade, and knows an operator only by its name and its arguments."""
-    return _digest_of_source()
+def _has_compile_options() -> bool:
+    return type(joint_pass_in_use()).__module__ == "normsurgery.core.rebuilding_pass"
 
 
-@functools.cache
-def _digest_of_source() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+def _norm(spec: Spec, inputs: Inputs, parameters: Parameters, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.normsurgery.norm(*inputs, *parameters, backend, *spec, revision=custom_ops.revision())
 
 
 def _from_half(spec: Spec, inputs: Inputs, parameters: Parameters, backend: str) -> Tensor:

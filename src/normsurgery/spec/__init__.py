@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.spec.formats import FORMATS
 from normsurgery.spec.geometry import CHANNELS_LAST, Geometry
 
@@ -119,11 +120,23 @@ class Spec(NamedTuple):
     # The elements from one row to the next, or from one set of `row_groups` rows to the next.
     gate_stride: int = 0
     shift_stride: int = 0
+    is_rebuilt: bool = False  # in a compiled graph, backward is to read a rebuild in place of the output
 
     @property
     def keeps_input(self) -> bool:
         """Whether backward reads the input itself, and not x̂."""
         return self.keep == "input"
+
+    @property
+    def keeps_mask(self) -> bool:
+        """Whether each 8-bit code is chosen so that a ReLU's input keeps its sign."""
+        return self.activation is not None and not ACTIVATIONS[self.activation].is_smooth
+
+    @property
+    def code_of_absmax(self) -> float:
+        """To keep a mask, even the largest value of a block needs a code on either side of it."""
+        stored = FORMATS[self.keep]
+        return stored.next_largest_code if self.keeps_mask else stored.largest_code
 
     @property
     def itemsize(self) -> int:

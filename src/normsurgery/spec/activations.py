@@ -17,7 +17,9 @@ class Activation(NamedTuple):
     gradient: Callable[..., Tensor]  # of the activation's input, from dy and that input
     module: type[nn.Module]
     settings: tuple[tuple[str, Any], ...] = ()  # keywords of both functions, and attributes of the module
-    is_smooth: bool = True  # otherwise 8-bit storage would put some elements on the wrong branch
+    is_smooth: bool = (
+        True  # otherwise its slope jumps at zero, and 8-bit codes have to stay on their side of that
+    )
     has_slope: bool = False  # `negative_slope` is one more of those keywords
 
 

@@ -15,15 +15,16 @@ class Format(NamedTuple):
     stored_as: torch.dtype | None  # None for the input itself
     codes: torch.dtype | None = None  # what the stored bytes mean, where each block of them has a scale
     largest_code: float = 0.0
-    gradient_error: float = 0.0  # the bound on relative L2 error, a fused smooth activation included
+    gradient_error: float = 0.0  # the bound on relative L2 error, a fused activation included
+    next_largest_code: float = 0.0
 
 
 FORMATS = {
     "input": Format(None),
     "half": Format(torch.float16),
-    "int8": Format(torch.int8, torch.int8, 127.0, 0.025),
+    "int8": Format(torch.int8, torch.int8, 127.0, 0.025, 126.0),
     # Stored as uint8, so that GPUs without an fp8 type can hold them.
-    "fp8": Format(torch.uint8, torch.float8_e4m3fn, 448.0, 0.08),
+    "fp8": Format(torch.uint8, torch.float8_e4m3fn, 448.0, 0.08, 416.0),
 }
 EIGHT_BIT = tuple(name for name, row in FORMATS.items() if row.codes is not None)
 

@@ -87,8 +87,6 @@ def why_unfusible(callee: object, activation: Activation | None, options: Comput
         return "fuse_activation is off"
     if activation is None:
         return "what follows is not a plain SiLU, ReLU, LeakyReLU, GELU or Mish"
-    if not ACTIVATIONS[activation[0]].is_smooth and options.save_format != "half":
-        return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
     return (
         "its activation has hooks or is wrapped"
         if isinstance(callee, nn.Module) and is_observed(callee)

@@ -55,7 +55,7 @@ CASES = (
     Case(Workload("rmsnorm", (2, 20, 192), activation="gelu_tanh", residual=True), REBUILT, LOOPING),
     Case(Workload("rmsnorm", (2, 96, 3, 4, 6), activation="silu", channels_first=True), REBUILT, LOOPING),
     Case(Workload("groupnorm", (2, 16, 6, 8), 2, "mish", modulated=True), {}, {}),
-    Case(Workload("groupnorm", (2, 8, 10, 12), 8, "leaky_relu"), {}, {}),
+    Case(Workload("groupnorm", (2, 8, 10, 12), 8, "leaky_relu"), {"save_format": "int8"}, {}),
     Case(Workload("rmsnorm", (2, 9, 3, 64), gate="silu", gate_first=True, row_groups=True), REBUILT, LOOPING),
     Case(Workload("rmsnorm", (2, 20, 128), gate="sigmoid"), {"save_format": "int8"}, {}),
     Case(Workload("layernorm", (2, 11, 96), modulated=True, per_token=True), REBUILT, {}),

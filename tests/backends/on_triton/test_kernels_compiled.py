@@ -180,7 +180,7 @@ VARIANTS = [
         {},
     ),
     (Workload("rmsnorm", (2, 96, 64, 64), activation="mish", channels_first=True), {}),
-    (Workload("groupnorm", (2, 32, 32, 32), activation="leaky_relu"), {}),
+    (Workload("groupnorm", (2, 32, 32, 32), activation="leaky_relu"), {"save_format": "fp8"}),
 ]
 
 

@@ -283,6 +283,7 @@ def test_a_wan_block_shares_its_input_in_either_layout(channels_last, backend):
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 @pytest.mark.parametrize("kind", ["convolution", "linear"])
+@pytest.mark.filterwarnings("ignore:Under torch.compile, recompute_output keeps 16 bits")
 def test_under_inductor(kind, dtype, save_format):
     torch.compiler.reset()
     layers = (

@@ -91,11 +91,13 @@ def test_a_global_hook_sees_both_modules(kernels):
     assert seen == [*model, model]
 
 
-def test_relu_is_not_fused_with_8_bit_storage():
-    model = apply_low_precision_norm(
-        nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU()).to(DEVICE), backend="triton", save_format="int8"
-    )
-    assert fused_in_kernels(model, images()) == ["none"] and "mask" in summary(model)[0].reason
+@pytest.mark.parametrize("activation", [nn.ReLU(True), nn.LeakyReLU(0.1, True)], ids=str)
+@pytest.mark.parametrize("save_format", ["int8", "fp8"])
+def test_a_relu_is_fused_with_8_bit_storage(activation, save_format):
+    stock = randomised(nn.Sequential(nn.GroupNorm(2, 8), activation))
+    model = apply_low_precision_norm(copy.deepcopy(stock), backend="triton", save_format=save_format)
+    assert fused_in_kernels(model, images()) == list(summary(model)[0].fused_with) != ["none"]
+    assert_same(step(model, images()), step(stock, images()), 0.04)
 
 
 class Reversed(nn.Sequential):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from normsurgery.backends.on_cpu import calls
 from normsurgery.backends.on_torch.norms import OnOperators
-from normsurgery.backends.on_torch.storage import keep
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 
 
@@ -33,7 +32,7 @@ class OnCpu(OnOperators):
             self.new.saved(source) if self.spec.keep == "half" else None
         )  # the kernels write no 8-bit codes
         self.kernel.run(source, x=inputs.x, y=y, kept=None if half is None else half.values)
-        return Outputs(y), half or keep(self.new, source)
+        return Outputs(y), half or self.kept_of(source)
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         if saved.scales is not None:

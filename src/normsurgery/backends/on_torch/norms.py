@@ -70,7 +70,14 @@ class OnOperators(GroupStages):
         )
 
     def apply(self, source: Saved) -> tuple[Tensor, Saved]:
-        return self._output(_Reader(self.spec, source, True)), keep(self.new, source)
+        return self._output(_Reader(self.spec, source, True)), self.kept_of(source)
+
+    def kept_of(self, source: Saved) -> Saved:
+        return (
+            source
+            if self.spec.keeps_input
+            else keep(self.new, source, _Reader(self.spec, source, True).affine)
+        )
 
     def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
         spec, (samples, lines, _, _) = self.spec, self.spec.geometry

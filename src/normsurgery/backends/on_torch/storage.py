@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -59,30 +59,43 @@ def per_line(statistic: Tensor, shape: Geometry) -> Tensor:
     return grouped.expand(-1, -1, shape.lines // grouped.shape[1]).reshape(shape.samples, shape.lines, 1)
 
 
-def keep(new: Allocator, source: Saved) -> Saved:
+def keep(new: Allocator, source: Saved, affine: Callable[[Tensor, Piece], Tensor]) -> Saved:
+    """`affine` gives the activation's input from a piece of x̂."""
     spec, saved = new.spec, new.saved(source)
-    if saved is source:
-        return saved
     normalised = Normalised(spec, source, True)
     kept, blocks = as_lines(saved.values, normalised.shape), normalised.blocks
     for piece in normalised.pieces():
         values = normalised[piece]
-        if saved.scales is not None:
-            codes, scales = quantise(blocks.lay_out(values), spec)
-            blocks.scales_of(saved.scales, piece).copy_(scales)
-            values = blocks.take(codes.flatten(-2), values)
-        kept[piece] = values
+        if saved.scales is None:
+            kept[piece] = values
+            continue
+        scales = _scales(blocks.lay_out(values), spec)
+        blocks.scales_of(saved.scales, piece).copy_(scales)
+        of_each = blocks.take(scales.float().repeat_interleave(blocks.size, -1), values)
+        codes = _encode(values * of_each.reciprocal(), spec)
+        if spec.keeps_mask:
+            # Where the nearest code gives a ReLU's input the wrong sign, the one beyond the true value cannot.
+            nearest = codes.float()
+            read = nearest * of_each
+            is_wrong = (affine(read, piece) > 0) != (affine(values, piece) > 0)
+            # A twelfth of an fp8 value rounds to its neighbour, in either direction.
+            step = (nearest.abs() / 12).clamp_(min=2.0**-9) if codes.is_floating_point() else 1.0
+            codes = _encode(nearest + is_wrong * (values - read).sign() * step, spec)
+        kept[piece] = codes.view(kept.dtype)
     return saved
 
 
-def quantise(blocks: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
-    """8-bit codes for fp32 `blocks`, and a scale for each run along their last dimension."""
-    absmax, (stored_as, codes, largest, _) = blocks.abs().amax(-1), FORMATS[spec.keep]
-    assert stored_as is not None and codes is not None
-    scales = (absmax * (1 / largest)).clamp_(min=smallest_scale(spec.scale_dtype))
+def _scales(blocks: Tensor, spec: Spec) -> Tensor:
+    """One for each run along the last dimension."""
+    absmax = blocks.abs().amax(-1)
+    scales = (absmax * (1 / spec.code_of_absmax)).clamp_(min=smallest_scale(spec.scale_dtype))
     if spec.scale_rounding != "none":
         carry = MANTISSA if spec.scale_rounding == "up" else 0
         scales = ((scales.view(torch.int32) + carry) & EXPONENT).view(torch.float32)
-    scales = torch.where(absmax.isfinite(), scales, torch.nan).to(spec.scale_dtype)
-    scaled = (blocks * scales.float().reciprocal().unsqueeze(-1)).clamp_(-largest, largest)
-    return (scaled if codes.is_floating_point else scaled.round()).to(codes).view(stored_as), scales
+    return torch.where(absmax.isfinite(), scales, torch.nan).to(spec.scale_dtype)
+
+
+def _encode(scaled: Tensor, spec: Spec) -> Tensor:
+    stored = FORMATS[spec.keep]
+    scaled = scaled.clamp_(-stored.largest_code, stored.largest_code)
+    return (scaled.round_() if stored.codes is torch.int8 else scaled).to(stored.codes)

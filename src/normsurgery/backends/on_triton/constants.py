@@ -55,6 +55,8 @@ class Fields(NamedTuple):
     blocks: int = 0  # in a line of one chunk
     rounding: str = "none"
     largest_code: float = 0.0
+    code_of_absmax: float = 0.0
+    keeps_mask: bool = False
     smallest_scale: float = 0.0
 
 
@@ -104,5 +106,7 @@ def storage_fields(spec: Spec, tile: Tile) -> dict[str, Any]:
         "blocks": tile.positions // block,
         "rounding": spec.scale_rounding,
         "largest_code": FORMATS[spec.keep].largest_code,
+        "code_of_absmax": spec.code_of_absmax,
+        "keeps_mask": spec.keeps_mask,
         "smallest_scale": smallest_scale(spec.scale_dtype),
     }

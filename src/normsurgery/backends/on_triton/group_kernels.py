@@ -130,9 +130,9 @@ def write_output(
     place: Place,
     K: tl.constexpr,
 ) -> None:
-    z = tl.fma(normalised, over_chunk(weight, 1.0, place, K), over_chunk(bias, 1.0, place, K))
-    store_chunk(y_ptr, activate(z, K), place, K)
-    keep(kept_ptr, scale_ptr, normalised, place, K)
+    weights, biases = over_chunk(weight, 1.0, place, K), over_chunk(bias, 1.0, place, K)
+    store_chunk(y_ptr, activate(tl.fma(normalised, weights, biases), K), place, K)
+    keep(kept_ptr, scale_ptr, normalised, weights, biases, place, K)
 
 
 @triton.jit

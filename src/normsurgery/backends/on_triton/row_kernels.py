@@ -78,9 +78,11 @@ def row_forward(
     for chunk in tl.static_range(K.value.chunks):
         normalised = normalise(xs[chunk], mean[:, None], rstd[:, None])
         place = along(tile, chunk * K.value.positions)
-        y = _output(normalised, weight_ptr, bias_ptr, gates[chunk], shifts[chunk], place, K)
-        store_chunk(y_ptr, y, place, K)
-        keep(kept_ptr, scale_ptr, normalised, place, K)
+        weight, bias = _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)
+        store_chunk(
+            y_ptr, _output(tl.fma(normalised, weight, bias), gates[chunk], shifts[chunk], K), place, K
+        )
+        keep(kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
 @triton.jit(do_not_specialize=["rows", "samples"])
@@ -111,9 +113,11 @@ def row_apply(
     for chunk in tl.static_range(K.value.chunks):
         place = along(tile, chunk * K.value.positions)
         normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
-        y = _output(normalised, weight_ptr, bias_ptr, gates[chunk], shifts[chunk], place, K)
-        store_chunk(y_ptr, y, place, K)
-        keep(kept_ptr, scale_ptr, normalised, place, K)
+        weight, bias = _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)
+        store_chunk(
+            y_ptr, _output(tl.fma(normalised, weight, bias), gates[chunk], shifts[chunk], K), place, K
+        )
+        keep(kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
 @triton.jit(do_not_specialize=["rows", "samples"])
@@ -355,16 +359,8 @@ def _weight(weight_ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _output(
-    normalised: tl.tensor,
-    weight_ptr: Pointer,
-    bias_ptr: Pointer,
-    gate: tl.tensor,
-    shift: tl.tensor,
-    place: Place,
-    K: tl.constexpr,
-) -> tl.tensor:
-    y = activate(tl.fma(normalised, _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)), K)
+def _output(z: tl.tensor, gate: tl.tensor, shift: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    y = activate(z, K)
     if K.value.gate_activation != "none" and not K.value.gate_first:
         y *= gate_factor(widen(gate), K)
     if K.value.shift_stride > 0:

@@ -15,15 +15,32 @@ MANTISSA = tl.constexpr(0x007FFFFF)
 
 
 @triton.jit
-def keep(kept_ptr: Pointer, scale_ptr: Pointer, normalised: tl.tensor, place: Place, K: tl.constexpr) -> None:
+def keep(
+    kept_ptr: Pointer,
+    scale_ptr: Pointer,
+    normalised: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    place: Place,
+    K: tl.constexpr,
+) -> None:
     if scale_ptr is not None:
         normalised = tl.where(inside(place, K), normalised, 0.0)
         blocks = tl.reshape(normalised, (K.value.lines, K.value.blocks, K.value.block))
         scales = _scales(blocks, K).to(scale_ptr.dtype.element_ty)
         base, offsets, mask = _locate_scales(place, K)
         tl.store(scale_ptr + base + offsets, scales, mask)
-        scaled = blocks * (1.0 / scales.to(tl.float32))[:, :, None]
-        store_chunk(kept_ptr, _encode(tl.reshape(scaled, (K.value.lines, K.value.positions)), K), place, K)
+        scales = scales.to(tl.float32)
+        codes = _encode(_times(normalised, 1.0 / scales, K), K)
+        if K.value.keeps_mask:
+            # Where the nearest code gives a ReLU's input the wrong sign, the one beyond the true value cannot.
+            nearest = _decode(codes, K)
+            read = _times(nearest, scales, K)
+            is_wrong = (tl.fma(read, weight, bias) > 0) != (tl.fma(normalised, weight, bias) > 0)
+            # A twelfth of an fp8 value rounds to its neighbour, in either direction.
+            step = 1.0 if K.value.keep == "int8" else tl.maximum(tl.abs(nearest) * (1 / 12), 0.001953125)
+            codes = tl.where(is_wrong, _encode(nearest + tl.where(normalised > read, step, -step), K), codes)
+        store_chunk(kept_ptr, codes, place, K)
     elif kept_ptr is not None:
         store_chunk(kept_ptr, normalised, place, K)
 
@@ -51,9 +68,14 @@ def read_normalised(
     else:
         base, offsets, mask = _locate_scales(place, K)
         scales = tl.load(scale_ptr + base + offsets, mask, other=0).to(tl.float32)
-        blocks = tl.reshape(_decode(stored, K), (K.value.lines, K.value.blocks, K.value.block))
-        normalised = tl.reshape(blocks * scales[:, :, None], (K.value.lines, K.value.positions))
+        normalised = _times(_decode(stored, K), scales, K)
     return normalised
+
+
+@triton.jit
+def _times(values: tl.tensor, by_block: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    blocks = tl.reshape(values, (K.value.lines, K.value.blocks, K.value.block))
+    return tl.reshape(blocks * by_block[:, :, None], (K.value.lines, K.value.positions))
 
 
 @triton.jit
@@ -70,7 +92,7 @@ def _scales(blocks: tl.tensor, K: tl.constexpr) -> tl.tensor:
     # As integers, NaN and inf rank above every number; a float maximum would drop NaN.
     largest = tl.max(blocks.to(tl.int32, bitcast=True) & (EXPONENT | MANTISSA), 2)
     absmax = largest.to(tl.float32, bitcast=True)
-    scale = tl.maximum(absmax * (1.0 / K.value.largest_code), K.value.smallest_scale)
+    scale = tl.maximum(absmax * (1.0 / K.value.code_of_absmax), K.value.smallest_scale)
     if K.value.rounding != "none":
         bits = scale.to(tl.int32, bitcast=True)
         if K.value.rounding == "up":
@@ -99,7 +121,7 @@ def _encode(scaled: tl.tensor, K: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _decode(codes: tl.tensor, K: tl.constexpr) -> tl.tensor:
     if K.value.keep == "int8":
-        values = codes.to(tl.float32)
+        values = codes.to(tl.int8).to(tl.float32)
     else:
         # e4m3's fields, moved into fp16's, read as 1/256 of the value, subnormals included.
         wide = codes.to(tl.uint16)

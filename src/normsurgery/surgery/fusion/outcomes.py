@@ -43,6 +43,4 @@ def _obstacle(chain: Chain) -> str:
         return reason
     if any(isinstance(callee, nn.Module) and is_observed(callee) for callee in chain.callees):
         return obstacle(chain.norm) or "what follows it has hooks or is wrapped"
-    if chain.norm.low_precision.save_format != "half" and any("relu" in name for name in chain.names):
-        return "a ReLU's mask cannot be rebuilt exactly from 8 bits"
     return obstacle(chain.norm)

@@ -110,8 +110,6 @@ class WaitingNorm(Waiting):
         return y.contiguous() if self.is_contiguous else y
 
     def activate(self, name: str, negative_slope: float = 0.01) -> bool:
-        if "relu" in name and self.options.save_format != "half":
-            return False
         self.activation, self.negative_slope = name, negative_slope
         return True
 
