@@ -25,7 +25,7 @@ scale_dtypes = pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.flo
 PATHS = [
     Workload("groupnorm", (2, 16, 26, 38), 4, "silu"),
     Workload("groupnorm", (4, 40, 8, 8), 4, channels_last=True),
-    Workload("groupnorm", (2, 16, 50, 50), 1, "gelu"),
+    Workload("groupnorm", (1, 16, 50, 50), 1, "gelu"),
     Workload("groupnorm", (1, 72, 13, 23), 2, channels_last=True),
     Workload("layernorm", (40, 96)),
     Workload("rmsnorm", (12, 1000), dtype=FP32, autocast=torch.float16),

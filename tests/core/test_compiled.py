@@ -203,6 +203,7 @@ def test_a_compiled_norm_still_works_after_a_bad_call():
     assert_same(step(compiled, x), step(norm, x))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.parametrize("options", [{}, {"save_format": "int8"}], ids=str)
 def test_compiled_autograd_traces_an_eager_forwards_backward_in_one_graph(options, backend):

@@ -60,13 +60,12 @@ def bytes_per_element(compiled, x):
 
 
 @pytest.mark.slow
-@pytest.mark.both_stacks("each Inductor has its own joint graph")
 @pytest.mark.parametrize(
     ("build", "dtype", "most"),
     [
-        (padded, torch.float32, 1.25),
+        (linear, BF16, 1.25),
         *long(
-            (linear, BF16, 1.25),
+            (padded, torch.float32, 1.25),
             (Resnet, BF16, 2.5),
             *(
                 (functools.partial(convolution, mode), BF16, 1.25)

@@ -119,6 +119,7 @@ def test_hooks_that_copy_get_no_more_than_is_kept(dtype, save_format, most, back
     assert 1 < sum(copy.nbytes for copy in copies) / tensors.x.numel() <= most
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize(
     "workload",

@@ -5,6 +5,7 @@ import torch
 
 from helpers import rank_work
 from helpers.ranks import Ranks
+from helpers.selection import long
 from normsurgery.distributed import sharded_group_norm
 from normsurgery.tools.workloads import Workload
 
@@ -24,7 +25,7 @@ backends = pytest.mark.parametrize("name", ["triton", "torch"])
         (IMAGE.but(activation=None), [0, 12], {"reduce": False}),
         (IMAGE.but(dtype=FP32, activation=None), [3, 4, 5], {"mean": 1000}),
         (IMAGE.but(dtype=FP32, autocast=BF16), [3, 3, 3, 3], {"mean": 1000, "step": 20}),
-        (Workload("groupnorm", (1, 4, 150, 128), 1, dtype=FP16), [70, 80], {"mean": 200, "step": 100}),
+        *long((Workload("groupnorm", (1, 4, 150, 128), 1, dtype=FP16), [70, 80], {"mean": 200, "step": 100})),
         (Workload("groupnorm", (1, 8, 5, 4, 6), 2, "gelu", channels_last=True), [2, 2, 1], {}),
         (IMAGE, [8, 0, 4], {"save_format": "int8"}),
         (IMAGE, [5, 7, 0], {"recompute_output": True}),

@@ -39,6 +39,7 @@ def assert_fine_tuned(output, folder):
     assert after < before and "0 skipped" in output and list(folder.glob("out/*/*.safetensors"))
 
 
+@pytest.mark.long
 @pytest.mark.network
 def test_fine_tuning_a_language_model(tmp_path):
     pytest.importorskip("transformers")

@@ -194,7 +194,7 @@ def test_what_is_not_the_stock_norm_is_skipped_with_the_reason():
     reasons = [entry.reason for entry in summary(apply_low_precision_norm(model))]
     assert all(
         word in reason
-        for word, reason in zip(("own forward", "parametrized", "instance", "scripted"), reasons)
+        for word, reason in zip(("uses clamp", "parametrized", "instance", "scripted"), reasons)
     )
     assert taken(model) == {"4"} and isinstance(model[4], ThirtyTwoWide)
     assert_same([model(x)], [expected])

@@ -217,7 +217,7 @@ def test_the_command(new_process, monkeypatch, capsys):
     assert main("tune groupnorm 8x30x8x8".split()) == 2 and "not divisible" in capsys.readouterr().err
     assert main("tune groupnorm 8x64x8x8 4x64x8x8 --layout channels-last".split()) == 0
     assert [case.channels_last for case in tuned.read(tuned.default_file(GPU))] == [True, True]
-    assert main("tune rmsnorm --seconds -1".split()) == 0 and "14 workloads left" in capsys.readouterr().out
+    assert main("tune rmsnorm --seconds -1".split()) == 0 and "17 workloads left" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("workload", small_production_workloads(), ids=str)

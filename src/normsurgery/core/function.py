@@ -101,8 +101,8 @@ def saved_by_norm(ctx: Any) -> Saved:
         if "inplace operation" not in str(error):
             raise
         raise RuntimeError(
-            f"{error}\nA low-precision {ctx.backend.spec.kind} keeps its input and any gate or scale "
-            "themselves. If one has changed, write `h = h + ...` for `h += ...`, or exclude this norm."
+            f"{error}\nA low-precision {ctx.backend.spec.kind} keeps its input itself, not a copy, and so any "
+            "gate. If that is what changed, write `h = h + ...` for `h += ...`, or exclude this norm."
         ) from None
 
 

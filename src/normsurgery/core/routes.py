@@ -174,7 +174,7 @@ def _rearranged_for_gate(call: Call, inputs: Inputs, parameters: Parameters) -> 
 def _off_kernels(route: Route, obstacle: str) -> Route:
     def noting(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
         outputs = route(call, inputs, parameters, options)
-        note_fallback(options, obstacle, [outputs.y, *parameters])
+        note_fallback(options, obstacle, [outputs.y, *[p for p in parameters if type(p) in _REAL]])
         return outputs
 
     return noting

@@ -80,10 +80,9 @@ def assert_clean(inspection, activation_bits, code_bits=None):
 
 SPREAD = [
     image(8, 320, 64, 64),
-    image(4, 640, 16, 16),
     image(2, 320, 26, 38),  # its groups are aligned, but not its channels
-    Workload("layernorm", (4096, 320)),
     *long(
+        image(4, 640, 16, 16),
         image(8, 320, 32, 32),
         image(8, 2560, 8, 8),
         image(8, 2560, 8, 8, channels_last=True),
@@ -93,7 +92,7 @@ SPREAD = [
         image(2, 320, 20, 30),  # a multiple of 8 positions, but not of 16
         image(8, 1280, 13, 19),
         image(8, 2560, 13, 19),
-        *(Workload("layernorm", (4096, width)) for width in (96, 1280, 4096, 8192, 16384)),
+        *(Workload("layernorm", (4096, width)) for width in (96, 320, 1280, 4096, 8192, 16384)),
         *(Workload("rmsnorm", (16384, width)) for width in (768, 8192)),
     ),
 ]
@@ -193,7 +192,6 @@ def test_every_variant_compiles_cleanly(workload, options, target, uninterpreted
     assert_clean(uninterpreted(inspect_workload, workload, target, **options), 128, 64 if options else None)
 
 
-@pytest.mark.both_stacks("Triton 3.3 has another compiler")
 @pytest.mark.parametrize(
     "workload", [Workload("rmsnorm", (4096, 768)), *long(image(8, 320, 64, 64, channels_last=True))], ids=str
 )
@@ -245,11 +243,10 @@ def video(channels, *shape, channels_last=False):
         (Workload("layernorm", (4096, 768), residual=True), 1.10, 60),
         (video(96, 4, 120, 208), 1.15, 70),
         (gated(2, 4096, 8, 512, gate_first=True, row_groups=True), 1.15, 80),
-        (per_token(3072), 1.15, 80),
         *long(
             *((gated(4, 16384, width), 1.15, 80) for width in (128, 4096)),
             *((gated(1, 8192, width, gate_first=True), 1.15, 80) for width in (1536, 5120, 8192)),
-            *((per_token(width), 1.15, 80) for width in (1536, 5120)),
+            *((per_token(width), 1.15, 80) for width in (1536, 3072, 5120)),
             *((adaln(*shape), 1.10, 55) for shape in ((1, 4096, 3072), (32, 1024, 5120))),
             (Workload("rmsnorm", (4096, 8192), residual=True), 1.10, 60),
             *((video(channels, 4, 120, 208), 1.15, 70) for channels in (128, 512)),

@@ -29,8 +29,8 @@ def test_checks_cases(case, uninterpreted):
 @pytest.mark.parametrize(
     "workload",
     [
-        Workload("groupnorm", (4, 320, 64, 64), activation="silu", channels_last=True),
         Workload("layernorm", (4099, 1152)),
+        *long(Workload("groupnorm", (4, 320, 64, 64), activation="silu", channels_last=True)),
         *long(
             *(
                 Workload("groupnorm", shape, activation="silu")

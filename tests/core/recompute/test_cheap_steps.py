@@ -71,6 +71,7 @@ STEPS = {
 }
 
 
+@pytest.mark.each_value_once
 @pytest.mark.both_stacks("each torch has its own autograd nodes")
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("dtype", [None, BF16])

@@ -204,6 +204,7 @@ def row_backward(
         stored = _gated_first(inputs, gates, K)
         dzs: tl.tuple = ()
         normaliseds: tl.tuple = ()
+        by_gate: tl.tuple = ()  # of a product with a gate that comes first: its derivative by the gate
         new_dws: tl.tuple = ()
         new_dbs: tl.tuple = ()
         for chunk in tl.static_range(K.value.chunks):
@@ -212,7 +213,9 @@ def row_backward(
             # Held in registers like the weight, the bias would spill. So each stage prefetches it again.
             bias = _parameter(bias_ptr, place, 0.0, K)
             dzs += (_before_activation(dys[chunk], gates[chunk], normalised, weights[chunk], bias, K),)
-            if dgate_ptr is not None and not K.value.gate_first:
+            if K.value.gate_first:
+                by_gate += (through_gate(widen(inputs[chunk]), widen(gates[chunk]), K),)
+            elif dgate_ptr is not None:
                 of_factor = widen(dys[chunk]) * tl.fma(normalised, weights[chunk], bias)
                 store_chunk(dgate_ptr, through_gate(of_factor, widen(gates[chunk]), K), place, K)
             dz = widen(dzs[chunk])
@@ -236,10 +239,9 @@ def row_backward(
                 dx = dx * rstd if onto_ptr is None else tl.fma(dx, rstd, widen(ontos[chunk]))
                 place = along(tile, chunk * K.value.positions)
                 if K.value.gate_first:
-                    gate = widen(gates[chunk])
                     if dgate_ptr is not None:
-                        store_chunk(dgate_ptr, through_gate(dx * widen(inputs[chunk]), gate, K), place, K)
-                    dx *= gate_factor(gate, K)
+                        store_chunk(dgate_ptr, dx * by_gate[chunk], place, K)
+                    dx *= gate_factor(widen(gates[chunk]), K)
                 if dx_ptr is not None:
                     store_chunk(dx_ptr, dx, place, K)
     for chunk in tl.static_range(K.value.chunks):

@@ -132,7 +132,13 @@ class Rows(OnTriton):
         spec = self.spec
         bias_bytes = spec.bias_dtype.itemsize if spec.bias_dtype and self._backward_reads_bias else 0
         plan = plan_backward(
-            self._shape, spec.itemsize, spec.backward_reads, self.chip, self.tuning, bias_bytes
+            self._shape,
+            spec.itemsize,
+            spec.backward_reads,
+            self.chip,
+            self.tuning,
+            bias_bytes,
+            spec.gate_first,
         )
         columns = plan_columns(self, plan.samples * plan.stripes)
         sums_shape = [1 + (spec.kind == "layernorm"), spec.statistics, plan.splits]

@@ -75,12 +75,12 @@ def floor_pow2(n: int) -> int:
     return 1 << max(n.bit_length() - 1, 0)
 
 
-def cut_into_chunks(size: int, smallest: int) -> tuple[int, int]:
+def cut_into_chunks(size: int, smallest: int, most: int = MOST_CHUNKS) -> tuple[int, int]:
     """How many chunks of what power of two cover `size`, such as 5 of 64 for 320.
 
     Triton's blocks are powers of two, and lanes that are padding issue instructions like any other.
     """
-    chunk = min(max(ceil_pow2(ceil_div(size, MOST_CHUNKS)), smallest), ceil_pow2(size))
+    chunk = min(max(ceil_pow2(ceil_div(size, most)), smallest), ceil_pow2(size))
     return ceil_div(size, chunk), chunk
 
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from normsurgery.backends.plans import (
+    MOST_CHUNKS,
     Chip,
     Tile,
     Tuning,
@@ -58,7 +59,13 @@ def plan_forward(shape: Geometry, itemsize: int, chip: Chip, tuning: Tuning) -> 
 
 
 def plan_backward(
-    shape: Geometry, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning, bias_bytes: int = 0
+    shape: Geometry,
+    itemsize: int,
+    read_bytes: int,
+    chip: Chip,
+    tuning: Tuning,
+    bias_bytes: int = 0,
+    gate_first: bool = False,
 ) -> RowPlan:
     """Few, long-lived programs, each with its own partial dW.
 
@@ -66,7 +73,9 @@ def plan_backward(
     """
     samples, rows, width, _ = shape
     # Few rows at once, since a program ends by adding up across them.
-    tile = _tile(shape, itemsize, WIDEST_BACKWARD_ROW, min(2 * tuning.tile_elements, 2048), 8, chip)
+    elements = min(2 * tuning.tile_elements, 2048)
+    # A gate before the norm is two more values for each element, so the most chunks would spill.
+    tile = _tile(shape, itemsize, WIDEST_BACKWARD_ROW, elements, 8, chip, MOST_CHUNKS - gate_first)
     columns = tile.chunks * tile.positions
     column_tiles, row_tiles = ceil_div(width, columns), ceil_div(rows, tile.lines)
     occupancy = max(1, min(4 * tuning.programs_per_sm, BACKWARD_WARPS_PER_SM) // tile.warps)
@@ -82,11 +91,19 @@ def plan_backward(
     return RowPlan(tile, samples, rows, column_tiles, row_tiles, stripes, splits)
 
 
-def _tile(shape: Geometry, itemsize: int, widest: int, elements: int, most_lines: int, chip: Chip) -> Tile:
+def _tile(
+    shape: Geometry,
+    itemsize: int,
+    widest: int,
+    elements: int,
+    most_lines: int,
+    chip: Chip,
+    most_chunks: int = MOST_CHUNKS,
+) -> Tile:
     """A thread takes eight elements of each chunk, and a chunk has about `elements`."""
     width = shape.length
     if width <= widest:
-        chunks, positions = cut_into_chunks(width, scale_block(width))
+        chunks, positions = cut_into_chunks(width, scale_block(width), most_chunks)
     else:
         chunks, positions, elements = WIDE_CHUNKS, WIDE_CHUNK, min(elements, 4 * WIDE_CHUNK)
     if shape.interleaved:
