@@ -35,6 +35,15 @@ def test_cancellation(workload, backend):
     assert_accurate(workload, workload.random_tensors(DEVICE, mean=100, std=0.01), backend=backend)
 
 
+@pytest.mark.parametrize("workload", [GROUP, LAYER], ids=str)
+def test_the_mean_of_equal_fp32_values_is_that_value(workload, backend):
+    """Their sum is rounded, so a first estimate of the mean is off, and eps would not hide it."""
+    tensors = workload.but(dtype=FP32).random_tensors(DEVICE)
+    by_sample = 1000 + torch.rand(len(tensors.x), *[1] * (tensors.x.dim() - 1), device=DEVICE)
+    y = workload.ours(tensors._replace(x=by_sample.expand_as(tensors.x), bias=None), backend=backend)
+    assert y.abs().max() < 1e-4
+
+
 @pytest.mark.each_value_once
 @every_path
 def test_squares_that_overflow_fp16(workload, backend):

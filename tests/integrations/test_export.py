@@ -94,6 +94,13 @@ def test_only_stock_operators(build, route, kernels):
     assert len(kernels) == len(before) and summary(model) == before
 
 
+@pytest.mark.parametrize("route", ["script", "trace", "export"])
+def test_each_norm_keeps_its_eps(route):
+    stock = randomised(nn.Sequential(nn.GroupNorm(1, 3, 0.5), nn.LayerNorm(6, 0.3), nn.RMSNorm(6, 0.2)))
+    exported = EXPORTERS[route](apply_low_precision_norm(copy.deepcopy(stock)), small_images())
+    assert_same([exported(small_images())], [stock(small_images())])
+
+
 def test_files_load_and_agree_without_normsurgery(tmp_path):
     model, x = (
         apply_low_precision_norm(randomised(nn.Sequential(ChannelsFirst(3), small_net()))),
