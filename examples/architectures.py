@@ -35,7 +35,7 @@ LEAST_ERROR = {"fp32": 1e-4, "bf16": 0.02, "autocast": 0.02}
 TIMES_STOCKS_ERROR = 4
 
 # These scatter a norm's output into an fp32 tensor, so they need the `exclude` that docs/compatibility.md prescribes.
-NEED_FP32_OUTPUTS = {"higgs_audio_v2": ["layers"]}
+NEED_FP32_OUTPUTS = {"higgs_audio_v2": ["*layernorm"]}
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
 def step(model, inputs, precision, nudge=0.0):
     """All outputs, and all gradients, of a copy of the model whose weights are off by about `nudge`."""
-    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(int(nudge * 2**30))
     for parameter in model.parameters() if nudge else ():
         parameter.data *= 1 + nudge * torch.randn(parameter.shape, generator=generator)
     if precision == "bf16":
@@ -77,7 +77,8 @@ def stock_errors(stock, inputs, precision, exact, nudges):
 
 def bounds(stock, inputs, precision, exact):
     """Yields bounds for the output and the gradient. The second takes longer, and is less at the mercy of one draw."""
-    unit = 2.0**-22 if precision == "fp32" else 2.0**-9
+    # A few roundings, which may tip a near tie in a maximum or a router.
+    unit = 2.0**-20 if precision == "fp32" else 2.0**-9
     for nudges in ([0.0], [unit * (1 + draw / 8) for draw in range(8)]):
         if (of_stock := stock_errors(stock, inputs, precision, exact, nudges)) is not None:
             yield [max(TIMES_STOCKS_ERROR * error, LEAST_ERROR[precision]) for error in of_stock]

@@ -15,7 +15,7 @@ from timm.models.vision_transformer import Block
 from torch import nn
 
 import real_models
-from normsurgery import apply_low_precision_norm, estimate
+from normsurgery import apply_low_precision_norm, compile_options, estimate
 from normsurgery.tables import Table
 from normsurgery.tools.plots import new_figure
 
@@ -112,9 +112,8 @@ def beside_compile(block, shape, keywords):
     weights = {parameter.untyped_storage() for parameter in block.parameters()}
     for options in ({"enabled": False}, {}, {"save_format": "int8", "recompute_output": True}):
         torch.compiler.reset()
-        y = torch.compile(
-            functools.partial(apply_low_precision_norm(block, **options), **keywords), fullgraph=True
-        )(x)
+        run = functools.partial(apply_low_precision_norm(block, **options), **keywords)
+        y = torch.compile(run, fullgraph=True, options=compile_options())(x)
         storages = {tensor.untyped_storage() for tensor in y.grad_fn.saved_tensors}
         kept.append(sum(storage.nbytes() for storage in storages - weights))
     return [size / x.numel() for size in kept]

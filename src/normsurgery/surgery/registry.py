@@ -38,7 +38,7 @@ def written_description(cls: type) -> Describe | None:
             return _registered[base]
     if issubclass(cls, INSTANCE_NORMS) and owner.__module__.startswith("torch."):
         return _instance_norm
-    by_name = _TIMMS if owner.__module__.startswith("timm.") else _FOUNDRYS
+    by_name = _WITH_ACTIVATIONS if owner.__module__.startswith(("timm.", "transformers.")) else _FOUNDRYS
     return by_name.get(owner.__name__)
 
 
@@ -52,6 +52,11 @@ def _instance_norm(module: Any) -> NormSpec:
 
 def _group_norm_act(module: Any) -> NormSpec:
     then = module.drop, module.act
+    return NormSpec("groupnorm", module.eps, module.weight, module.bias, module.num_groups, then=then)
+
+
+def _group_norm_activation(module: Any) -> NormSpec:
+    then = (module.activation,)
     return NormSpec("groupnorm", module.eps, module.weight, module.bias, module.num_groups, then=then)
 
 
@@ -73,7 +78,8 @@ def _foundry_rms_norm(module: Any) -> NormSpec:
 
 
 # These hold the modules that follow the norm.
-_TIMMS = {
+_WITH_ACTIVATIONS = {
+    "BitGroupNormActivation": _group_norm_activation,
     "GroupNormAct": _group_norm_act,
     "GroupNorm1Act": _group_norm_act,
     "LayerNormAct2d": _layer_norm_act_2d,
