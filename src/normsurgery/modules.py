@@ -102,12 +102,14 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     if not isinstance(norm, LowPrecision):
         return type(norm).forward(norm, x)
     if is_patched(norm):
-        note_fallback(
-            norm.low_precision, "its class was patched after surgery; undo the patch", [x, norm.weight]
-        )  # type: ignore[attr-defined]
-        return norm.low_precision_base.forward(norm, x)  # type: ignore[attr-defined]
+        return _run_patch(norm, x)
     call, parameters = call_of(norm)
     return dispatch(call, Inputs(x), parameters, norm.low_precision).y
+
+
+def _run_patch(norm: Any, x: Tensor) -> Tensor:
+    note_fallback(norm.low_precision, "its class was patched after surgery; undo the patch", [x, norm.weight])
+    return norm.low_precision_base.forward(norm, x)
 
 
 SWAPS: dict[type, type] = {

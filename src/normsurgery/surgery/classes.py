@@ -64,10 +64,6 @@ def _lineage(cls: type) -> tuple:
     return (*_lineage(base), derivation)
 
 
-def derivations_of(module: nn.Module) -> tuple[Derivation, ...]:
-    return _lineage(_unwrapped(type(module)))[1:]
-
-
 def original_class(module: nn.Module) -> type:
     """Its class before surgery, and before FSDP2 or a parametrization subclassed it."""
     cls = _lineage(_unwrapped(type(module)))[0]

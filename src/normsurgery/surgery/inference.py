@@ -47,6 +47,14 @@ _known: weakref.WeakKeyDictionary[type, dict[str, Inferred]] = weakref.WeakKeyDi
 
 
 def infer(module: nn.Module) -> Inferred:
+    """It is asked about every module of a model, so whatever one of those raises only means that it is not taken."""
+    try:
+        return _remembered(module)
+    except Exception as error:
+        return Inferred(obstacle=f"the probe raised {type(error).__name__}: {error}")
+
+
+def _remembered(module: nn.Module) -> Inferred:
     cls = original_class(module)
     is_torchs = forward_owner(cls).__module__.partition(".")[0] in ("torch", "normsurgery")
     if is_torchs or any(child is not None for child in members(module, "modules").values()):
@@ -78,9 +86,10 @@ def _attributes(module: nn.Module, names: set[str]) -> dict[str, Any]:
     held = {**members(module, "parameters"), **members(module, "buffers")}
     attributes = {}
     for name in sorted(names - set(dir(nn.Module)) - set(vars(nn.Module()))):
-        value = held[name] if name in held else inspect.getattr_static(module, name, _attributes)
-        if name in vars(module) or not inspect.isroutine(value):
-            attributes[name] = value
+        with contextlib.suppress(AttributeError):
+            value = held[name] if name in held else inspect.getattr_static(module, name)
+            if name in vars(module) or not inspect.isroutine(value):
+                attributes[name] = value
     return attributes
 
 
@@ -159,13 +168,8 @@ class _Search:
         if self.tensors and len(shape) == 2:
             yield Description("rmsnorm", num_groups=shape[0], normalized_shape=shape[1:])
         # A size may be the number of groups, or the width of one.
-        counts = {
-            count
-            for width in widths
-            for size in sizes
-            if width % size == 0
-            for count in (size, width // size)
-        }
+        divisions = [(size, width // size) for width in widths for size in sizes if width % size == 0]
+        counts = set(itertools.chain(*divisions))
         for groups in sorted(counts | {1}):
             if groups > 1 and self.tensors and len(shape) == 1:
                 yield Description("rmsnorm", num_groups=groups)
@@ -180,7 +184,7 @@ class _Search:
         for kind, order, offset, gate in itertools.product(
             kinds, itertools.permutations(self.tensors), offsets, gates
         ):
-            roles = dict(zip(("weight", "bias"), order))
+            roles: dict[str, Any] = dict(zip(("weight", "bias"), order))
             yield geometry._replace(
                 kind=kind, unit_offset=offset, gate_activation=gate[0], gate_first=gate[1], **roles
             )

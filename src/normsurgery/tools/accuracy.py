@@ -152,7 +152,9 @@ def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], floa
     factor = one if wide.gate is None else gated(one, wide.gate, workload.gate)
     before, after = (factor, one) if workload.gate_first else (one, factor)
     arriving, x = wide.dy, wide.x if wide.residual is None else wide.x + wide.residual
-    wide = wide._replace(dy=arriving * after * (1 + wide.scale if workload.per_token else 1))
+    wide = wide._replace(
+        dy=arriving * after * (1 if wide.scale is None or not workload.per_token else 1 + wide.scale)
+    )
     normalised, mean, rstd = operators.normalise(spec, x * before)
     weighted = operators.by_statistic(spec, operators.weighted(spec, parameters.weight, wide.dy))[0]
 

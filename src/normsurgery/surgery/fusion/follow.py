@@ -15,7 +15,7 @@ from normsurgery.surgery import adapters
 from normsurgery.surgery.fusion import flow, names
 from normsurgery.surgery.fusion.chains import Chain, unbroken
 from normsurgery.surgery.fusion.forms import FORMS, STARTS, SUM, Form, Match
-from normsurgery.surgery.fusion.frames import Frame, belongs_to
+from normsurgery.surgery.fusion.frames import Frame
 from normsurgery.surgery.fusion.run import function_of
 from normsurgery.surgery.fusion.steps import NORM, may_follow
 
@@ -58,8 +58,9 @@ class _Follower:
         """Any other child fuses its own norms."""
         if isinstance(callee, nn.Module):
             return function_of(callee)[0] is nn.Sequential.forward and _holds_norms(callee)
-        arguments = frame.arguments(call.args, callee)
-        return any(belongs_to(each, self.parent) for candidates in arguments for each in candidates)
+        # The parent and its methods are ways to its norms.
+        given = itertools.chain(*frame.arguments(call.args, callee))
+        return any(function_of(each)[1] is self.parent for each in given)
 
     # Expressions
 
@@ -83,7 +84,7 @@ class _Follower:
 
     def step(self, frame: Frame, node: ast.expr, chain: Chain) -> bool:
         """Returns whether the value goes into a step of the table."""
-        for site in itertools.takewhile(_is_expression, frame.flow.ancestors(frame.flow.parents[node])):
+        for site in [above for above in frame.flow.ancestors(node) if isinstance(above, ast.expr)][1:]:
             statement = frame.flow.parents[site]
             is_in_place = isinstance(statement, ast.Expr) and isinstance(node, ast.Name)
             for form in FORMS:
@@ -197,10 +198,6 @@ def _may_hand(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
         return not frame.flow.escapes(subjects[0])
     readers = frame.flow.readers(subjects[0].id, subjects[0])
     return readers is not None and len(readers) == len(subjects)
-
-
-def _is_expression(node: ast.AST) -> bool:
-    return not isinstance(node, ast.stmt)
 
 
 def _recognised(frame: Frame, form: Form, match: Match) -> tuple[str | None, tuple]:

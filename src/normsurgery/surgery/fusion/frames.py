@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -97,8 +97,3 @@ class Frame(NamedTuple):
 
 def positional_parameters(function: FunctionType) -> tuple[str, ...]:
     return function.__code__.co_varnames[: function.__code__.co_argcount]
-
-
-def belongs_to(candidate: Any, parent: nn.Module) -> bool:
-    """Whether it is the parent or one of its methods, and so a way to its norms."""
-    return candidate is parent or (type(candidate) is MethodType and candidate.__self__ is parent)

@@ -67,9 +67,8 @@ class Widened(Waiting):
 
 
 def start_sum(left: Any, right: Any) -> Sum | None:
-    if not (is_fusible_tensor(left) and is_fusible_tensor(right)):
-        return None
-    if left.shape != right.shape or left.device != right.device:
+    are_plain = is_fusible_tensor(left) and is_fusible_tensor(right)
+    if not are_plain or left.shape != right.shape or left.device != right.device:
         return None
     total = Sum(left, left.dtype if left.dtype is right.dtype else torch.float32)
     total.other = right
@@ -176,10 +175,8 @@ class WaitingNorm(Waiting):
 
     def _takes_every_element(self, value: Any) -> bool:
         """A compiler fuses such a scale or shift by itself."""
-        x, is_over_rows = self.x, self.dims is None and not self.call.channels_first
-        if torch.compiler.is_compiling() or not (
-            is_over_rows and is_fusible_tensor(value) and self.has_kernels()
-        ):
+        x, is_over_rows = self.x, self.dims is None and not self.call.channels_first and self.has_kernels()
+        if torch.compiler.is_compiling() or not (is_over_rows and is_fusible_tensor(value)):
             return False
         # The product would take the layout of a permuted operand.
         fits = value.shape == x.shape and value.device == x.device and is_per_element(value, self.call)
@@ -234,10 +231,8 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
     before = source if type(source) in (Sum, Widened) and source.value is None else None
     x = source.result() if before is None and isinstance(source, Waiting) else source
     x, dtype = (x, None) if before is None else (before.x, before.dtype)
-    is_plain = before is not None or is_fusible_tensor(x)
-    if not (is_plain or ((routes.is_dtensor(x) or may_carry_metadata(x)) and x.dtype in _DTYPES)) or obstacle(
-        norm
-    ):
+    is_subclass = before is None and (routes.is_dtensor(x) or may_carry_metadata(x)) and x.dtype in _DTYPES
+    if not (before is not None or is_fusible_tensor(x) or is_subclass) or obstacle(norm):
         return None
     if not adapters.is_adapted(norm):
         call, parameters = modules.call_of(norm)
