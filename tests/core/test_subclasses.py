@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from helpers.launches import fused_in_kernels, kernels_run
@@ -78,6 +79,14 @@ def test_one_that_intercepts_a_step_still_does(target, how):
     with pytest.warns(NormSurgeryWarning, match="subclass that computes in its own way"):
         for _ in range(2):
             assert_same(step(model, x), step(stock, x))
+
+
+def test_a_subclass_that_returns_plain_tensors_is_activated_once():
+    class Plain(torch.Tensor):
+        __torch_function__ = nn.Parameter.__torch_function__
+
+    stock, x = randomised(nn.Sequential(nn.LayerNorm(6), nn.SiLU())), small_images().as_subclass(Plain)
+    assert_same(step(apply_low_precision_norm(copy.deepcopy(stock)), x), step(stock, x))
 
 
 def test_estimate_counts_what_would_run():

@@ -23,7 +23,7 @@ from normsurgery.surgery import inference
 from normsurgery.tools.memory import live_bytes
 
 ROWS, IMAGES = (2, 5, 16), (2, 16, 3, 16)
-LOG = []
+LOG, TOTAL = [], torch.zeros(())
 
 
 def module_of(body, arguments="x", name="Norm"):
@@ -35,6 +35,7 @@ def module_of(body, arguments="x", name="Norm"):
         "math": math,
         "random": random,
         "LOG": LOG,
+        "TOTAL": TOTAL,
     }
     exec("def rms(x, eps=1e-6):\n    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()", names)
     exec(f"def forward(self, {arguments}):\n{textwrap.indent(body, '    ')}", names)
@@ -132,18 +133,22 @@ IMPOSTORS = {
     "draws from Python": ("return rms(x) * (random.random() < 2)", "random"),
     "keeps statistics": (
         "self.b.data.add_(x.detach().mean() * 1e-9)\nreturn rms(x) * self.w + self.b",
-        "uses data",
+        "in place",
     ),
     "counts": ("self.groups += 1\nreturn rms(x)", "side effect"),
     "keeps a history": ("self.history.append(x.shape)\nreturn rms(x)", "append"),
     "logs": ("LOG.append(1)\nreturn rms(x)", "append"),
     "prints": ("print(x.shape)\nreturn rms(x)", "print"),
-    "changes its input": ("return rms(x.mul_(2))", "in-place"),
+    "changes its input": ("return rms(x.mul_(2))", "in place"),
     "in training": ("return rms(x) * (1.001 if self.training else 1)", "output differs"),
     "without gradients": ("return rms(x) * (1 if torch.is_grad_enabled() else 2)", "without gradients"),
     "another eps in 16 bits": ("return rms(x, 1e-6 if x.dtype == torch.float32 else 1e-3)", "16 bits"),
     "at a length": ("return rms(x) * (2 if x.shape[0] == 77 else 1)", "size of its input"),
     "beyond a length": ("return rms(x) * max(1, math.log(x.size(0) + 1, 8192))", "size of its input"),
+    "adds to a global": ("TOTAL.add_(x.detach().mean())\nreturn rms(x)", "in place"),
+    "writes a file": ("torch.save(x, 'probe.pt')\nreturn rms(x)", "serialization"),
+    "squeezes": ("return (rms(x) * self.w).squeeze()", "drops a dimension"),
+    "groups of a fixed width": ("return F.group_norm(x, x.shape[1] // self.groups)", "size of its input"),
     "truncates": ("return rms(x)[:4096]", "uses getitem"),
     "on a GPU": ("return rms(x) * (2 if x.is_cuda else 1)", "uses is_cuda"),
     "on several ranks": ("return rms(x) * (2 if torch.distributed.is_initialized() else 1)", "distributed"),
@@ -161,13 +166,15 @@ IMPOSTORS = {
 
 @pytest.mark.both_stacks("each torch names its functions in its own way")
 @pytest.mark.parametrize("name", IMPOSTORS)
-def test_an_impostor_is_left_alone_with_a_reason(name, capsys):
+def test_an_impostor_is_left_alone_with_a_reason(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     body, reason = IMPOSTORS[name]
     impostor = module_of(body)
     before, states = copy.deepcopy(impostor.state_dict()), (torch.get_rng_state().tolist(), random.getstate())
     model = apply_low_precision_norm(nn.Sequential(nn.LayerNorm(16), impostor))
     assert summary(model)[1].status == "skipped" and reason in summary(model)[1].reason
     assert (impostor.groups, impostor.history, LOG, capsys.readouterr().out) == (4, [], [], "")
+    assert not TOTAL and not list(tmp_path.iterdir())
     assert states == (torch.get_rng_state().tolist(), random.getstate())
     torch.testing.assert_close(impostor.state_dict(), before, rtol=0, atol=0)
 
@@ -227,6 +234,54 @@ def test_later_changes_are_honoured():
     assert not is_ours_after("bias", nn.Parameter(x[0, 1].clone())) and is_ours_after("bias", None)
     type(stock).forward = lambda self, x: x + 1
     assert not is_ours_after("eps", 0.1)
+
+
+def test_a_list_that_is_edited_in_place_is_noticed():
+    model = module_of("return x * (x.square().mean(self.dims, keepdim=True) + 1e-6).rsqrt()")
+    model.dims, x = [-1], torch.randn(ROWS, device=DEVICE)
+    apply_low_precision_norm(model).dims.append(-2)
+    assert_same([model(x)], [functional.rms_norm(x, ROWS[1:], eps=1e-6)])
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("return (rms(x.reshape(*x.shape[:-1], -1, 16)) * self.w).reshape(x.shape)", (2, 3, 32)),
+        ("return rms(x) * self.w", (2, 3, 1)),
+    ],
+)
+def test_an_input_of_another_width_goes_to_the_classs_own_code(body, shape):
+    stock, x = module_of(body), torch.randn(shape, device=DEVICE)
+    assert torch.equal(swapped(stock)(x), stock(x))
+
+
+@pytest.mark.parametrize(
+    ("body", "wide"),
+    [
+        ("return F.layer_norm(x.to(self.w.dtype), [16], self.w)", ""),
+        ("return self.w * F.layer_norm(x.float(), [16]).to(x.dtype)", ""),
+        ("return rms(x) * self.w + self.b", "b"),
+        ("return rms(x) * self.w * F.silu(gate)", "gate"),
+    ],
+)
+def test_outside_autocast_any_mix_of_dtypes_gives_stocks(body, wide):
+    stock = module_of(body, "x, gate" if wide == "gate" else "x").bfloat16()
+    stock.b.data = stock.b.data.float() if wide == "b" else stock.b.data
+    x = torch.randn(ROWS, device=DEVICE).bfloat16()
+    given = [x, x.float()] if wide == "gate" else [x]
+    assert swapped(stock)(*given).dtype == stock(*given).dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("num_groups", None), ("normalized_shape", (None, 2)), ("w", nn.UninitializedParameter())],
+    ids=["no groups", "no shape", "lazy"],
+)
+def test_an_odd_module_that_is_no_norm_stops_nothing(name, value):
+    odd = module_of("return (x * self.w).sum(-1)", name="Pool")
+    setattr(odd, name, value)
+    model = apply_low_precision_norm(nn.Sequential(nn.LazyLinear(16), nn.LayerNorm(16), odd))
+    assert summary(model).counts == {"taken": 1}
 
 
 def test_equal_modules_are_run_once_and_never_the_live_ones(monkeypatch):

@@ -60,7 +60,7 @@ class _Intercepted(Exception):
 
 
 class _Answering(torch.overrides.TorchFunctionMode):
-    def __init__(self, answer: Tensor, cls: type) -> None:
+    def __init__(self, answer: Tensor, cls: type[Tensor]) -> None:
         super().__init__()
         self.answer, self.cls, self.version = answer, cls, version_if_known(answer)
         self.awaited: Any = None  # the function and the arguments that the subclass is to hand on
@@ -85,9 +85,8 @@ class _Answering(torch.overrides.TorchFunctionMode):
         return result
 
     def _is_answer(self, result: Any) -> bool:
-        answer = self.answer
+        """A class that returns plain tensors would not be shown the next step, which would then run again."""
+        if not isinstance(result, self.cls) or version_if_known(self.answer) != self.version:
+            return False
         with without_function_modes():
-            is_alias = (
-                isinstance(result, Tensor) and result.dtype is answer.dtype and result.is_set_to(answer)
-            )
-        return is_alias and version_if_known(answer) == self.version
+            return result.dtype is self.answer.dtype and self.answer.is_set_to(result)

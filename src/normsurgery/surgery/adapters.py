@@ -132,12 +132,11 @@ def _takes_gate(spec: NormSpec, probed: Probed, x: Tensor, others: Any) -> bool:
     gate = others[0] if others else None
     if gate is None:
         return probed.may_lack_gate
-    return (
-        isinstance(gate, Tensor)
-        and gate.dtype in DTYPES
-        and gate.shape == x.shape
-        and gate.device == x.device
-    )
+    if not isinstance(gate, Tensor) or gate.shape != x.shape or gate.device != x.device:
+        return False
+    # As for a weight, only autocast settles the dtype of a mix.
+    is_mixable = gate.dtype in DTYPES and torch.float64 not in (gate.dtype, x.dtype)
+    return gate.dtype is x.dtype or (is_mixable and autocast_dtype(x) is not None)
 
 
 def prepared_for_fusion(norm: Any, x: Tensor, dtype: torch.dtype) -> Prepared | None:
@@ -171,9 +170,10 @@ def _spec_for(norm: Any, x: Tensor, dtype: torch.dtype) -> NormSpec | str:
         return "torch's InstanceNorm has its own answer to other channel counts, and to a single position"
     # Each class has its own rule for the output's dtype when input and weight differ, and later layers
     # rely on it. Under autocast they do not.
-    if weight is None or weight.dtype == dtype:
+    others = [p.dtype for p in (weight, spec.bias) if isinstance(p, Tensor) and p.dtype is not dtype]
+    if not others:
         return spec
-    if weight.dtype not in DTYPES:
+    if any([other not in DTYPES for other in others]):
         return "no kernel takes its weight's dtype; keep the norms' weights in 16 bits or more"
     if probed.output or autocast_dtype(x) is not None:
         return spec
@@ -185,8 +185,8 @@ def _was_confirmed(spec: NormSpec, ranks: tuple[int, ...], x: Tensor) -> bool:
         return not spec.channels_first or x.dim() == 4
     if x.dim() not in ranks and not (x.dim() > 5 and 5 in ranks and 4 in ranks):
         return False
-    if spec.kind == "groupnorm" or (spec.normalized_shape is None and spec.num_groups == 1):
-        return True
-    # The class may broadcast its weight, or take other widths with another factor.
+    # The class may broadcast its weight, or treat another width in another way.
+    if spec.kind == "groupnorm":
+        return spec.weight is None or x.shape[1] == spec.weight.numel()
     row = (spec.num_groups, *specs.row_shape(spec)) if specs.has_heads(spec) else specs.row_shape(spec)
     return not row or (x.shape[1:2] if spec.channels_first else x.shape[-len(row) :]) == row

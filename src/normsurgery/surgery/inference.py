@@ -7,6 +7,7 @@ probe and a few more trials, all under a `Watch`.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -67,6 +68,8 @@ def _remembered(module: nn.Module) -> Inferred:
     attributes = _attributes(module, names)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items() if name in names}
     settings = {name: value for name, value in attributes.items() if name not in tensors}
+    # Copies, since a list that the module shared with its description could change unnoticed.
+    settings |= {name: copy.deepcopy(value) for name, value in settings.items() if _is_plain(value)}
     plain = {name: value if _is_plain(value) else type(value).__name__ for name, value in settings.items()}
     key = repr(([hash(code) for _, _, _, code, _ in functions], shapes, plain))
     known = _known.setdefault(cls, {})
@@ -132,8 +135,13 @@ class _Search:
         self.watch: Any = trial.watch
 
     def result(self) -> Inferred:
+        outcome = self._among(range(3, 9))
+        # With two dimensions, different norms compute the same. So those count only if nothing else fits at all.
+        return outcome if outcome.kind else self._among(range(2, 3))
+
+    def _among(self, ranks: range) -> Inferred:
         obstacle = ""
-        for rough, inputs in self._rough_fits():
+        for rough, inputs in self._rough_fits(ranks):
             self.kind, problems = rough.kind, []
             for description in self._with_each_eps(rough, inputs):
                 try:
@@ -189,10 +197,9 @@ class _Search:
                 kind=kind, unit_offset=offset, gate_activation=gate[0], gate_first=gate[1], **roles
             )
 
-    def _rough_fits(self) -> Iterator[tuple[Description, Inputs]]:
+    def _rough_fits(self, ranks: range) -> Iterator[tuple[Description, Inputs]]:
         """Each description that is close for some input, but for its eps and a factor."""
-        # With two dimensions, different norms compute the same. So those come last.
-        for ranks, geometry in itertools.product((range(3, 9), [2]), self._geometries()):
+        for geometry in self._geometries():
             variants = list(self._variants(geometry))
             spec = described(variants[0], self.trial.module)
             for shape in [each for each in input_shapes(self.trial.module, spec) if len(each) in ranks]:
@@ -244,6 +251,10 @@ class _Search:
             return probed
         if problem := self._other_conditions(description, tuple(shape)):
             return problem
+        spec = describe(trial.module)
+        for each in input_shapes(trial.module, spec):
+            if len(each) in probed.ranks and (problem := self._at_any_length(spec, each)):
+                return problem
         if self.has_gate:
             plain = description._replace(gate_activation=None, gate_first=False)
             with contextlib.suppress(Exception):
@@ -263,13 +274,9 @@ class _Search:
         if isinstance(description.eps, str) and not self._follows_eps(description, shape):
             return f"self.{description.eps} is not its eps"
         inputs = trial.inputs(spec, shape)
-        tensors = [inputs.x, *_tensors_of(trial.module).values()]
-        before = [tensor.detach().clone() for tensor in tensors]
         with torch.no_grad():
-            if not agree(trial.own(inputs), trial.ours(spec, inputs)) or not all(
-                map(torch.equal, tensors, before)
-            ):
-                return "it changes a tensor in place, or acts otherwise without gradients"
+            if not agree(trial.own(inputs), trial.ours(spec, inputs)):
+                return "it acts otherwise without gradients"
         constants = self.watch.constants
         with contextlib.suppress(RuntimeError):  # a class that takes views of its input cannot have this one
             permuted = inputs._replace(x=inputs.x.transpose(0, -1).contiguous().transpose(0, -1))
@@ -286,7 +293,7 @@ class _Search:
                 own, ours = trial.own(narrow), trial.ours(described(description, trial.module), narrow)
                 if self.watch.constants != constants or not agree(own.float(), ours.float(), ROUGHLY):
                     return "it acts otherwise in 16 bits"
-        return self._at_any_length(spec, shape)
+        return ""
 
     def _follows_eps(self, description: Description, shape: tuple[int, ...]) -> bool:
         module, name = self.trial.module, str(description.eps)
@@ -300,20 +307,19 @@ class _Search:
     def _at_any_length(self, spec: Any, shape: tuple[int, ...]) -> str:
         """A `Watch` raises if the module computes or decides anything by a size that may change."""
         by_channel = spec.kind == "groupnorm" or spec.channels_first
-        kept = (
-            [1]
-            if by_channel
-            else range(len(shape) - len(row_shape(spec) or (0,)) - has_heads(spec), len(shape))
-        )
+        row_dims = len(row_shape(spec) or (0,)) + has_heads(spec)
+        kept = [1] if by_channel else range(len(shape) - row_dims, len(shape))
         inputs = self.trial.inputs(spec, tuple(size if dim in kept else 1 for dim, size in enumerate(shape)))
-        self.watch.hides_lengths = True
+        # Without a weight, a GroupNorm may get any number of channels.
+        self.watch.hidden_sizes = {1, shape[1]} if spec.kind == "groupnorm" and not self.tensors else {1}
         try:
             for training in (False, True):
                 self.trial.module.training = training
                 with contextlib.suppress(ValueError):  # torch's GroupNorm refuses a group of one value
-                    self.trial.own(inputs)
+                    if self.trial.own(inputs).shape != inputs.x.shape:
+                        return "it drops a dimension of size 1"
         except (TypeError, AttributeError):
             return "what it does depends on the size of its input"
         finally:
-            self.watch.hides_lengths = False
+            self.watch.hidden_sizes = set()
         return ""

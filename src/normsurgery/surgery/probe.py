@@ -26,7 +26,7 @@ from normsurgery.surgery.specs import (
     row_shape,
     run_spec,
 )
-from normsurgery.surgery.watch import CASTS, TORCHS_NORMS, Watch
+from normsurgery.surgery.watch import CASTS, TORCHS_NORMS, Operators, Watch
 
 TOLERANCE = 2e-5  # of the largest value: some hundred fp32 roundings
 # No input is smaller. An eps below its square is a guard against zeros, however a class writes it.
@@ -182,15 +182,20 @@ class Trial:
         self, spec: NormSpec, inputs: Inputs, ranks: tuple[int, ...], keeps_casts: bool
     ) -> Probed | str:
         """Its rules for dtype and layout."""
-        with Watch(has_gate=True) as calls:
+        with Operators() as calls:
             y = self.module.forward(*[tensor for tensor in inputs if tensor is not None])
         norms = [name for name in calls.operators if name in TORCHS_NORMS]
         is_elementwise = not norms and spec.kind == "layernorm"
         probed = Probed(ranks, "", spec.channels_first and y.is_contiguous(), is_elementwise)
         narrow = converted(inputs, torch.bfloat16)
         if len(norms) == 1 and CASTS & set(calls.operators) and keeps_casts:
-            outputs = {torch.bfloat16: "input", torch.float32: "float32"}
-            return probed._replace(output=outputs[self.own(narrow).dtype])
+            # It has a rule of its own only if that does not depend on its weight's dtype.
+            outputs = set()
+            for of_weights in (torch.float32, torch.bfloat16):
+                with self.in_dtype(of_weights), contextlib.suppress(RuntimeError):  # torch may refuse the mix
+                    outputs.add({torch.bfloat16: "input", torch.float32: "float32"}[self.own(narrow).dtype])
+            if len(outputs) == 1:
+                return probed._replace(output=outputs.pop())
         with self.in_dtype(torch.bfloat16):
             dtype = self.own(narrow).dtype
         if dtype is torch.float32 and self.watch is not None:

@@ -91,7 +91,7 @@ class _Reader:
                 self.outcomes.setdefault(id(norm), []).append(outcome)
         sizes: Counter[Any] = Counter()
         for parameter in model.parameters():
-            if parameter.dim() > 1 and parameter.dtype in DTYPES:
+            if not nn.parameter.is_lazy(parameter) and parameter.dim() > 1 and parameter.dtype in DTYPES:
                 sizes[parameter.dtype] += parameter.numel()
         self.usual_dtype = max(sizes, key=sizes.__getitem__, default=None)
 

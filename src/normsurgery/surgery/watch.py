@@ -11,6 +11,7 @@ import dis
 import functools
 import gc
 import operator
+import re
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -41,13 +42,38 @@ _PURE_BUILTINS = set(
     """len isinstance issubclass getattr hasattr any all min max abs sum callable round locals
     get items keys values __getitem__""".split()
 )
-_PURE_MODULES = {"math", "contextlib", "functools", "typing", "collections", "abc", "enum", "importlib"}
-# Code that asks these may act otherwise on a GPU or on several ranks.
-_PLACES = ("torch.cuda", "torch.distributed", "torch.accelerator", "torch.backends")
+_PURE_MODULES = {
+    "math",
+    "contextlib",
+    "functools",
+    "typing",
+    "collections",
+    "abc",
+    "enum",
+    "importlib",
+    "normsurgery",
+}
+# Other parts of torch write files, or tell the code that it is on a GPU or on several ranks.
+_TORCHS_PURE = re.compile(
+    r"torch(\.(nn|amp|jit|compiler|overrides|functional|linalg|autograd\.grad_mode|_tensor|_VF|_jit_internal)\b.*)?"
+)
+_IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|div|truediv|pow)__|__set(item)?__")
 
 
 class Refusal(BaseException):
     """It stops the `forward` before an effect, and no `except Exception` in there can swallow it."""
+
+
+class Operators(torch.overrides.TorchFunctionMode):
+    """It only takes names, since a registered class may do what a `Watch` would stop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators.append(function.__name__)
+        return function(*args, **(kwargs or {}))
 
 
 class Watch(torch.overrides.TorchFunctionMode):
@@ -56,18 +82,19 @@ class Watch(torch.overrides.TorchFunctionMode):
     def __init__(self, has_gate: bool) -> None:
         super().__init__()
         self.allowed = _HARMLESS | _GATES if has_gate else _HARMLESS
-        self.problem, self.hides_lengths = "", False
+        self.problem = ""
+        self.hidden_sizes: set[int] = set()  # that the code gets only as a `_Length`
+        self.made: set[int] = set()  # the addresses of the storages that the running call has allocated
         self.names: set[str] = set()  # that its code mentions
         self.operators: list[str] = []  # of the last call, as are the constants
         self.constants: set[float] = set()
 
     def run(self, forward: Callable, *inputs: Tensor) -> Any:
-        self.operators, self.constants = [], set()
+        self.operators, self.constants, self.made = [], set(), set()
         profiler: Any = sys.getprofile()
         with self, contextlib.ExitStack() as undo:
-            if (
-                gc.isenabled()
-            ):  # a finaliser or a callback that ran meanwhile would pass for the module's code
+            # A finaliser or a callback that ran meanwhile would pass for the module's code.
+            if gc.isenabled():
                 gc.disable()
                 undo.callback(gc.enable)
             # cProfile's cannot be set as a function.
@@ -87,14 +114,22 @@ class Watch(torch.overrides.TorchFunctionMode):
             self.problem = self.problem or f"it uses {name}, which is no part of a norm"
         if name not in _VIEWS and any(isinstance(value, _Length) for value in given):
             _refuse_length()
-        if self.hides_lengths:
-            args, kwargs = tree_map(
-                lambda value: value.size if isinstance(value, _Length) else value, (args, kwargs)
-            )
-        result = function(*args, **(kwargs or {}))
-        if self.hides_lengths and name in ("shape", "size"):
-            return tuple(map(_hidden, result)) if isinstance(result, tuple) else _hidden(result)
+        kwargs, tensors = kwargs or {}, [value for value in given if isinstance(value, Tensor)]
+        is_in_place = _IN_PLACE.fullmatch(function.__name__) or kwargs.get("inplace")
+        written = tensors[:1] if is_in_place else tree_leaves(kwargs.get("out"))
+        if any(tensor is not None and _address(tensor) not in self.made for tensor in written):
+            raise Refusal("it changes a tensor in place that it has not made")
+        if self.hidden_sizes:
+            args, kwargs = tree_map(lambda v: v.size if isinstance(v, _Length) else v, (args, kwargs))
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and _address(result) not in map(_address, tensors):
+            self.made.add(_address(result))
+        if self.hidden_sizes and name in ("shape", "size"):
+            return tuple(map(self._hidden, result)) if isinstance(result, tuple) else self._hidden(result)
         return result
+
+    def _hidden(self, size: int) -> Any:
+        return _Length(size) if size in self.hidden_sizes else size
 
     def _on_event(self, frame: FrameType, event: str, builtin: Any) -> None:
         if event == "c_call" and _is_users(frame) and not _is_pure(builtin):
@@ -109,8 +144,8 @@ class Watch(torch.overrides.TorchFunctionMode):
             if "cuda" in code.co_consts and "device" in code.co_names:
                 self.problem = self.problem or "it may act otherwise on a GPU"
         elif frame.f_back is not None and _is_users(frame.f_back):
-            is_known = module.partition(".")[0] in (*_PURE_MODULES, "torch", "normsurgery")
-            if not is_known or module.startswith(_PLACES):
+            is_pure = module.partition(".")[0] in _PURE_MODULES or _TORCHS_PURE.fullmatch(module)
+            if not is_pure:
                 raise Refusal(f"it calls {module}.{code.co_name}, which is no part of a norm")
 
 
@@ -142,14 +177,14 @@ def _refuse_length(*operands: Any) -> Any:
     raise Refusal("what it does depends on the size of its input")
 
 
-def _hidden(size: int) -> Any:
-    return _Length() if size == 1 else size
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class _Length:
-    """A size that is not normalised over, in an input where each of those is 1. It serves only for reshaping."""
+    """A size that may differ from call to call. It serves only for reshaping."""
 
-    def __init__(self, size: int = 1) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
 
     def __index__(self) -> int:
