@@ -126,6 +126,8 @@ def _liger_fused(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
     x, weight = inputs.x, parameters.weight
     if call.kind != "rmsnorm" or call.channels_first or call.activation or operators.is_plain(call, inputs):
         return None
+    if inputs.gate is not None or call.row_groups > 1:
+        return None
     if inputs.scale is None:
         function = _liger_function("fused_add_rms_norm", "FusedAddRMSNorm")
         return function.apply(x, inputs.residual, weight, call.eps, 0.0, "gemma", False)
