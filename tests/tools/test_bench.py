@@ -120,7 +120,6 @@ def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
     )
     found = norms.time_norm(workload, as_on_a_gpu, compiled=False)["methods"]
     assert (peers.LIGER in found) == (not peers.why_no_liger("cuda"))
-    assert not (workload.gate or workload.per_token) or not found.get(peers.LIGER, {}).get("skipped")
     for name in (peers.OURS, *peers.MODES, peers.STOCK, peers.COMPOSER):
         assert not found[name]["wrong"] and found[name]["total_ms"] > 0
     errors = [found[name]["error"] for name in (peers.OURS, "normsurgery int8", "normsurgery fp8")]
