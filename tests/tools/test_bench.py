@@ -123,7 +123,10 @@ def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
     for name in (peers.OURS, *peers.MODES, peers.STOCK, peers.COMPOSER):
         assert not found[name]["wrong"] and found[name]["total_ms"] > 0
     errors = [found[name]["error"] for name in (peers.OURS, "normsurgery int8", "normsurgery fp8")]
-    assert errors[0] < errors[1] < errors[2] or workload.activation == "leaky_relu"  # whose mask flips
+    if workload.gate_first:  # It keeps its input as it is, in any format.
+        assert errors[0] == errors[1] == errors[2]
+    else:
+        assert errors[0] < errors[1] < errors[2]
 
 
 def test_the_sweep_tries_other_plans(as_on_a_gpu, kernels, tmp_path):
