@@ -328,6 +328,20 @@ def test_a_gated_rms_norm_keeps_its_two_inputs_and_nothing_else(model, name, set
     assert 4 <= (alive - y.nbytes) / y.numel() <= 4.1
 
 
+def test_a_bare_except_does_not_hide_a_side_effect():
+    norm = module_of("try: LOG.append(1)\nexcept: pass\nreturn torch.rms_norm(x, [16], self.w, self.eps)")
+    with pytest.warns(NormSurgeryWarning, match="side effect"):
+        assert summary(apply_low_precision_norm(norm))[0].status == "skipped"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_class_that_builds_its_activation_is_taken_after_torch_compile_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    norm = from_transformers("qwen3_next", "Qwen3NextRMSNormGated")(16)
+    assert summary(apply_low_precision_norm(norm))[0].fused_with == ("gate",)
+
+
 def test_a_norm_for_each_head(kernels):
     stock = randomised(from_transformers("cohere", "CohereLayerNorm")((4, 16)))
     nn.init.normal_(stock.weight)

@@ -56,6 +56,8 @@ _PURE_MODULES = {
 # Other parts of torch write files, or tell the code that it is on a GPU or on several ranks.
 _TORCHS_PURE = re.compile(
     r"torch(\.(nn|amp|jit|compiler|overrides|functional|linalg|autograd\.grad_mode|_tensor|_VF|_jit_internal)\b.*)?"
+    # After the first torch.compile in a process, these note each module that is made or freed.
+    r"|torch\._dynamo\.(mutation_guard|utils)"
 )
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i(add|sub|mul|div|truediv|pow)__|__set(item)?__")
 
@@ -100,7 +102,11 @@ class Watch(torch.overrides.TorchFunctionMode):
             # cProfile's cannot be set as a function.
             undo.callback(getattr(profiler, "enable", functools.partial(sys.setprofile, profiler)))
             sys.setprofile(self._on_event)
-            return forward(*inputs)
+            result = forward(*inputs)
+            # Python removes a profiler that has raised, so the rest of that call went unwatched.
+            if sys.getprofile() != self._on_event:
+                raise Refusal("it may have a side effect, in code that ignores errors")
+            return result
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__.strip("_")
