@@ -39,4 +39,4 @@ def test_a_wrong_norm_is_found_in_every_precision():
 @pytest.mark.long
 @pytest.mark.parametrize(("library", "fewest"), [("transformers", 250), ("timm", 30), ("diffusers", 20)])
 def test_every_architecture_matches_stock(library, fewest):
-    assert python(ROOT / "examples/architectures.py", library).count(f"\n{library}  ") >= fewest
+    assert python(ROOT / "benchmarks/architectures.py", library).count(f"\n{library}  ") >= fewest

@@ -1,6 +1,6 @@
 """A dozen real models at full size, on the meta device, each with one batch and a loss.
 
-Each public function returns `(model, loss_fn)`, so `normsurgery estimate examples/real_models.py:flux` works.
+Each public function returns `(model, loss_fn)`, so `normsurgery estimate benchmarks/real_models.py:flux` works.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Builds every architecture of transformers, timm and diffusers that can be shrunk, and compares surgery with stock.
 
-python examples/architectures.py                      all of them
-python examples/architectures.py timm llama t5        a library, or single architectures
+python benchmarks/architectures.py                      all of them
+python benchmarks/architectures.py timm llama t5        a library, or single architectures
 
 Each gets random norm weights. Its outputs and gradients are compared in three precisions, with the defaults and with
 int8 and recompute. The exit status is 1 if any differs.

@@ -1,6 +1,6 @@
 """Count what surgery saves in a dozen real models and three ways to train, and beside torch.compile in three blocks.
 
-Usage: python examples/where_it_pays.py [FOLDER]. It prints two tables, and draws the first into FOLDER.
+Usage: python benchmarks/where_it_pays.py [FOLDER]. It prints two tables, and draws the first into FOLDER.
 """
 
 import functools
