@@ -89,7 +89,9 @@ def is_faking() -> bool:
     return _SEES_MODES and _count_modes() > 0 and _mode(_FAKE) is not None
 
 
-_count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer", lambda: 1)
+_count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer")
+_SEES_FUNCTION_MODES = _count_function_modes is not None
+_count_function_modes = _count_function_modes or (lambda: 1)
 _is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.jit.is_tracing)
 
 
@@ -289,6 +291,20 @@ def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
     return found.shape, found.dtype
 
 
+_NO_KINDS = "estimate cannot say which layers keep the memory"
+_next_node_number = _find("torch._C._autograd:_get_sequence_nr", _NO_KINDS, int)
+_running_node = _find("torch._C:_current_autograd_node", _NO_KINDS, lambda: None)
+
+
+def number_of_newest_node() -> int:
+    """Inside an operator, that is the operator's own node."""
+    return _next_node_number() - 1
+
+
+def number_of_running_node() -> int:
+    return getattr(_running_node(), "_sequence_nr", int)()
+
+
 @functools.lru_cache(maxsize=256)
 def _slot_names(cls: type) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]
@@ -381,6 +397,14 @@ def module_being_called(depth: int) -> nn.Module | None:
     return frame.f_locals["self"] if id(frame.f_code) in _CALLING_CODE else None
 
 
+def innermost_module() -> nn.Module | None:
+    """The module whose `forward` is running now."""
+    frame: Any = sys._getframe()
+    while frame is not None and id(frame.f_code) not in _CALLING_CODE:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
 def own_annotations(cls: type) -> dict[str, Any]:
     """From Python 3.14 they are evaluated on demand, and may name what exists only for a type checker."""
     if sys.version_info >= (3, 14):
@@ -427,6 +451,20 @@ NEEDS_VALUES = tuple(
     _find(f"torch._subclasses.fake_tensor:{name}", "estimate's errors are less clear", NotImplementedError)
     for name in ("DataDependentOutputException", "DynamicOutputShapeException")
 )
+
+
+_pop_function_mode = _find(
+    "torch.overrides:_pop_mode_temporarily", "a function mode sees the probe", contextlib.nullcontext
+)
+
+
+@contextlib.contextmanager
+def outside_function_modes() -> Iterator[None]:
+    """Unlike under `without_function_modes`, a mode that is entered inside works."""
+    with contextlib.ExitStack() as popped:
+        for _ in range(_count_function_modes() if _SEES_FUNCTION_MODES else 0):
+            popped.enter_context(_pop_function_mode())
+        yield
 
 
 def outside_any_mode() -> contextlib.AbstractContextManager:

@@ -42,6 +42,12 @@ class Printed:
         )
 
 
+def group_name(names: Sequence[str]) -> str:
+    """The name of a row that stands for several things."""
+    first = names[0] or "(root)"
+    return f"{first} and {len(names) - 1} more" if len(names) > 1 else first
+
+
 def size_text(count: float) -> str:
     if abs(count) >= 2**30:
         return f"{count / 2**30:.2f} GiB"

@@ -20,6 +20,7 @@ from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_same
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, audit, summary
 from normsurgery.surgery import inference
+from normsurgery.surgery.watch import Operators
 from normsurgery.tools.memory import live_bytes
 
 ROWS, IMAGES = (2, 5, 16), (2, 16, 3, 16)
@@ -326,6 +327,13 @@ def test_a_gated_rms_norm_keeps_its_two_inputs_and_nothing_else(model, name, set
     with autocast():
         y, alive = live_bytes(lambda: norm(*(leaf.bfloat16() for leaf in leaves)))
     assert 4 <= (alive - y.nbytes) / y.numel() <= 4.1
+
+
+def test_a_function_mode_of_the_callers_does_not_see_the_probe():
+    norm = module_of("return torch.rms_norm(x, [16], self.w, self.eps)")
+    with Operators() as seen:
+        apply_low_precision_norm(norm)
+    assert summary(norm)[0].status == "taken" and "rms_norm" not in seen.operators
 
 
 def test_a_bare_except_does_not_hide_a_side_effect():

@@ -22,11 +22,11 @@ from normsurgery._compat import FUSES_RMS_NORM
 from normsurgery.cli import main
 from normsurgery.tools import baselines
 from normsurgery.tools.estimating.faking import Faking
-from normsurgery.tools.estimating.passes import MEMORY_OPTIONS
+from normsurgery.tools.estimating.methods import OURS, added_options, with_memory_options
 from normsurgery.tools.memory import Allocations, live_bytes
 
 estimate = functools.partial(with_progress, progress=False)
-METHODS = {"normsurgery": {}, **{f"normsurgery {label}": more for label, more in MEMORY_OPTIONS.items()}}
+METHODS = {method: added_options(method) for method in with_memory_options(OURS, ())}
 
 
 def convolutions():
@@ -178,7 +178,7 @@ def saved_by(step, device):
 def test_each_rule_against_fake_cuda_tensors_under_cudas_own_autocast(name):
     with on_fake_cuda():
         dtype, alive = saved_by(STEPS[name], "cuda")
-    with Faking(lambda name: None).running(nn.Identity()), torch.autocast("cpu", torch.bfloat16):
+    with Faking().running(nn.Identity()), torch.autocast("cpu", torch.bfloat16):
         assert saved_by(STEPS[name], "cpu") == (dtype, pytest.approx(alive, rel=0.02))
 
 
@@ -468,7 +468,7 @@ def test_the_command_prints_a_table_and_writes_json_and_a_plot(tmp_path, capsys)
         and stored["peak_bytes"] == report.peak_bytes
         and stored["autocast_dtype"] is None
     )
-    assert files[1].read_bytes().startswith(b"\x89PNG") and report._repr_html_().count("<table>") == 2
+    assert files[1].read_bytes().startswith(b"\x89PNG") and report._repr_html_().count("<table>") == 3
 
 
 @pytest.mark.long

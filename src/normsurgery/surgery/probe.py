@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import members, outside_any_mode
+from normsurgery._compat import members, outside_any_mode, outside_function_modes
 from normsurgery.core.arguments import checked
 from normsurgery.options import ComputeOptions, suggest
 from normsurgery.spec import KINDS, Call, Inputs, Outputs, Parameters, operators
@@ -50,6 +50,7 @@ def undisturbed() -> Iterator[None]:
     """Inside, nothing that the caller has set applies, and all random state stays as it is."""
     with (
         outside_any_mode(),  # fake tensors would have no values to compare
+        outside_function_modes(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),

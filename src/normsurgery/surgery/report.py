@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from normsurgery.surgery.fusion.source import source_of
 from normsurgery.surgery.recognise import Verdict, recognise, replaced
 from normsurgery.surgery.selection import Found, find_norms, require_module
 from normsurgery.surgery.swap import skip_reasons
-from normsurgery.tables import Table
+from normsurgery.tables import Table, group_name
 
 
 class _Fields(NamedTuple):
@@ -63,7 +63,11 @@ class Summary:
         return f"{taken} of {len(self)} norms taken, {counts['fused']} of them fused; {counts['skipped']} skipped"
 
     def _table(self) -> Table:
-        rows = [(e.name or "(root)", e.type, e.status, e.reason) for e in self.entries]
+        """Norms that fare alike share a row, and the skipped ones come first."""
+        alike = defaultdict(list)
+        for entry in sorted(self.entries, key=lambda entry: entry.status != "skipped"):
+            alike[entry.type, entry.status, entry.reason].append(entry.name)
+        rows = [(group_name(names), *shared) for shared, names in alike.items()]
         return Table(("norm", "class", "status", "note"), rows)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from normsurgery._compat import TorchDispatchMode, tree_leaves
+from normsurgery._compat import TorchDispatchMode
 
 Result = TypeVar("Result")
 
@@ -49,7 +49,12 @@ class Allocations(TorchDispatchMode):
 
 
 def dense_tensors(values: Any) -> list[torch.Tensor]:
-    return [t for t in tree_leaves(values) if isinstance(t, torch.Tensor) and t.layout == torch.strided]
+    """Those among an operator's arguments or results. torch's own `tree_leaves` takes several times as long."""
+    if isinstance(values, torch.Tensor):
+        return [values] if values.layout == torch.strided else []
+    if isinstance(values, dict):
+        return dense_tensors(list(values.values()))
+    return [t for value in values for t in dense_tensors(value)] if isinstance(values, (tuple, list)) else []
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:

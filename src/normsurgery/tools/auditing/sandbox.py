@@ -15,13 +15,17 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 class Sandbox(Snapshot):
-    """Parameters and buffers work on copies of their data, so the originals are never written."""
+    """The model's tensors work on copies of their data, so the originals are never written."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
+        weights = (*model.parameters(), *model.buffers())
         self.tensors: list[tuple[Tensor, Tensor, Tensor | None]] = [
-            (t, t.data, t.grad if t.is_leaf else None) for t in (*model.parameters(), *model.buffers())
+            (t, t.data, t.grad if t.is_leaf else None) for t in weights
         ]
+        # Any other may share its memory with a view or belong to a graph, so its values are written back instead.
+        others = set(self.held_tensors) - set(weights)
+        self.values = [(t, t.detach().clone()) for t in others if t.layout == torch.strided and not t.is_meta]
 
     @property
     def has_16_bit_tensors(self) -> bool:
@@ -43,6 +47,9 @@ class Sandbox(Snapshot):
 
     def restore(self) -> None:
         super().restore()
+        for tensor, values in self.values:
+            if tensor.shape == values.shape and not tensor.allclose(values, 0, 0, equal_nan=True):
+                tensor.data.copy_(values)
         for tensor, data, gradient in self.tensors:
             tensor.grad = None
             tensor.data = data

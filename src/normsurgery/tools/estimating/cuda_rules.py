@@ -62,25 +62,25 @@ def _would_return_16_bits(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 class _Fused(torch.autograd.Function):
-    """One kernel each way. It keeps its inputs, one fp32 value for each row, and perhaps its output."""
+    """One kernel each way. It keeps its inputs, one fp32 value for each row, and attention's output."""
 
     @staticmethod
-    def forward(ctx: Any, new_output: Callable[[], Tensor], rows: Any, is_norm: bool, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, new_output: Callable[[], Tensor], rows: Any, kind: str, *inputs: Any) -> Tensor:
         output = new_output()
         statistics = output.new_empty(rows, dtype=torch.float32)
-        ctx.save_for_backward(statistics, None if is_norm else output, *inputs)
-        ctx.is_norm = is_norm
-        _moved(is_norm, output, *inputs)
+        ctx.save_for_backward(statistics, output if kind == "attention" else None, *inputs)
+        ctx.is_norm = kind == "norm"
+        _moved(ctx.is_norm, output, *inputs)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         _, output, *inputs = ctx.saved_tensors
-        found = [
+        gradients = [
             torch.empty_like(t) if wanted else None for t, wanted in zip(inputs, ctx.needs_input_grad[3:])
         ]
-        _moved(ctx.is_norm, gradient, output, *inputs, *found)
-        return None, None, None, *found
+        _moved(ctx.is_norm, gradient, output, *inputs, *gradients)
+        return None, None, None, *gradients
 
 
 def _moved(is_norm: bool, *tensors: Tensor | None) -> None:
@@ -106,7 +106,7 @@ def _attention(
     shape = batch, length, heads, value.shape[-1]
     strides = length * heads * shape[3], shape[3], heads * shape[3], 1
     new_output = functools.partial(query.new_empty_strided, (batch, heads, length, shape[3]), strides)
-    return _Fused.apply(new_output, query.shape[:3], False, query, key, value, attn_mask)
+    return _Fused.apply(new_output, query.shape[:3], "attention", query, key, value, attn_mask)
 
 
 def _rms_norm(
@@ -115,11 +115,20 @@ def _rms_norm(
     if not FUSES_RMS_NORM or (weight is not None and weight.dtype != input.dtype):
         return function(input, normalized_shape, weight, eps)
     x, rows = input.contiguous(), input.shape[: -len(normalized_shape)]
-    return _Fused.apply(functools.partial(torch.empty_like, x), rows, True, x, weight)
+    return _Fused.apply(functools.partial(torch.empty_like, x), rows, "norm", x, weight)
 
 
 def _group_norm(function: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return function(input.contiguous(), *args, **kwargs)  # CUDA has no channels-last kernel
+
+
+def _grouped_mm(function: Callable, left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A mixture of experts calls it on fp32 weights, which CUDA takes and a fake tensor does not."""
+    if left.dtype is torch.bfloat16 or (left.dim(), right.dim()) != (2, 3):
+        return function(left, right, *args, **kwargs)
+    return _Fused.apply(
+        functools.partial(left.new_empty, len(left), right.shape[2]), 0, "product", left, right
+    )
 
 
 def _dropout(function: Callable, input: Tensor, p: float, train: bool) -> Tensor:
@@ -142,6 +151,7 @@ _KERNELS: dict[str, Callable] = {
     "scaled_dot_product_attention": _attention,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
+    "grouped_mm": _grouped_mm,
     "dropout": _dropout,
     "cross_entropy_loss": _cross_entropy,
 }

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from normsurgery import _compat
 from normsurgery.tools.estimating.cuda_rules import as_on_cuda
+from normsurgery.tools.estimating.values import Values
+from normsurgery.tools.memory import dense_tensors
 
 _CPU = torch.device("cpu")
 _MOVES = (Tensor.cuda, Tensor.cpu, Tensor.pin_memory)
@@ -25,10 +27,13 @@ _NORMS = (torch.layer_norm, torch.group_norm, torch.rms_norm, torch.instance_nor
 class Faking(torch.overrides.TorchFunctionMode):
     """Hands torch a fake twin in place of each other tensor, and has it act as on CUDA."""
 
-    def __init__(self, on_norm: Callable[[str], None]) -> None:
+    def __init__(
+        self, on_norm: Callable[[str], None] = lambda name: None, values: Values | None = None
+    ) -> None:
         """`on_norm` gets the name of each of torch's norm functions that is called."""
         super().__init__()
         self.on_norm, self.fake_mode = on_norm, _compat.FakeTensorMode(allow_non_fake_inputs=True)
+        self.values = values or Values()
         self.twins: dict[int, Tensor] = {}
         self.originals: dict[int, Tensor] = {}  # by the id of the twin
 
@@ -42,7 +47,7 @@ class Faking(torch.overrides.TorchFunctionMode):
         model.register_forward_pre_hook(
             lambda _, *given: _compat.tree_map(self.twin, given), with_kwargs=True
         )
-        with _quietly(), torch.compiler.set_stance("force_eager"), _CPU, self.fake_mode, self:
+        with _quietly(), torch.compiler.set_stance("force_eager"), _CPU, self.fake_mode, self.values, self:
             yield
 
     def twin(self, value: Any) -> Any:
@@ -54,18 +59,28 @@ class Faking(torch.overrides.TorchFunctionMode):
                 if isinstance(value, nn.Parameter):
                     twin = nn.Parameter(twin, requires_grad=False)
                 self.twins[id(value)] = twin.requires_grad_(value.requires_grad)
+                if not (isinstance(value, nn.Parameter | _compat.FakeTensor) or value.is_meta):
+                    self.values.copy(twin, value)
             self.originals[id(twin)] = value
         return self.twins[id(value)]
 
+    def _twins(self, values: Any) -> Any:
+        # Most calls have only fakes, and rebuilding their arguments would take a third of the time.
+        are_all_fake = all(getattr(t, "fake_mode", None) is self.fake_mode for t in dense_tensors(values))
+        return values if are_all_fake else _compat.tree_map(self.twin, values)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args[0] if args else None
-        args, kwargs = _compat.tree_map(self.twin, (args, kwargs or {}))
+        args, kwargs = self._twins((args, kwargs or {}))
         if kwargs.get("device") is not None:
-            kwargs["device"] = _CPU
+            kwargs = {**kwargs, "device": _CPU}
         if function is Tensor.to:
             args = tuple(_CPU if isinstance(a, str | torch.device) or type(a) is int else a for a in args)
         if function in _NORMS:
             self.on_norm(function.__name__)
+        if function is Tensor.numpy and (real := self.values.real(args[0])) is not None:
+            with _compat.without_dispatch_modes():
+                return real.numpy()
         if function in _MOVES:
             result = args[0]
         elif (opened := _opened(function)) is not None:
@@ -97,6 +112,25 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logger.disabled = before
+
+
+@contextlib.contextmanager
+def naming_the_line() -> Iterator[None]:
+    """Say which line of the user's code cannot run on fake tensors."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        line = users_line(error)
+        place = f"{line.filename}:{line.lineno}, in {line.name},"
+        # The second is what `.numpy()` and `.tolist()` raise.
+        if isinstance(error, _compat.NEEDS_VALUES) or "not supported for tensor subclasses" in str(error):
+            raise ValueError(
+                f"estimate runs on shapes alone, but {place} needs a tensor's values:\n    {line.line}\n"
+                "For the estimate, skip that step or give it a plain number."
+            ) from error
+        if isinstance(error, RuntimeError) and isinstance(error.args and error.args[0], str):
+            error.args = (f"{error.args[0]}\nOn shapes alone, {place} raised this:\n    {line.line}",)
+        raise
 
 
 def users_line(error: BaseException | None = None) -> traceback.FrameSummary:

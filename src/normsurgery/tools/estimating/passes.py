@@ -1,40 +1,35 @@
-"""The estimate itself: one forward and backward pass on fake tensors for each way to run the model."""
+"""The estimate itself: one counted step for each way to run the model."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from normsurgery import _compat
-from normsurgery.core.subclasses import only_carries_metadata
-from normsurgery.notices import collected, warn_once
+from normsurgery.notices import collected
 from normsurgery.options import Options, SurgeryKeywords
-from normsurgery.surgery import NormEntry, apply_low_precision_norm, restore_torch_norms, summary
-from normsurgery.surgery.selection import is_distributed
-from normsurgery.tools.arguments import check_arguments, require_scalar
-from normsurgery.tools.estimating.faking import Faking, users_line
-from normsurgery.tools.estimating.report import OURS, STOCK, EstimateReport, FunctionalCalls, NormCalls
+from normsurgery.surgery import NormEntry, summary
+from normsurgery.tools.arguments import check_arguments
+from normsurgery.tools.estimating.counting import LossFunction, Steps, weight_bytes
+from normsurgery.tools.estimating.methods import (
+    OURS,
+    STOCK,
+    WITH_INSTANCENORM,
+    added_options,
+    with_memory_options,
+)
+from normsurgery.tools.estimating.report import EstimateReport, FunctionalCalls, NormCalls
 from normsurgery.tools.estimating.tally import Tally
 from normsurgery.tools.progress import Progress
-from normsurgery.tools.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-MEMORY_OPTIONS: dict[str, dict[str, Any]] = {
-    "int8": {"save_format": "int8"},
-    "recompute": {"recompute_output": True},
-    "int8 recompute": {"save_format": "int8", "recompute_output": True},
-}
-
 
 def estimate(
     model: nn.Module,
-    loss_fn: Callable[[Any], Tensor],
+    loss_fn: LossFunction,
     autocast_dtype: torch.dtype | None = torch.bfloat16,
     *,
     progress: bool = True,
@@ -48,124 +43,38 @@ def estimate(
     """
     chosen = Options.parse(options).changed()
     check_arguments(model, loss_fn, autocast_dtype, may_be_none=True)
-    _require_local_weights(model)
-    snapshot, steps = Snapshot(model), Progress(enabled=progress)
-
-    def count(method: str) -> Tally:
-        steps.step(method)
-        try:
-            return _count(model, loss_fn, autocast_dtype)
-        finally:
-            snapshot.restore()
-
-    try:
-        restore_torch_norms(model)
-        tallies = {STOCK: count(STOCK)}
+    steps = Steps(model, autocast_dtype)
+    with Progress(enabled=progress) as shown:
+        shown.step(STOCK)
+        tallies = {STOCK: steps.stock(loss_fn)}
         with collected() as notes:
-            entries = summary(apply_low_precision_norm(restore_torch_norms(model), **chosen))
-            if opaque := _opaque_classes(tallies[STOCK].given):
-                # Their twins are plain tensors, but every norm that they reach would run torch's own function.
-                warn_once(
-                    f"The loss uses a {min(opaque)}, which computes norms in its own way. So none is counted as ours."
-                )
-                restore_torch_norms(model)
-            tallies[OURS] = count(OURS)
-            norms = [_calls_of(entry, tallies[STOCK], tallies[OURS]) for entry in entries]
-            for label, more in MEMORY_OPTIONS.items():
-                if any(norm.on_kernels for norm in norms) and not chosen.keys() & more.keys():
-                    apply_low_precision_norm(restore_torch_norms(model), **chosen, **more)
-                    tallies[f"{OURS} {label}"] = count(f"{OURS} {label}")
-    finally:
-        snapshot.restore()
-        steps.close()
+            with steps.operated(chosen):
+                entries = summary(model)
+            bases = [OURS, WITH_INSTANCENORM] if steps.has_more_with_instancenorm(chosen) else [OURS]
+            for base in bases:
+                for method in with_memory_options(base, chosen):
+                    shown.step(method)
+                    tallies[method] = steps.ours(loss_fn, chosen | added_options(method))
+                    if not any(calls["on_kernels"] for calls in tallies[method].calls.values()):
+                        break
 
     # Whatever surgery changes is a norm or a neighbour of one. So the rest is the same in every pass.
-    rest = tallies[OURS].all_moved - tallies[OURS].norms_moved
+    rest = tallies[bases[-1]].all_moved - tallies[bases[-1]].norms_moved
     return EstimateReport(
         autocast_dtype=None if autocast_dtype is None else str(autocast_dtype).removeprefix("torch."),
         torch_version=str(torch.__version__),
         options=chosen,
-        weight_bytes=sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
+        weight_bytes=weight_bytes(model),
         kept_bytes={method: tally.kept for method, tally in tallies.items()},
         peak_bytes={method: tally.peak for method, tally in tallies.items()},
         moved_bytes={method: tally.all_moved - rest for method, tally in tallies.items()},
         other_moved_bytes=rest,
-        norms=norms,
+        norms=[_calls_of(entry, tallies[STOCK], tallies[OURS]) for entry in entries],
         functional_calls=[FunctionalCalls(*site, calls) for site, calls in tallies[STOCK].functional.items()],
         notes=notes,
+        kept_by_layer={method: tally.keepers.bytes_by_kind() for method, tally in tallies.items()},
+        assumptions=list(steps.assumptions),
     )
-
-
-def _require_local_weights(model: nn.Module) -> None:
-    for module in model.modules():
-        if is_distributed(module):
-            raise ValueError(
-                f"estimate counts one device: call it before wrapping the model in {type(module).__name__}."
-            )
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if type(tensor) not in (Tensor, nn.Parameter, _compat.FakeTensor) or tensor.layout != torch.strided:
-            raise ValueError(
-                f"estimate needs plain, dense weights, but {name} is of type {type(tensor).__name__} with layout "
-                f"{tensor.layout}. Call it before sharding or quantising, and after a lazy module's first call."
-            )
-
-
-def _count(model: nn.Module, loss_fn: Callable[[Any], Tensor], dtype: torch.dtype | None) -> Tally:
-    tally = Tally()
-    faking = Faking(tally.on_torchs_norm)
-    with _naming_the_line(), faking.running(model), tally.listening(model):
-        with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None):
-            loss = loss_fn(model)
-        torch.clear_autocast_cache()
-        tally.kept, tally.is_forward = tally.alive(), False
-        if not isinstance(loss, Tensor) or loss.requires_grad:
-            require_scalar(loss)
-            with _sparing_real_gradients(loss):
-                # From an edge, as a tensor would hand the call to our function mode, which turns that off inside.
-                torch.autograd.backward(
-                    [torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)]
-                )
-    tally.given = list(faking.originals.values())
-    return tally
-
-
-def _opaque_classes(tensors: list[Tensor]) -> set[str]:
-    subclassed = [t for t in tensors if type(t) not in (Tensor, nn.Parameter, _compat.FakeTensor)]
-    return {type(t).__name__ for t in subclassed if t.is_floating_point() and not only_carries_metadata(t)}
-
-
-@contextlib.contextmanager
-def _naming_the_line() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, TypeError) as error:
-        # The second is what `.numpy()` and `.tolist()` raise.
-        if not (
-            isinstance(error, _compat.NEEDS_VALUES) or "not supported for tensor subclasses" in str(error)
-        ):
-            raise
-        line = users_line(error)
-        raise ValueError(
-            f"estimate runs on shapes alone, but {line.filename}:{line.lineno}, in {line.name}, needs a tensor's "
-            f"values:\n    {line.line}\nFor the estimate, skip that step or give it a plain number."
-        ) from error
-
-
-@contextlib.contextmanager
-def _sparing_real_gradients(loss: Tensor) -> Iterator[None]:
-    """A custom autograd Function may have put one of the user's own tensors into the graph."""
-    nodes: list[Any] = [loss.grad_fn]
-    seen, real = set(), []
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable") and not isinstance(node.variable, _compat.FakeTensor):
-                real.append(node)
-    with contextlib.ExitStack() as hooks:
-        for node in real:
-            hooks.enter_context(node.register_prehook(lambda gradients: (None,)))
-        yield
 
 
 def _calls_of(entry: NormEntry, stock: Tally, ours: Tally) -> NormCalls:

@@ -5,18 +5,26 @@ from __future__ import annotations
 import collections
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from normsurgery.tables import Printed, Table, size_text
+from normsurgery.tables import Printed, Table, group_name, size_text
+from normsurgery.tools.estimating.methods import (
+    APPROXIMATE,
+    OURS,
+    STOCK,
+    added_options,
+    as_keywords,
+    is_approximate,
+    preference,
+)
 from normsurgery.tools.plots import new_figure
 
 FORMAT = 1
-STOCK, OURS = "stock", "normsurgery"
 # A saving is worth a dependency from this share of the weights and the peak together, or of the step's traffic.
 WORTHWHILE = 0.05
-_KEYWORDS = {"int8": 'save_format="int8"', "recompute": "recompute_output=True"}
+_MOST_KINDS = 8  # of layers in the table
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,23 @@ class EstimateReport(Printed):
     norms: list[NormCalls]
     functional_calls: list[FunctionalCalls]
     notes: list[str]  # the warnings that surgery would give
+    kept_by_layer: dict[str, dict[str, int]] = field(
+        default_factory=dict
+    )  # `kept_bytes` by kind, the largest first
+    assumptions: list[str] = field(default_factory=list)  # made where the step needed a tensor's values
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of format 2 lacks the last two fields."""
+        vars(self).update({"kept_by_layer": {}, "assumptions": [], **state})
+
+    @property
+    def best_method(self) -> str:
+        return min(self.peak_bytes, key=lambda method: (self.peak_bytes[method], preference(method)))
+
+    @property
+    def best_options(self) -> dict[str, Any]:
+        """The keywords with the lowest peak, with those that were given. Between equal peaks, the exact ones."""
+        return self.options | added_options(self.best_method)
 
     def memory_saving(self, method: str = OURS) -> float:
         """As a share of the weights and stock's peak together."""
@@ -73,21 +98,39 @@ class EstimateReport(Printed):
 
     @property
     def verdict(self) -> str:
+        sentences = [self._verdict_on_given_options()]
+        if self._gains_from_more_options():
+            *others, last = as_keywords(added_options(self.best_method))
+            keywords = f"{', '.join(others)} and {last}" if others else last
+            saving = _less(self.memory_saving(self.best_method), "less")
+            sentences.append(f"With {keywords}, it needs {saving} memory.")
+        elif "int8" in self.best_method:
+            sentences.append("The best options, with int8, save little more.")
+        return " ".join([*sentences, APPROXIMATE] if is_approximate(self.best_options) else sentences)
+
+    def _gains_from_more_options(self) -> bool:
+        gain = self.memory_saving(self.best_method) - self.memory_saving()
+        return self.best_method != STOCK and gain >= WORTHWHILE
+
+    def _verdict_on_given_options(self) -> str:
         if not any(norm.on_kernels for norm in self.norms):
-            return "Not worth it here: no call of a norm would run on normsurgery's kernels."
-        text = (
+            start = (
+                "Worth it with other options: with these,"
+                if self._gains_from_more_options()
+                else "Not worth it here:"
+            )
+            return f"{start} no call of a norm would run on normsurgery's kernels."
+        return (
             f"{'Worth it' if self.is_worthwhile else 'Not worth it here with these options'}: the step needs "
             f"{_less(self.memory_saving(), 'less')} memory, weights included, and moves "
             f"{_less(self.traffic_saving(), 'fewer')} bytes."
         )
-        best = min((method for method in self.peak_bytes if method != STOCK), key=self.peak_bytes.__getitem__)
-        if self.memory_saving(best) - self.memory_saving() < WORTHWHILE:
-            return text
-        keywords = " and ".join(_KEYWORDS[word] for word in best.split()[1:])
-        return f"{text} With {keywords}, it needs {_less(self.memory_saving(best), 'less')} memory."
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        text = json.dumps({"format": FORMAT, **asdict(self), "verdict": self.verdict}, indent=1)
+        text = json.dumps(
+            {"format": FORMAT, **asdict(self), "verdict": self.verdict, "best_options": self.best_options},
+            indent=1,
+        )
         if path is not None:
             Path(path).write_text(text + "\n")
         return text
@@ -124,16 +167,34 @@ class EstimateReport(Printed):
         options = (
             ", ".join(f"{name}={value!r}" for name, value in self.options.items()) or "the default options"
         )
-        found: list[Table | str] = [
+        sections: list[Table | str] = [
             f"One eager step on a CUDA GPU, {precision}, with {options}. Counted, not timed.",
             Table(("method", *columns, "weights"), rows),
         ]
+        if self.kept_by_layer:
+            sections.append(self._layer_table())
         if self.norms:
-            found.append(self._norm_table())
+            sections.append(self._norm_table())
         if self.functional_calls:
             sites = [(site.function, site.calls, site.line) for site in self.functional_calls]
-            found.append(Table(("function that surgery cannot reach", "calls", "at"), sites))
-        return [*found, *self.notes, self.verdict]
+            sections.append(Table(("function that surgery cannot reach", "calls", "at"), sites))
+        return [*sections, *self.notes, *self.assumptions, self.verdict]
+
+    def _layer_table(self) -> Table:
+        """The largest kinds have a row each, and the others share one."""
+        columns = {method: self.kept_by_layer[method] for method in (STOCK, OURS, self.best_method)}
+        totals = sum(map(collections.Counter, columns.values()), collections.Counter[str]())
+        kinds = [kind for kind, _ in totals.most_common()]
+        groups = [[kind] for kind in kinds[:_MOST_KINDS]] + [kinds[_MOST_KINDS:]]
+        rows = [
+            (
+                group_name(group),
+                *(size_text(sum(sizes.get(k, 0) for k in group)) for sizes in columns.values()),
+            )
+            for group in groups
+            if group
+        ]
+        return Table(("kept after forward, by", *columns), rows)
 
     def _norm_table(self) -> Table:
         """Norms that fare alike share a row."""
@@ -143,7 +204,7 @@ class EstimateReport(Printed):
             alike[norm.type, norm.reason if is_called else "loss_fn never calls it"].append(norm)
         rows = [
             (
-                (norms[0].name or "(root)") + f" and {len(norms) - 1} more" * (len(norms) > 1),
+                group_name([norm.name for norm in norms]),
                 cls,
                 *(
                     sum(getattr(norm, count) for norm in norms)

@@ -12,11 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from normsurgery._compat import without_function_modes
 from normsurgery.listeners import LISTENERS
 from normsurgery.modules import LowPrecision
 from normsurgery.options import ComputeOptions
 from normsurgery.surgery.selection import find_norms
 from normsurgery.tools.estimating.faking import users_line
+from normsurgery.tools.estimating.keepers import Keepers
 from normsurgery.tools.memory import Allocations, dense_tensors, launches_work
 
 _TORCHS_NORMS = ("native_layer_norm", "native_group_norm")
@@ -35,6 +37,7 @@ class Tally(Allocations):
         self.reasons: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self.functional: collections.Counter[tuple[str, str]] = collections.Counter()
         self.given: list[Tensor] = []  # the real tensors that the step read
+        self.keepers = Keepers()
         self._names: dict[int, str] = {}
         self._fusing: ComputeOptions | None = None
         self._open_norms = 0
@@ -43,6 +46,7 @@ class Tally(Allocations):
     def listening(self, model: nn.Module) -> Iterator[None]:
         """This changes the model's norms, and leaves it to the caller to put them back."""
         for module, _, (name, *_) in find_norms(model):
+            self.keepers.norms.add(module)
             if isinstance(module, LowPrecision):
                 module.low_precision = dataclasses.replace(module.low_precision)
                 self._names[id(module.low_precision)] = name
@@ -56,9 +60,20 @@ class Tally(Allocations):
         finally:
             LISTENERS.remove(self)
 
+    def end_forward(self) -> None:
+        self.kept, self.is_forward = self.alive(), False
+        self.keepers.end_forward(self._sizes)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if operator.namespace == "prim":
-            return operator(*args, **(kwargs or {}))
+        # In backward the function modes are still on, and would see each question that we ask of a tensor.
+        with without_function_modes():
+            if operator.namespace == "prim":
+                return operator(*args, **(kwargs or {}))
+            return self._counted(operator, types, args, kwargs)
+
+    def _counted(self, operator: Any, types: Any, args: tuple, kwargs: Any) -> Any:
+        if self.is_forward:
+            self.keepers.on_forward_operator()
         result = super().__torch_dispatch__(operator, types, args, kwargs)
         if launches_work(operator):
             name = operator.__name__
@@ -70,7 +85,10 @@ class Tally(Allocations):
         return result
 
     def moved(self, *tensors: Tensor | None, by_norm: bool = True) -> None:
-        size = sum(_distinct_bytes(tensor) for tensor in tensors if tensor is not None)
+        present = [tensor for tensor in tensors if tensor is not None]
+        if not self.is_forward:
+            self.keepers.on_backward_reads(present, by_norm)
+        size = sum(map(_distinct_bytes, present))
         self.all_moved += size
         self.norms_moved += size * by_norm
 
