@@ -136,9 +136,11 @@ def test_an_audit_has_the_same_json_and_its_pickle_opens(release):
 def test_an_estimate_keeps_every_field_and_its_pickle_opens():
     stored = json.loads((STORED / "estimate-format2.json").read_text())
     opened = torch.load(STORED / "estimate-format2.pt", weights_only=False)
-    assert json.loads(opened.to_json()).items() >= stored.items() and stored["verdict"] in repr(opened)
+    # The verdict is worked out from the figures, and today goes on to say which options help most.
+    assert opened.verdict.startswith(stored.pop("verdict")) and opened.verdict in repr(opened)
+    assert json.loads(opened.to_json()).items() >= stored.items()
     today = json.loads(stored_models.estimated().to_json())
-    assert today.keys() >= stored.keys() and today["format"] == 1 and today["norms"] == stored["norms"]
+    assert today.keys() >= {*stored, "verdict"} and today["format"] == 1 and today["norms"] == stored["norms"]
 
 
 def test_a_tuning_file_is_read_and_written_back_unchanged(tmp_path):

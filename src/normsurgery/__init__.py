@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from normsurgery.recipe import RecipeError, load_recipe
     from normsurgery.tools.auditing import audit
     from normsurgery.tools.estimating import estimate
+    from normsurgery.tools.fitting import what_fits
 
 # LowPrecisionNorm is left out, so that `import *` works without Composer.
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "register_norm",
     "restore_torch_norms",
     "summary",
+    "what_fits",
 ]
 
 # Imported on first use, so that the source tree runs with torch alone.
@@ -52,6 +54,7 @@ _LAZY = {
     "RecipeError": "recipe",
     "audit": "tools.auditing",
     "estimate": "tools.estimating",
+    "what_fits": "tools.fitting",
 }
 
 

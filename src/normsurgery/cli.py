@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import json
 import math
@@ -110,16 +111,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results (default: out/bench)")
 
-    for name, run, dtypes in (
-        ("audit", _audit, ("bf16", "fp16")),
-        ("estimate", _estimate, ("bf16", "fp16", "none")),
-    ):
-        add = command(name, run)
+    def describe_model(add: Any, dtypes: Sequence[str] = ("bf16", "fp16", "none")) -> None:
         add("factory", help="package.module:function, which returns (model, loss_fn)")
-        add("--recipe", type=Path, help=f"a YAML file with the options to {name}")
+        add("--recipe", type=Path, help="a YAML file with normsurgery's options")
         add("--dtype", type=dtype, choices=dtypes, default="bf16", help="the autocast dtype (default: bf16)")
         add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
         add("--plot", type=Path, metavar="FILE", help="also write a plot")
+
+    describe_model(command("audit", _audit), ("bf16", "fp16"))
+    describe_model(command("estimate", _estimate))
+
+    add = command("what-fits", _what_fits)
+    describe_model(add)
+    add("--sizes", type=_sizes, required=True, help="for loss_fn(model, size): 1,2,4 or 1..64 or 5..129:4")
+    add("--budget", nargs="+", required=True, help="the GPU's memory, such as 24GiB")
+    add(
+        "--margin",
+        default="10%",
+        help="left for the allocator and workspaces: 10%% (default), or such as 2GiB",
+    )
+    add("--optimizer", type=_optimizer, default="AdamW", help="one of torch.optim (default: AdamW), or none")
     return parser
 
 
@@ -127,6 +138,22 @@ def _shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9]\d*([x,×][1-9]\d*)*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape of positive sizes, such as 8x320x64x64")
     return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _sizes(text: str) -> Sequence[int]:
+    """A span includes its end, and may have a step."""
+    if span := re.fullmatch(r"\s*(\d+)\s*(?:\.\.|-)\s*(\d+)\s*(?::\s*([1-9]\d*)\s*)?", text):
+        return range(int(span[1]), int(span[2]) + 1, int(span[3] or 1))
+    if not re.fullmatch(r"\s*\d+[\d,\s]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 1,2,4, or a span such as 5..129:4")
+    return [int(size) for size in re.findall(r"\d+", text)]
+
+
+def _optimizer(text: str) -> type[torch.optim.Optimizer] | None:
+    classes = {name.lower(): cls for name, cls in vars(torch.optim).items() if isinstance(cls, type)}
+    if text.lower() not in (*classes, "none"):
+        raise argparse.ArgumentTypeError(f"torch.optim has no optimizer {text!r}")
+    return classes.get(text.lower())
 
 
 def _device() -> str:
@@ -221,6 +248,14 @@ def _audit(arguments: argparse.Namespace) -> int:
 def _estimate(arguments: argparse.Namespace) -> int:
     """Count what surgery would save in a model's training step on a GPU. It needs none."""
     return _report(normsurgery.estimate, arguments)
+
+
+def _what_fits(arguments: argparse.Namespace) -> int:
+    """Find the largest batch, side or clip that trains in a GPU's memory. It needs no GPU."""
+    keywords = {name: getattr(arguments, name) for name in ("sizes", "margin", "optimizer")}
+    return _report(
+        functools.partial(normsurgery.what_fits, budget=" ".join(arguments.budget), **keywords), arguments
+    )
 
 
 def _report(tool: Any, arguments: argparse.Namespace) -> int:

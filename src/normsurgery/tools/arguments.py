@@ -1,4 +1,4 @@
-"""The checks that `audit` and `estimate` share."""
+"""The checks that `audit`, `estimate` and `what_fits` share."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ def check_arguments(
     allowed = (torch.bfloat16, torch.float16, *[None] * may_be_none)
     if autocast_dtype not in allowed:
         raise ValueError(f"autocast_dtype must be {' or '.join(map(str, allowed))}, not {autocast_dtype!r}.")
+
+
+def dtype_name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
 def require_scalar(loss: object) -> None:

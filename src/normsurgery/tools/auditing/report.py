@@ -7,10 +7,10 @@ import json
 import math
 import os
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from normsurgery.tables import Printed, Table, size_text
+from normsurgery.tools.files import json_text
 from normsurgery.tools.plots import new_figure
 
 FORMAT = 1
@@ -76,10 +76,7 @@ class AuditReport(Printed):
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """Values that are not finite become null."""
         loose = json.dumps({"format": FORMAT, **asdict(self), "recipe": self.recipe})
-        text = json.dumps(json.loads(loose, parse_constant=lambda name: None), indent=1)
-        if path is not None:
-            Path(path).write_text(text + "\n")
-        return text
+        return json_text(json.loads(loose, parse_constant=lambda name: None), path)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure of each norm's estimated effect beside the model's measured errors."""

@@ -43,3 +43,10 @@ def as_keywords(options: dict[str, Any]) -> list[str]:
         f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
         for name, value in options.items()
     ]
+
+
+def conditions(autocast_dtype: str | None, options: dict[str, Any]) -> str:
+    """How a step was counted, for a report's first line."""
+    precision = f"under {autocast_dtype} autocast" if autocast_dtype else "without autocast"
+    given = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    return f"{precision}, with {given or 'the default options'}"

@@ -10,7 +10,7 @@ from torch import nn
 from normsurgery.notices import collected
 from normsurgery.options import Options, SurgeryKeywords
 from normsurgery.surgery import NormEntry, summary
-from normsurgery.tools.arguments import check_arguments
+from normsurgery.tools.arguments import check_arguments, dtype_name
 from normsurgery.tools.estimating.counting import LossFunction, Steps, weight_bytes
 from normsurgery.tools.estimating.methods import (
     OURS,
@@ -61,7 +61,7 @@ def estimate(
     # Whatever surgery changes is a norm or a neighbour of one. So the rest is the same in every pass.
     rest = tallies[bases[-1]].all_moved - tallies[bases[-1]].norms_moved
     return EstimateReport(
-        autocast_dtype=None if autocast_dtype is None else str(autocast_dtype).removeprefix("torch."),
+        autocast_dtype=dtype_name(autocast_dtype),
         torch_version=str(torch.__version__),
         options=chosen,
         weight_bytes=weight_bytes(model),

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import collections
-import json
 import os
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from normsurgery.tables import Printed, Table, group_name, size_text
@@ -16,9 +14,11 @@ from normsurgery.tools.estimating.methods import (
     STOCK,
     added_options,
     as_keywords,
+    conditions,
     is_approximate,
     preference,
 )
+from normsurgery.tools.files import json_text
 from normsurgery.tools.plots import new_figure
 
 FORMAT = 1
@@ -63,9 +63,8 @@ class EstimateReport(Printed):
     norms: list[NormCalls]
     functional_calls: list[FunctionalCalls]
     notes: list[str]  # the warnings that surgery would give
-    kept_by_layer: dict[str, dict[str, int]] = field(
-        default_factory=dict
-    )  # `kept_bytes` by kind, the largest first
+    # This splits `kept_bytes` by kind of layer, the largest first.
+    kept_by_layer: dict[str, dict[str, int]] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)  # made where the step needed a tensor's values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -127,13 +126,8 @@ class EstimateReport(Printed):
         )
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        text = json.dumps(
-            {"format": FORMAT, **asdict(self), "verdict": self.verdict, "best_options": self.best_options},
-            indent=1,
-        )
-        if path is not None:
-            Path(path).write_text(text + "\n")
-        return text
+        answers = {"verdict": self.verdict, "best_options": self.best_options}
+        return json_text({"format": FORMAT, **asdict(self), **answers}, path)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure of the table's three columns."""
@@ -163,12 +157,8 @@ class EstimateReport(Printed):
         rows = [
             (m, *(_beside_stock(sizes, m) for sizes in columns.values()), weights) for m in self.kept_bytes
         ]
-        precision = f"under {self.autocast_dtype} autocast" if self.autocast_dtype else "without autocast"
-        options = (
-            ", ".join(f"{name}={value!r}" for name, value in self.options.items()) or "the default options"
-        )
         sections: list[Table | str] = [
-            f"One eager step on a CUDA GPU, {precision}, with {options}. Counted, not timed.",
+            f"One eager step on a CUDA GPU, {conditions(self.autocast_dtype, self.options)}. Counted, not timed.",
             Table(("method", *columns, "weights"), rows),
         ]
         if self.kept_by_layer:

@@ -1,0 +1,67 @@
+"""The memory that an optimizer needs, from one of its steps on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from normsurgery import _compat
+from normsurgery.tools.memory import Allocations
+
+OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+class OptimizerBytes(NamedTuple):
+    name: str | None
+    state: int
+    temporary: int  # the most that its step holds beside the state
+
+
+def count_optimizer(factory: OptimizerFactory | None, trained: list[nn.Parameter]) -> OptimizerBytes:
+    if not (factory is None or callable(factory)):
+        raise TypeError(
+            "optimizer must be a class such as torch.optim.AdamW, a function from parameters to an optimizer, "
+            f"or None, not an instance of {type(factory).__name__}."
+        )
+    if factory is None or not trained:
+        return OptimizerBytes(None, 0, 0)
+    with _compat.FakeTensorMode(), _AnyNumber(), torch.device("cpu"):
+        twins = [nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype)) for parameter in trained]
+        for twin in twins:
+            twin.grad = torch.empty_like(twin)
+        try:
+            with Allocations() as allocations:
+                optimizer = _as_on_cuda(factory(twins), twins)
+                optimizer.step()
+        except Exception as error:
+            raise ValueError(
+                f"the optimizer cannot be counted: {error}\nPass optimizer=None, and take its state off the budget."
+            ) from error
+    state = allocations.alive()
+    return OptimizerBytes(type(optimizer).__name__, state, allocations.peak - state)
+
+
+def _as_on_cuda(optimizer: torch.optim.Optimizer, twins: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """There torch's optimizers update all parameters at once by default, with temporary tensors for them all."""
+    given = set(map(id, twins))
+    for group in optimizer.param_groups:
+        if not given.issuperset(map(id, group["params"])):
+            raise ValueError("it must be made from the parameters that it is given.")
+        is_left_to_torch = group.get("foreach", False) is None and group.get("fused") is None
+        # Adafactor exists to save memory, so torch leaves it to go one parameter at a time.
+        if is_left_to_torch and not isinstance(optimizer, torch.optim.Adafactor):
+            group["foreach"] = True
+    return optimizer
+
+
+class _AnyNumber(_compat.TorchDispatchMode):
+    """An optimizer reads numbers, such as its count of steps, but they decide nothing that it allocates."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        try:
+            return operator(*args, **(kwargs or {}))
+        except _compat.NEEDS_VALUES:
+            return 1.0
