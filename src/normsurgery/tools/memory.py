@@ -50,11 +50,17 @@ class Allocations(TorchDispatchMode):
 
 def dense_tensors(values: Any) -> list[torch.Tensor]:
     """Those among an operator's arguments or results. torch's own `tree_leaves` takes several times as long."""
-    if isinstance(values, torch.Tensor):
-        return [values] if values.layout == torch.strided else []
-    if isinstance(values, dict):
-        return dense_tensors(list(values.values()))
-    return [t for value in values for t in dense_tensors(value)] if isinstance(values, (tuple, list)) else []
+    tensors = []
+    for value in values if isinstance(values, (tuple, list)) else [values]:
+        if type(value) is int:  # Most are, and `isinstance` is slow to say that one is no tensor.
+            continue
+        if isinstance(value, (tuple, list)):
+            tensors += dense_tensors(value)
+        elif isinstance(value, dict):
+            tensors += dense_tensors(list(value.values()))
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            tensors.append(value)
+    return tensors
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:

@@ -16,6 +16,7 @@ from torch.nn import functional
 from normsurgery._compat import NODE_KINDS, output_of_node, saved_attribute
 from normsurgery.core.recompute.circular import circular_padding
 from normsurgery.core.recompute.sources import IS_DERIVED, Replay, Source, source_of_input
+from normsurgery.spec.geometry import CHANNELS_LAST, is_channels_last
 
 MOST_STEPS = 12
 MOST_REBUILT = 8  # elements that norms rebuild, for each element that is freed
@@ -133,22 +134,21 @@ class _Reader:
             (edge, widths, version), mode = circular, "circular"
         else:
             widths = saved_attribute(node, "padding" if mode else "pad")
-        inside, corner = actual if min(widths, default=0) >= 0 else None, None
-        for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2]) if inside is not None else ()):
-            assert inside is not None
-            if left or right:
-                corner = inside.select(-1 - dim, 0 if left else -1)
-            inside = inside.narrow(-1 - dim, left, inside.shape[-1 - dim] - left - right)
-        before = self.replay(edge, inside, depth)
+        padded = actual if min(widths, default=0) >= 0 else None
+        before = self.replay(edge, None if padded is None else _inside(padded, widths), depth)
         if before is None:
             return None
         if mode is not None or max(widths, default=0) <= 0:
             return before.then(kind, lambda t: functional.pad(t, widths, mode or "constant"), False)._replace(
                 version=version
             )
-        if corner is None:
+        if padded is None:
             return None
-        value = corner[(0,) * corner.dim()].clone()  # autograd does not keep it
+        # Autograd does not keep the value. The first element has it, or else the last one does.
+        corner = (
+            0 if any(widths[::2]) else sum((n - 1) * step for n, step in zip(padded.shape, padded.stride()))
+        )
+        value = padded.as_strided((), (), padded.storage_offset() + corner).clone()
         return before.then(kind, lambda t: _pad_with(t, widths, value), False)
 
     def _joined(self, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
@@ -195,12 +195,21 @@ def _copy_of(piece: Tensor) -> Replay:
 
 def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
     """Without reading `value` on the host, which would wait for the device."""
-    padded = inside = functional.pad(tensor, widths)
+    shape = list(tensor.shape)
     for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2])):
-        size = inside.shape[-1 - dim]
-        inside.narrow(-1 - dim, 0, left).copy_(value)
-        inside.narrow(-1 - dim, size - right, right).copy_(value)
+        shape[-1 - dim] += left + right
+    layout = CHANNELS_LAST[tensor.dim()] if is_channels_last(tensor) else torch.contiguous_format
+    padded = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, memory_format=layout).copy_(value)
+    _inside(padded, widths).copy_(tensor)
     return padded
+
+
+def _inside(padded: Tensor, widths: Any) -> Tensor:
+    shape, offset = list(padded.shape), padded.storage_offset()
+    for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2])):
+        shape[-1 - dim] -= left + right
+        offset += left * padded.stride(-1 - dim)
+    return padded.as_strided(shape, padded.stride(), offset)
 
 
 def _sliced(tensor: Tensor, shape: Any, dtype: Any, dim: int, start: int, end: int, step: int) -> Tensor:

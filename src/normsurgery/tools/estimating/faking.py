@@ -66,7 +66,8 @@ class Faking(torch.overrides.TorchFunctionMode):
 
     def _twins(self, values: Any) -> Any:
         # Most calls have only fakes, and rebuilding their arguments would take a third of the time.
-        are_all_fake = all(getattr(t, "fake_mode", None) is self.fake_mode for t in dense_tensors(values))
+        with _compat.without_function_modes():
+            are_all_fake = all(getattr(t, "fake_mode", None) is self.fake_mode for t in dense_tensors(values))
         return values if are_all_fake else _compat.tree_map(self.twin, values)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from normsurgery._compat import without_function_modes
@@ -21,6 +22,7 @@ from normsurgery.tools.estimating.faking import users_line
 from normsurgery.tools.estimating.keepers import Keepers
 from normsurgery.tools.memory import Allocations, dense_tensors, launches_work
 
+_DEVICE_OF = torch.ops.prim.device.default
 _TORCHS_NORMS = ("native_layer_norm", "native_group_norm")
 # These read no more of their first argument than they write.
 _SPARSE_READS = ("embedding.", "index.", "index_select.", "gather.")
@@ -67,6 +69,10 @@ class Tally(Allocations):
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         # In backward the function modes are still on, and would see each question that we ask of a tensor.
         with without_function_modes():
+            if (
+                operator is _DEVICE_OF
+            ):  # This is most of the calls, and need not pass through the other modes.
+                return args[0].device
             if operator.namespace == "prim":
                 return operator(*args, **(kwargs or {}))
             return self._counted(operator, types, args, kwargs)
