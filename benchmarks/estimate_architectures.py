@@ -59,8 +59,8 @@ def main(chosen):
     counts = {library: Counter() for library in shrunk_models.LIBRARIES}
     for library, builders in shrunk_models.LIBRARIES.items():
         for name, build in builders().items():
-            if (not chosen or {library, name} & chosen) and (found := trainable(build)):
-                kind, details = outcome(*found)
+            if (not chosen or {library, name} & chosen) and (step := trainable(build)):
+                kind, details = outcome(*step)
                 counts[library][kind] += 1
                 print(library, name, kind, details, sep="  ", flush=True)
     rows = [

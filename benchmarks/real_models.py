@@ -1,4 +1,4 @@
-"""A dozen real models at full size, on the meta device, each with one batch and a loss.
+"""Real models at full size, on the meta device, each with one batch and a loss.
 
 Each public function returns `(model, loss_fn)`, so `normsurgery estimate benchmarks/real_models.py:flux` works.
 """
@@ -13,25 +13,26 @@ import transformers
 MODELS = {}
 
 
+def on_meta(build):
+    """`build` returns a model, and a function from a batch size to its inputs."""
+
+    @functools.wraps(build)
+    def factory(batch=None):
+        with torch.device("meta"):
+            model, make_inputs = build()
+        return model, functools.partial(loss_of, make_inputs, batch=batch)
+
+    return factory
+
+
 def listed(label):
-    """The function builds a model, and a function from a batch size to its inputs."""
-
-    def register(build):
-        @functools.wraps(build)
-        def factory(batch=None):
-            with torch.device("meta"):
-                model, make_inputs = build()
-            return model, functools.partial(loss_of, make_inputs, () if batch is None else (batch,))
-
-        MODELS[label] = factory
-        return factory
-
-    return register
+    """As `on_meta`, for the twelve models that `where_it_pays.py` counts."""
+    return lambda build: MODELS.setdefault(label, on_meta(build))
 
 
-def loss_of(make_inputs, batch, model):
-    dtype = next(model.parameters()).dtype
-    inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in make_inputs(*batch).items()}
+def loss_of(make_inputs, model, batch):
+    dtype, inputs = next(model.parameters()).dtype, make_inputs() if batch is None else make_inputs(batch)
+    inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
     output = model(**inputs)
     output = output if isinstance(output, torch.Tensor) else output[0]
     return output.float().mean()
@@ -137,6 +138,15 @@ def vit():
 @listed("ConvNeXt-B, 128 × 224 px")
 def convnext():
     return timm.create_model("convnext_base"), lambda batch=128: {"x": torch.randn(batch, 3, 224, 224)}
+
+
+@on_meta
+def nnunet():
+    """nnU-Net's full-resolution 3-D network, as MONAI writes it."""
+    from monai.networks.nets import DynUNet
+
+    model = DynUNet(3, 1, 3, kernel_size=[3] * 6, strides=[1] + [2] * 5, upsample_kernel_size=[2] * 5)
+    return model, lambda batch=2: {"x": torch.randn(batch, 1, 128, 128, 128)}
 
 
 def with_checkpointing(model):

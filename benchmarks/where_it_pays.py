@@ -59,7 +59,7 @@ def savings(factory, way):
     return report.memory_saving(), report.memory_saving(LEANEST), report.traffic_saving()
 
 
-def plot(found, path):
+def plot(results, path):
     figure = new_figure(10, 4.5)
     for axes, way in zip(figure.subplots(1, len(WAYS), sharex=True, sharey=True), WAYS):
         for index, label, color in (
@@ -67,7 +67,7 @@ def plot(found, path):
             (0, "the one line", "#1f5f99"),
         ):
             axes.barh(
-                list(found), [100 * ways[way][index] for ways in found.values()], color=color, label=label
+                list(results), [100 * ways[way][index] for ways in results.values()], color=color, label=label
             )
         axes.set(title=way, xlabel="% less memory")
         axes.grid(axis="x", alpha=0.3)
@@ -124,15 +124,15 @@ if __name__ == "__main__":
     methods = [f"{how}: {m}" for how in ("eager", "compiled") for m in ("stock", "ours", "int8 + recompute")]
     print(Table(("bytes kept per element", *methods), rows), "\n", flush=True)
 
-    found = {}
+    results = {}
     for label, factory in real_models.MODELS.items():
         print(f"Counting {label}", file=sys.stderr)
-        found[label] = {name: savings(factory, way) for name, way in WAYS.items()}
+        results[label] = {name: savings(factory, way) for name, way in WAYS.items()}
     rows = [
         (label, *(" / ".join(str(round(100 * share)) for share in shares) for shares in ways.values()))
-        for label, ways in found.items()
+        for label, ways in results.items()
     ]
     print(Table(("% less: memory / with int8 and recompute / bytes moved", *WAYS), rows))
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "out")
     folder.mkdir(parents=True, exist_ok=True)
-    plot(found, folder / "where-it-pays.png")
+    plot(results, folder / "where-it-pays.png")

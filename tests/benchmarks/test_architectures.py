@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("diffusers")
 
 import architectures
+import estimate_architectures
 import shrunk_models
 from helpers.processes import ROOT, python
 from normsurgery import apply_low_precision_norm
@@ -40,3 +41,15 @@ def test_a_wrong_norm_is_found_in_every_precision():
 @pytest.mark.parametrize(("library", "fewest"), [("transformers", 250), ("timm", 30), ("diffusers", 20)])
 def test_every_architecture_matches_stock(library, fewest):
     assert python(ROOT / "benchmarks/architectures.py", library).count(f"\n{library}  ") >= fewest
+
+
+@pytest.mark.parametrize(("name", "assumed"), [("mixtral", "spread evenly"), ("wav2vec2", "random number")])
+def test_a_sample_gets_an_estimate_that_says_what_it_assumed(name, assumed):
+    step = estimate_architectures.trainable(shrunk_models.transformers_builders()[name])
+    outcome, assumptions = estimate_architectures.outcome(*step)
+    assert outcome == estimate_architectures.REPORT and assumed in assumptions
+
+
+@pytest.mark.long
+def test_nine_in_ten_architectures_get_an_estimate():
+    assert python(ROOT / "benchmarks/estimate_architectures.py").count("  a report") >= 300

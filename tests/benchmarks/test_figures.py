@@ -35,6 +35,14 @@ def test_the_published_table_of_8_bit_errors_is_current():
     torch.testing.assert_close(figures, measured, rtol=0.05, atol=0.006)
 
 
+def test_the_published_errors_of_a_shared_input_are_current():
+    published = re.search(
+        r"([\d.]+)% with int8,? and ([\d.]+)% with fp8", (ROOT / "docs/memory.md").read_text()
+    )
+    measured = [100 * storage_accuracy.shared_input_error(save_format) for save_format in ("int8", "fp8")]
+    assert measured == pytest.approx([float(figure) for figure in published.groups()], abs=0.06)
+
+
 def drop_the_variances_gradient(backward):
     """A classic fault: dx without the term that comes through the variance, and so no dW."""
     return lambda self, saved, arriving: backward(

@@ -1,12 +1,15 @@
 """The memory targets, counted at full size."""
 
 import pytest
+import torch
 
+from helpers.processes import ROOT
 from normsurgery import estimate
 
 pytest.importorskip("diffusers")
 
 import against_checkpointing as compared
+import largest_sizes
 import real_models
 import stable_diffusion_memory as counted
 
@@ -39,6 +42,19 @@ def test_video_vaes_over_stock_autocast(factory, targets):
     kept = estimate(*factory(), progress=False).kept_bytes
     for mode, target in targets.items():
         assert 0.1 < kept[mode] / kept["stock"] <= target, mode
+
+
+@pytest.mark.filterwarnings("ignore::normsurgery.NormSurgeryWarning")
+def test_nnunet_over_stock_autocast():
+    options = {"instancenorm": True, "save_format": "int8", "recompute_output": True}
+    kept = estimate(*real_models.nnunet(), torch.float16, progress=False, **options).kept_bytes
+    assert 0.2 < kept["normsurgery"] / kept["stock"] <= 0.36
+
+
+@pytest.mark.long
+def test_the_readmes_first_row_of_what_fits_is_current():
+    label, case = next(iter(largest_sizes.CASES.items()))
+    assert f"| {' | '.join([label, *largest_sizes.row(*case)])} |" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.long

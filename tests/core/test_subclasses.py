@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from helpers.launches import fused_in_kernels, kernels_run
 from helpers.models import DEVICE, autocast, randomised, small_images, small_net, step
-from helpers.processes import install
 from helpers.results import assert_same
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, estimate, summary
 from normsurgery.tools.memory import live_bytes
@@ -100,10 +99,9 @@ def test_estimate_counts_what_would_run():
     assert share == 1 and "Intercepting" in note
 
 
-@pytest.mark.network
-def test_a_monai_network_trains_through_its_own_loader(tmp_path, monkeypatch):
-    install(tmp_path, "monai==1.5.1")
-    monkeypatch.syspath_prepend(tmp_path)
+@pytest.mark.slow
+def test_a_monai_network_trains_through_its_own_loader():
+    pytest.importorskip("monai")
     from monai.data import DataLoader, Dataset, MetaTensor
     from monai.networks.nets import DynUNet
 

@@ -321,3 +321,12 @@ def test_summary_prints_a_table():
     assert "| 7    | RMSNorm   | skipped | excluded by '7' |" in str(report)
     assert str(report).endswith("2 of 3 norms taken, 1 of them fused; 1 skipped")
     assert "<td>with silu</td>" in report._repr_html_()
+
+
+def test_summary_prints_equal_norms_in_one_row_with_the_skipped_first():
+    blocks = [nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()) for _ in range(5)]
+    report = summary(apply_low_precision_norm(nn.Sequential(*blocks), exclude="4"))
+    _, _, first, second, _ = str(report).splitlines()
+    assert "4.0" in first and "skipped" in first and "0.0 and 3 more" in second and "fused" in second
+    assert [entry.name for entry in report] == ["0.0", "1.0", "2.0", "3.0", "4.0"]
+    assert report[-1] is report["4.0"]

@@ -442,6 +442,49 @@ def test_bad_arguments(model, loss_fn, keywords, error, message):
         estimate(model, loss_fn, **keywords)
 
 
+def volumes():
+    """As nnU-Net's stages are."""
+    layers = []
+    for _ in range(8):
+        layers += nn.Conv3d(8, 8, 3, padding=1), nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU(inplace=True)
+    return nn.Sequential(*layers), torch.randn(2, 8, 16, 16, 16)
+
+
+@pytest.mark.filterwarnings("ignore::normsurgery.NormSurgeryWarning")
+def test_the_best_options_take_instance_norms_and_give_the_lowest_peak():
+    model, x = volumes()
+    report = estimate(model, loss_on(x))
+    assert report.best_options == {"instancenorm": True, "save_format": "int8", "recompute_output": True}
+    assert report.verdict.startswith("Worth it with other options") and "normsurgery.audit" in report.verdict
+    chosen = estimate(model, loss_on(x), **report.best_options)
+    assert chosen.peak_bytes[OURS] == min(report.peak_bytes.values()) < 0.6 * report.peak_bytes["stock"]
+    assert json.loads(report.to_json())["best_options"] == report.best_options
+    assert report.kept_by_layer["stock"]["LeakyReLU"] == 8 * x.numel() * 2
+
+
+def test_between_equal_peaks_the_best_options_keep_gradients_exact():
+    """The peak is when the large weight's gradient is made, and by then no norm keeps anything."""
+    model = nn.Sequential(nn.Linear(4096, 64), nn.LayerNorm(64), nn.Linear(64, 1))
+    report = estimate(model, loss_on(torch.randn(4, 4096)), backend="triton")
+    assert report.peak_bytes["normsurgery int8"] == report.peak_bytes[OURS] == min(report.peak_bytes.values())
+    assert report.best_options == {"backend": "triton"} and "approximate" not in report.verdict
+
+
+def test_what_is_kept_is_split_by_kind_of_layer():
+    model, x = rows()
+    report = estimate(model, loss_on(x))
+    assert {
+        method: sum(sizes.values()) for method, sizes in report.kept_by_layer.items()
+    } == report.kept_bytes
+    stock, ours = report.kept_by_layer["stock"], report.kept_by_layer[OURS]
+    tokens, statistics = 4 * 128, 2 * 4
+    # Stock autocast widens the input of each of the four norms. The GELU is a function that each block calls.
+    assert stock["norms"] == 4 * tokens * (64 * 4 + statistics)
+    assert ours["norms"] == 4 * tokens * (64 * 2 + statistics)
+    assert stock["Block"] == ours["Block"] == 2 * tokens * 96 * 2
+    assert "kept after forward, by" in str(report)
+
+
 def test_a_compiled_model_is_counted_as_eager():
     model, x = rows()
     assert estimate(torch.compile(model), loss_on(x)).kept_bytes == estimate(model, loss_on(x)).kept_bytes

@@ -57,6 +57,8 @@ def real_peak(build, size, options):
     return allocations.peak
 
 
+@pytest.mark.long
+@pytest.mark.slow
 def test_the_answers_fit_real_training_and_the_next_sizes_do_not(kernels):
     budget = 400_000
     found = what_fits(network(), loss_fn, range(1, 100), budget, margin=0)

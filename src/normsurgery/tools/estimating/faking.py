@@ -137,7 +137,7 @@ def naming_the_line() -> Iterator[None]:
 def users_line(error: BaseException | None = None) -> traceback.FrameSummary:
     """The innermost line outside torch and this library: of the error's traceback, or else of the stack."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1] if error else list(traceback.walk_stack(None))
-    frame, line = next((found for found in frames if _is_users(found[0])), frames[0])
+    frame, line = next((entry for entry in frames if _is_users(entry[0])), frames[0])
     return traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)
 
 

@@ -41,8 +41,14 @@ class Keepers:
             if torch.is_grad_enabled():  # so forward is running again
                 self._keepers[storage] = CHECKPOINTS
             else:
-                kind = NORMS if by_norm else self._kinds.get(_compat.number_of_running_node(), LOSS)
-                self._keepers[storage] = kind
+                self._keepers[storage] = NORMS if by_norm else self._kind_of_running_node()
+
+    def _kind_of_running_node(self) -> str:
+        """An operator that changes a view in place gets its node after it has run, so no operator saw that one."""
+        node = _compat.number_of_running_node()
+        if node not in self._kinds:
+            node = max((earlier for earlier in self._kinds if earlier < node), default=node)
+        return self._kinds.get(node, LOSS)
 
     def bytes_by_kind(self) -> dict[str, int]:
         totals: collections.Counter[str] = collections.Counter()

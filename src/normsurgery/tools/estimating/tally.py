@@ -69,9 +69,8 @@ class Tally(Allocations):
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         # In backward the function modes are still on, and would see each question that we ask of a tensor.
         with without_function_modes():
-            if (
-                operator is _DEVICE_OF
-            ):  # This is most of the calls, and need not pass through the other modes.
+            # This is most of the calls, and need not pass through the other modes.
+            if operator is _DEVICE_OF:
                 return args[0].device
             if operator.namespace == "prim":
                 return operator(*args, **(kwargs or {}))

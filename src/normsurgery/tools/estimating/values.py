@@ -106,7 +106,7 @@ class Values(_compat.TorchDispatchMode):
         promised = None if "empty" in name else self._promised(args, kwargs, ignores_first)
         for place, tensor in enumerate(written):
             if promised is not None:
-                compute = functools.partial(self._computed, operator, *promised, place, is_in_place)
+                compute = functools.partial(self._computed, operator, promised, place, is_in_place)
             elif name in _CHOOSERS and tensor.dtype is torch.int64 and _is_along_the_last(name, args):
                 compute = functools.partial(self._spread_evenly, tensor.shape, args[0].shape[-1])
             else:
@@ -115,7 +115,8 @@ class Values(_compat.TorchDispatchMode):
             before = self._recipes.get(_key(tensor)) or _blank(tensor)
             self._recipes[_key(tensor)] = _after_writing(_laid_out_as(tensor, before), compute)
 
-    def _computed(self, operator: Any, args: tuple, kwargs: Any, place: int, is_in_place: bool) -> Tensor:
+    def _computed(self, operator: Any, promised: tuple, place: int, is_in_place: bool) -> Tensor:
+        args, kwargs = promised
         if is_in_place:
             args = (_realised(args[0], Tensor.clone), *args[1:])
         result = _run(operator, args, kwargs)
