@@ -287,8 +287,8 @@ def saved_attribute(node: Any, name: str) -> Any:
 
 def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
     """The shape and dtype of one of the results of the node's operator."""
-    found = node._input_metadata[index]
-    return found.shape, found.dtype
+    metadata = node._input_metadata[index]
+    return metadata.shape, metadata.dtype
 
 
 _NO_KINDS = "estimate cannot say which layers keep the memory"
@@ -431,12 +431,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 def members(module: nn.Module, kind: str) -> dict[str, Any]:
     """Its own "parameters", "buffers" or "modules" by name, with the repeats and Nones that `named_*` skip."""
-    found = vars(module).get(f"_{kind}")
-    if found is None:
+    own = vars(module).get(f"_{kind}")
+    if own is None:
         return dict(
             module.named_children() if kind == "modules" else getattr(module, f"named_{kind}")(recurse=False)
         )
-    return found
+    return own
 
 
 # Watching operators

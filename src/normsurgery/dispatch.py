@@ -31,11 +31,8 @@ def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
             else _key(call, inputs, parameters, options)
         )
         known = None if key is None else known_routes.get(key)
-    except (
-        RuntimeError,
-        AttributeError,
-        TypeError,
-    ):  # a tensor is sparse or nested, or an argument is no number
+    except (RuntimeError, AttributeError, TypeError):
+        # A tensor is sparse or nested, or an argument is no number.
         key = known = None
     route = _choose(call, inputs, parameters, options, key) if known is None else known[0]
     return route(call, inputs, parameters, options)

@@ -99,10 +99,10 @@ def _strays(node: MappingNode, block: Node | None, entries: dict[str, Node | Non
 
 
 def _child(node: MappingNode, name: str) -> Node | None:
-    found = [(key, value) for key, value in items(node) if _spelt(key) == _spelt(name)]
-    if len(found) > 1:
-        _fail(found[1][0], f"`{name}` is repeated. Merge it with the one on line {_line(found[0][0])}.")
-    return found[0][1] if found else None
+    matches = [(key, value) for key, value in items(node) if _spelt(key) == _spelt(name)]
+    if len(matches) > 1:
+        _fail(matches[1][0], f"`{name}` is repeated. Merge it with the one on line {_line(matches[0][0])}.")
+    return matches[0][1] if matches else None
 
 
 def _entries(block: Node) -> dict[str, Node | None]:

@@ -34,9 +34,8 @@ class Call(NamedTuple):
     scale_offset: bool = True  # multiply by 1 + scale, and not by the scale itself
     gate_activation: str = "silu"  # one of `activations.GATES`
     gate_first: bool = False  # the gate multiplies the input, and not the result
-    row_groups: int = (
-        1  # above 1, the size of dimension -2, along which the parameters of a row norm vary too
-    )
+    # Above 1, this is the size of dimension -2, along which the parameters of a row norm vary too.
+    row_groups: int = 1
 
 
 def row_of(call: Call) -> tuple[int, ...]:

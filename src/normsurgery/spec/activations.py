@@ -17,9 +17,8 @@ class Activation(NamedTuple):
     gradient: Callable[..., Tensor]  # of the activation's input, from dy and that input
     module: type[nn.Module]
     settings: tuple[tuple[str, Any], ...] = ()  # keywords of both functions, and attributes of the module
-    is_smooth: bool = (
-        True  # otherwise its slope jumps at zero, and 8-bit codes have to stay on their side of that
-    )
+    # Where this is false, the slope jumps at zero, and 8-bit codes have to stay on their side of that.
+    is_smooth: bool = True
     has_slope: bool = False  # `negative_slope` is one more of those keywords
 
 
@@ -43,9 +42,8 @@ ACTIVATIONS = {
 
 class Gate(NamedTuple):
     function: Callable[[Tensor], Tensor]
-    gradient: Callable[
-        [Tensor, Tensor], Tensor
-    ]  # of the gate, from that of the function's result and the gate
+    # It gives the gate's gradient, from that of the function's result and from the gate.
+    gradient: Callable[[Tensor, Tensor], Tensor]
 
 
 GATES = {

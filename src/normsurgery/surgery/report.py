@@ -17,7 +17,7 @@ from normsurgery.surgery.classes import original_class
 from normsurgery.surgery.fusion.outcomes import Outcome, in_words, outcomes
 from normsurgery.surgery.fusion.source import source_of
 from normsurgery.surgery.recognise import Verdict, recognise, replaced
-from normsurgery.surgery.selection import Found, find_norms, require_module
+from normsurgery.surgery.selection import LocatedNorm, find_norms, require_module
 from normsurgery.surgery.swap import skip_reasons
 from normsurgery.tables import Table, group_name
 
@@ -99,7 +99,7 @@ class _Reader:
                 sizes[parameter.dtype] += parameter.numel()
         self.usual_dtype = max(sizes, key=sizes.__getitem__, default=None)
 
-    def entry(self, norm: Found) -> NormEntry:
+    def entry(self, norm: LocatedNorm) -> NormEntry:
         module = norm.module
         fused_with: tuple[str, ...] = ()
         status, notes = "skipped", [_why_skipped(module, norm.kind, self.known)]
@@ -134,30 +134,30 @@ class _Reader:
             )
         return ""
 
-    def _fusion(self, found: Found) -> Outcome:
-        norm: Any = found.module
+    def _fusion(self, located: LocatedNorm) -> Outcome:
+        norm: Any = located.module
         spec = adapters.spec_of(norm)
         if spec is not None and spec.then:
             activation, obstacle = specs.fused_activation(spec, norm.low_precision)
             return Outcome((activation.name,) if activation else (), obstacle)
         if spec is not None and spec.gate_activation is not None:
             return Outcome(("gate",), "")
-        possible = self.outcomes.get(id(norm)) or [Outcome((), self._why_no_site(found))]
+        possible = self.outcomes.get(id(norm)) or [Outcome((), self._why_no_site(located))]
         return max(possible, key=lambda outcome: len(outcome.fused_with))
 
-    def _why_no_site(self, found: Found) -> str:
+    def _why_no_site(self, located: LocatedNorm) -> str:
         """Most row norms have nothing to fuse with, so that alone needs no note."""
-        name, is_grouped = found.names[0], found.kind in ("groupnorm", "instancenorm")
-        if not found.module.low_precision.fuse_activation:  # type: ignore[union-attr]
-            return "fuse_activation is off" * is_grouped
+        name, is_grouped = located.names[0], located.kind in ("groupnorm", "instancenorm")
+        if not located.module.low_precision.fuse_activation:  # type: ignore[union-attr]
+            return "fuse_activation is off" if is_grouped else ""
         while name:
             name = name.rpartition(".")[0]
             cls = type(self.modules[name])
             if cls.forward is not nn.Module.forward:
                 if source_of(cls.forward) is None:
                     return f"the source of {cls.__name__}.forward is not available, or is not what runs"
-                return "its output does not go straight to an activation" * is_grouped
-        return "it has no parent" * is_grouped
+                return "its output does not go straight to an activation" if is_grouped else ""
+        return "it has no parent" if is_grouped else ""
 
 
 def _why_skipped(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> str:

@@ -17,7 +17,7 @@ from normsurgery.surgery.recognise import kind_of
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
-class Found(NamedTuple):
+class LocatedNorm(NamedTuple):
     module: nn.Module
     kind: str
     names: list[str]  # a shared norm has several
@@ -36,14 +36,14 @@ def is_distributed(module: nn.Module) -> bool:
     return isinstance(module, _PARALLEL) or "_fsdp_wrapped_module" in members(module, "modules")
 
 
-def find_norms(model: nn.Module) -> list[Found]:
-    found: dict[int, Found] = {}
+def find_norms(model: nn.Module) -> list[LocatedNorm]:
+    by_id: dict[int, LocatedNorm] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if id(module) in found:
-            found[id(module)].names.append(name)
+        if id(module) in by_id:
+            by_id[id(module)].names.append(name)
         elif kind := kind_of(module):
-            found[id(module)] = Found(module, kind, [name])
-    return list(found.values())
+            by_id[id(module)] = LocatedNorm(module, kind, [name])
+    return list(by_id.values())
 
 
 def resolve(model: nn.Module, attribute: str | None) -> nn.Module:
@@ -67,7 +67,7 @@ class Selector:
         self.options, self.in_parallel = options, isinstance(target, _PARALLEL)
         self.include, self.exclude = _Patterns(options.include or ()), _Patterns(options.exclude or ())
 
-    def objection(self, norm: Found) -> str:
+    def objection(self, norm: LocatedNorm) -> str:
         """Why the options leave this norm alone, or nothing."""
         options = self.options
         if not options.enabled:
@@ -79,7 +79,7 @@ class Selector:
             return "no include pattern matches it"
         return next((f"excluded by {pattern!r}" for pattern in self.exclude.matching(names)), "")
 
-    def idle_patterns(self, norms: Iterable[Found]) -> list[str]:
+    def idle_patterns(self, norms: Iterable[LocatedNorm]) -> list[str]:
         names = {name for norm in norms for name in self._names(norm)}
         return [
             f"{option} pattern {pattern!r} matches no norm."
@@ -89,18 +89,18 @@ class Selector:
             )
         ]
 
-    def _names(self, norm: Found) -> set[str]:
+    def _names(self, norm: LocatedNorm) -> set[str]:
         """The norm's names and its ancestors', with or without `attribute` and wrappers in them."""
-        found: set[str] = set()
+        spellings: set[str] = set()
         for name in norm.names:
             parts = name.split(".")
             bare = [part for part in parts[self.in_parallel :] if part not in WRAPPED_NAMES]
             for path in (parts, bare):
                 for prefix in ("", f"{self.options.attribute}.") if self.options.attribute else ("",):
-                    found.update(
+                    spellings.update(
                         (prefix + ".".join(path[:end])).rstrip(".") for end in range(1, len(path) + 1)
                     )
-        return found
+        return spellings
 
 
 class _Patterns:
@@ -112,6 +112,6 @@ class _Patterns:
 
     def matching(self, names: set[str]) -> list[str]:
         """Those that match any of the names, in the order given."""
-        found = [name for name in names if name in self.order and name not in self.globs]
-        found += [pattern for pattern, regex in self.globs.items() if any(map(regex.match, names))]
-        return sorted(found, key=self.order.__getitem__)
+        matching = [name for name in names if name in self.order and name not in self.globs]
+        matching += [pattern for pattern, regex in self.globs.items() if any(map(regex.match, names))]
+        return sorted(matching, key=self.order.__getitem__)

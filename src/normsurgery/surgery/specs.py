@@ -141,7 +141,7 @@ def run_spec(
     call, rows, parameters, dims = prepare(spec, inputs.x, probed)
     activation = fused_activation(spec, options)[0] if spec.then else None
     if activation is not None:
-        call = changed(call, activation=activation[0], negative_slope=activation[1])
+        call = changed(call, activation=activation.name, negative_slope=activation.negative_slope)
     given = inputs if rows is inputs.x else Inputs(rows)
     if call.row_groups == 1 or has_heads(spec):
         y = run(call, given, parameters, options).y

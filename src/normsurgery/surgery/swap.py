@@ -36,15 +36,15 @@ def apply_low_precision_norm(model: Model, **options: Unpack[SurgeryKeywords]) -
     parsed = Options.parse(options)
     require_module(model)
     target = resolve(model, parsed.attribute)
-    selector, found = Selector(target, parsed), find_norms(target)
+    selector, norms = Selector(target, parsed), find_norms(target)
     decisions, known = {}, dict[Any, Verdict]()
-    for norm in found:
+    for norm in norms:
         objection = selector.objection(norm)
         decisions[norm.module] = (
             Verdict(norm.kind, obstacle=objection) if objection else recognise(norm.module, norm.kind, known)
         )
     if parsed.enabled:
-        for message in [*selector.idle_patterns(found), *_nothing_taken(target, list(decisions.values()))]:
+        for message in [*selector.idle_patterns(norms), *_nothing_taken(target, list(decisions.values()))]:
             warnings.warn(message, NormSurgeryWarning, stacklevel=2)
 
     restore_torch_norms(target)

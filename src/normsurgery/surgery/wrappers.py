@@ -16,13 +16,13 @@ MOST_OBJECTS = 2000
 
 def find(module: nn.Module, is_wanted: Callable[[Any], object]) -> Any:
     """Among what the module's own `forward` holds. A wrapper holds the old `forward`, and a replacement does not."""
-    found, seen = [vars(module)["forward"]], set()
-    for value in found:
+    reachable, seen = [vars(module)["forward"]], set()
+    for value in reachable:
         if is_wanted(value):
             return value
-        if id(value) not in seen and len(found) < MOST_OBJECTS:
+        if id(value) not in seen and len(reachable) < MOST_OBJECTS:
             seen.add(id(value))
-            found += _held_by(value, module)
+            reachable += _held_by(value, module)
     return None
 
 

@@ -14,7 +14,7 @@ def check_arguments(
     require_module(model)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function from the model to a loss, not {type(loss_fn).__name__}.")
-    allowed = (torch.bfloat16, torch.float16, *[None] * may_be_none)
+    allowed = (torch.bfloat16, torch.float16, None) if may_be_none else (torch.bfloat16, torch.float16)
     if autocast_dtype not in allowed:
         raise ValueError(f"autocast_dtype must be {' or '.join(map(str, allowed))}, not {autocast_dtype!r}.")
 

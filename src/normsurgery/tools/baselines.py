@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normsurgery._compat import has_autocast_rule
 from normsurgery.core.arguments import autocast_dtype
-from normsurgery.modules import SWAPS, LowPrecision
+from normsurgery.modules import SWAPS, LowPrecision, call_of
 from normsurgery.spec import Call, Parameters, operators
 
 _WIDENS_RMS_NORM = has_autocast_rule("rms_norm", "CUDA")
@@ -53,7 +53,7 @@ def running_as(model: nn.Module, method: Method) -> Iterator[None]:
         if stock is None or isinstance(module, LowPrecision) or "forward" in vars(module):
             continue
         if type(module).forward is stock.forward:  # type: ignore[attr-defined]
-            module.forward = functools.partial(_by_method, module, stock.__name__.lower(), method)
+            module.forward = functools.partial(_by_method, module, method)
         elif method is stock_autocast and stock is not nn.RMSNorm:
             module.forward = functools.partial(_widened, module)
         else:
@@ -66,10 +66,10 @@ def running_as(model: nn.Module, method: Method) -> Iterator[None]:
             del module.forward
 
 
-def _by_method(module: Any, kind: str, method: Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
+def _by_method(module: Any, method: Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
     (x,) = (*args, *kwargs.values())
-    over = module.num_groups if kind == "groupnorm" else module.normalized_shape
-    return method(Call(kind, over, module.eps), x, Parameters(module.weight, getattr(module, "bias", None)))
+    call, parameters = call_of(module)
+    return method(call, x, parameters)
 
 
 def _widened(module: Any, *args: Any, **kwargs: Any) -> Any:

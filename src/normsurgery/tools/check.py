@@ -29,7 +29,8 @@ class Case(NamedTuple):
     planned: dict[str, Any]  # in place of `backends.settings`
 
     def __str__(self) -> str:
-        notes = ["looping"] * ("chip" in self.planned) + ["merging apart"] * ("tuning" in self.planned)
+        effects = {"chip": "looping", "tuning": "merging apart"}
+        notes = [effect for setting, effect in effects.items() if setting in self.planned]
         return " ".join(
             [str(self.workload), *(f"{name}={value}" for name, value in self.options.items()), *notes]
         )
@@ -104,12 +105,14 @@ def _check(case: str, workload: Workload, options: dict[str, Any], device: str) 
 
     with recording() as launches:
         results = run()
-    found = errors(workload, tensors, results, options.get("save_format", "half"))
-    problems += [f"{e.name} is off by {e.error:.2g} (bound {e.bound:.2g})" for e in found if not e.ok]
+    measured = errors(workload, tensors, results, options.get("save_format", "half"))
+    problems += [f"{e.name} is off by {e.error:.2g} (bound {e.bound:.2g})" for e in measured if not e.ok]
     # The interpreter runs programs in order, so only a GPU could differ.
     if device != "cpu" and not all(map(torch.equal, results, run())):
         problems.append("two runs differ")
-    return Outcome(case, sorted({n.name for n in launches}), max(e.error / e.bound for e in found), problems)
+    return Outcome(
+        case, sorted({n.name for n in launches}), max(e.error / e.bound for e in measured), problems
+    )
 
 
 def _is_rebuilt(rebuilt: Tensor, y: Tensor, keep: str) -> bool:

@@ -116,10 +116,11 @@ class Workload:
             raise ValueError(f"groupnorm needs a shape (N, C, ...), not {self.shape}.")
 
     def __str__(self) -> str:
+        prefix = ("channel " if self.channels_first else "") + ("grouped " if self.row_groups else "")
         steps = {
             "residual": self.residual,
             f"{self.gate}-gate": self.gate and self.gate_first,
-            "channel " * self.channels_first + "grouped " * self.row_groups + self.kind: True,
+            prefix + self.kind: True,
             f"gate-{self.gate}": self.gate and not self.gate_first,
             "token-scale-shift" if self.per_token else "scale-shift": self.modulated,
             str(self.activation): self.activation,

@@ -28,9 +28,8 @@ class OnCpu(OnOperators):
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         y, source = self.new.y(), self.new.source(inputs.x, parameters)
-        half = (
-            self.new.saved(source) if self.spec.keep == "half" else None
-        )  # the kernels write no 8-bit codes
+        # The kernels write no 8-bit codes.
+        half = self.new.saved(source) if self.spec.keep == "half" else None
         self.kernel.run(source, x=inputs.x, y=y, kept=None if half is None else half.values)
         return Outputs(y), half or self.kept_of(source)
 

@@ -193,13 +193,13 @@ def _load_groups(ptr: Pointer, tile: Place, K: tl.constexpr) -> tl.tuple:
 def _deviations(
     xs: tl.tuple, mean: tl.tensor, tile: Place, slots: Slots, SQUARED: tl.constexpr, K: tl.constexpr
 ) -> tuple:
-    found: tl.tuple = ()
+    deviations: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
         deviation = widen(xs[chunk]) - per_line(mean, slots, chunk * K.value.lines, K)
         if SQUARED:
             deviation *= deviation
-        found += (tl.where(inside(below(tile, chunk * K.value.lines), K), deviation, 0.0),)
-    return found
+        deviations += (tl.where(inside(below(tile, chunk * K.value.lines), K), deviation, 0.0),)
+    return deviations
 
 
 @triton.jit

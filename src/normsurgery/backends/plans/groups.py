@@ -134,12 +134,12 @@ def plan_split(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: 
         positions = min(longest, 64 if longest > 256 else 32)
         return plan(min(tuning.tile_elements // positions, 256, floor_pow2(2**30 // longest)))
     for most_lines in (64, 32, 16):
-        found = plan(most_lines)
-        if found.programs >= 1.75 * chip.sms or 3 * _bytes(shape, itemsize) < STREAMING_BYTES // 2:
+        chosen = plan(most_lines)
+        if chosen.programs >= 1.75 * chip.sms or 3 * _bytes(shape, itemsize) < STREAMING_BYTES // 2:
             break
-        if found.programs >= chip.sms and most_lines * itemsize <= 2 * SECTOR_BYTES:
+        if chosen.programs >= chip.sms and most_lines * itemsize <= 2 * SECTOR_BYTES:
             break
-    return found
+    return chosen
 
 
 def _plan_spans(

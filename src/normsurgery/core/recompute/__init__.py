@@ -111,9 +111,8 @@ class _Results(torch.overrides.TorchFunctionMode):
 def rebuildable(backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
     """As `differentiable`. It also notes the output, so that those who save it can let it go."""
     scope = _state.scope
-    release(
-        [inputs.x, inputs.residual]
-    )  # so that a long `forward` does not hold every output until it returns
+    # Otherwise a long `forward` would hold every output until it returns.
+    release([inputs.x, inputs.residual])
     outputs = differentiable(backend, inputs, parameters, options)
     if _compat.has_saved_tensor_hooks():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")

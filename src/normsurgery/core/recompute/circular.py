@@ -30,33 +30,31 @@ def circular_padding(last: Any) -> tuple[tuple[Any, int], list[int], int] | None
         return None
     try:
         with without_dispatch_modes():
-            found = _described(chain, shape)
-            (sizes, strides, offset), operators, _ = found[-1]
-            lefts = [offset // stride % size for stride, size in zip(strides, shape)]
-            widths = [
-                w
-                for left, inner, outer in reversed(list(zip(lefts, sizes, shape)))
-                for w in (left, outer - inner - left)
-            ]
-            # A copy's backward moves the gradient to its source's device. That of `+=` does not.
-            if "_to_copy" not in operators:
-                return None
-            for count in range(1, len(shape)):
-                if not any(widths[2 * count :]) and len(shape) - count in (1, 2):
-                    with torch.enable_grad():
-                        source = torch.empty(sizes, device="meta", requires_grad=True)
-                        padded = functional.pad(source, widths[: 2 * count], "circular")
-                    if _without_casts(_described(_chain(padded.grad_fn) or [], shape)) == _without_casts(
-                        found
-                    ):
-                        return chain[-1].next_functions[1], widths[: 2 * count], version_of(padded)
-    except (
-        RuntimeError,
-        ValueError,
-        AttributeError,
-        TypeError,
-    ):  # some other assignment, with a backward of its own
+            padding = _padding_made_by(_described(chain, shape), shape)
+    except (RuntimeError, ValueError, AttributeError, TypeError):
+        # It is some other assignment, with a backward of its own.
         return None
+    return None if padding is None else (chain[-1].next_functions[1], *padding)
+
+
+def _padding_made_by(assignments: list[Any], shape: list[int]) -> tuple[list[int], int] | None:
+    """The widths and the version, if torch's own circular padding makes the same assignments."""
+    (sizes, strides, offset), operators, _ = assignments[-1]
+    # A copy's backward moves the gradient to its source's device. That of `+=` does not.
+    if "_to_copy" not in operators:
+        return None
+    widths = []
+    for inner, outer, stride in reversed(list(zip(sizes, shape, strides))):
+        left = offset // stride % outer
+        widths += [left, outer - inner - left]
+    for count in range(1, len(shape)):
+        if not any(widths[2 * count :]) and len(shape) - count in (1, 2):
+            with torch.enable_grad():
+                source = torch.empty(sizes, device="meta", requires_grad=True)
+                padded = functional.pad(source, widths[: 2 * count], "circular")
+            expected = _described(_chain(padded.grad_fn) or [], shape)
+            if _without_casts(expected) == _without_casts(assignments):
+                return widths[: 2 * count], version_of(padded)
     return None
 
 
@@ -74,7 +72,7 @@ def _chain(node: Any) -> list[Any] | None:
 
 def _described(chain: list[Any], shape: Any) -> list[tuple[Any, list[str], Any]]:
     """For each assignment: where it writes, the operators of its backward, and which slice of the result it reads."""
-    found = []
+    assignments = []
     for node in chain:
         with torch.no_grad(), _Watch() as watch:
             node(torch.empty(shape, device="meta"))
@@ -85,8 +83,8 @@ def _described(chain: list[Any], shape: Any) -> list[tuple[Any, list[str], Any]]
                 source.next_functions[0][0] is before,
                 [saved_attribute(source, n) for n in ("dim", "start", "end", "step")],
             )
-        found.append((watch.place, watch.operators, read))
-    return found
+        assignments.append((watch.place, watch.operators, read))
+    return assignments
 
 
 def _without_casts(described: list[tuple[Any, list[str], Any]]) -> list[Any]:

@@ -96,13 +96,13 @@ class Source:
         return version_of(self._watched_input) == self.input_version
 
     def kept(self) -> Kept | None:
-        found, node = self._kept(), self._node()
-        if found is None and node is not None:
+        kept, node = self._kept(), self._node()
+        if kept is None and node is not None:
             # Unless backward has freed them, or the norm's input has changed in place.
             with contextlib.suppress(RuntimeError):
-                found = Kept(self, saved_by_norm(node))
-                self._kept = weakref.ref(found)
-        return found
+                kept = Kept(self, saved_by_norm(node))
+                self._kept = weakref.ref(kept)
+        return kept
 
     def _offer_input(self, edge: tuple[Any, int], dims: Any) -> None:
         """The norm's input, permuted by `dims`, is what comes along that edge of the graph."""

@@ -90,9 +90,8 @@ class Runner:
         self._begin(label, in_fp32=False)
         if exclude is not None:
             with warnings.catch_warnings():
-                warnings.simplefilter(
-                    "ignore", NormSurgeryWarning
-                )  # the audit's first surgery has given them
+                # The audit's first surgery has already given these warnings.
+                warnings.simplefilter("ignore", NormSurgeryWarning)
                 patterns = [*self.options.get("exclude", ()), *map(glob.escape, exclude)]
                 apply_low_precision_norm(self.model, **{**self.options, "exclude": patterns})
         with baselines.running_as(self.model, baselines.stock_autocast):

@@ -124,7 +124,7 @@ class AuditReport(Printed):
         ]
         norm_rows = [
             (
-                (n.name or "(root)") + " (exclude)" * n.excluded,
+                (n.name or "(root)") + (" (exclude)" if n.excluded else ""),
                 f"{n.output_error:.2%}",
                 f"{n.loss_effect:.1e}",
                 f"{n.gradient_effect:.2%}",

@@ -148,10 +148,10 @@ def _kernels(run: Run) -> int:
 
 
 def _with_liger(block: nn.Module) -> nn.Module:
-    for found in find_norms(block):
-        norm: Any = found.module
+    for located in find_norms(block):
+        norm: Any = located.module
         over = getattr(norm, "num_groups", norm.weight.shape)
-        call = Call(found.kind, over, getattr(norm, "eps", None) or norm.variance_epsilon)
+        call = Call(located.kind, over, getattr(norm, "eps", None) or norm.variance_epsilon)
         parameters = Parameters(norm.weight, getattr(norm, "bias", None))
         norm.forward = functools.partial(peers.liger, call, parameters=parameters)
     return block

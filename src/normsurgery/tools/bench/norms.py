@@ -146,12 +146,12 @@ def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
 def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tensor]) -> dict[str, Any]:
     is_ours = name.startswith(peers.OURS)
     try:
-        found = torch.tensor([relative_error(a, b) for a, b in zip(_step(method, tensors), right)])
+        errors = torch.tensor([relative_error(a, b) for a, b in zip(_step(method, tensors), right)])
     except Exception as error:  # a peer that fails must not cost the whole run
         if is_ours:
             raise
         return skipped(error)
-    worst = float(found.max())
+    worst = float(errors.max())
     wrong = not worst <= (TOLERANCE_8_BIT if name.endswith("8") and is_ours else TOLERANCE)
     if wrong and is_ours:
         raise WrongResult(

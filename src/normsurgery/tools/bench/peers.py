@@ -44,19 +44,19 @@ def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method
         chosen = torch.compile(run, dynamic=False) if compile_it else run
         return lambda tensors: chosen(workload.call(), tensors.inputs, tensors.parameters)
 
-    found = {
+    by_name = {
         OURS: ours(workload, device),
         STOCK: under_autocast(baselines.stock_autocast),
         COMPOSER: under_autocast(baselines.composers_method),
     }
     if compiled:
         torch.compiler.reset()  # or the limit on recompiles would silently leave later shapes eager
-        found |= {name: under_autocast(norm, True) for name, norm in COMPILED.items()}
+        by_name |= {name: under_autocast(norm, True) for name, norm in COMPILED.items()}
     if device == "cpu":
-        found[SAME_DTYPES] = lambda tensors: _narrowed(workload.stock(tensors), dtype)
+        by_name[SAME_DTYPES] = lambda tensors: _narrowed(workload.stock(tensors), dtype)
     if not why_no_liger(device):
-        found[LIGER] = under_autocast(liger)
-    return found | {name: ours(workload, device, **options) for name, options in MODES.items()}
+        by_name[LIGER] = under_autocast(liger)
+    return by_name | {name: ours(workload, device, **options) for name, options in MODES.items()}
 
 
 def _narrowed(result: Any, dtype: torch.dtype) -> Any:

@@ -90,11 +90,11 @@ def _phases(cases: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def _unfused(cases: list[dict[str, Any]]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+    workloads: dict[str, list[str]] = {}
     for case in cases:
         for name in (name for name, entry in _entries(case).items() if entry.get("unfused")):
-            found.setdefault(name, []).append(case["workload"])
-    return found
+            workloads.setdefault(name, []).append(case["workload"])
+    return workloads
 
 
 def _entries(case: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -112,8 +112,9 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
 
     results: dict[str, dict[str, Any]] = {}
     eager = [(method, False) for method in (*BASELINES, *OUR_MODES)]
-    for method, compile_it in eager + [(peers.STOCK, True), (peers.OURS, True)] * compiled:
-        name = "compiled " * compile_it + method
+    with_compiler = [(peers.STOCK, True), (peers.OURS, True)] if compiled else []
+    for method, compile_it in eager + with_compiler:
+        name = f"compiled {method}" if compile_it else method
         try:
             results[name] = measure(method, compile_it)
         except Exception as error:  # stock may run out of memory where we do not, and a compiler may fail

@@ -127,9 +127,8 @@ def _count(phase: str, launch: Launch, target: Target) -> LaunchCount:
         threads = 32 * tile.warps
         instructions = threads * (launch.programs * code.issue.once + trips(launch) * code.issue.each_trip)
         by_registers = REGISTERS_PER_SM // (8 * ceil_div(code.registers, 8) * threads)
-        by_shared = (target.chip.shared_bytes + 1024) // (
-            code.shared_bytes + 1024
-        )  # CUDA takes 1 KiB of each
+        # CUDA takes 1 KiB of shared memory for each program.
+        by_shared = (target.chip.shared_bytes + 1024) // (code.shared_bytes + 1024)
         occupancy = min(by_registers, by_shared, target.warps // tile.warps, target.programs)
         # Loads of parameters look the same in machine code, so no more count than the tiles hold.
         itemsizes = sum(launch.operands[name].itemsize for name in launch.operands.keys() & _READ_ACTIVATIONS)

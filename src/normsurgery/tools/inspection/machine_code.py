@@ -88,10 +88,10 @@ def _located(listing: str, location: str, instruction: str) -> Iterator[tuple[st
     """Each instruction, with the source file that it came from."""
     source = ""
     for line in listing.splitlines():
-        if found := re.search(location, line):
-            source = found.group(1)
-        elif found := re.search(instruction, line):
-            yield found.group(1), source
+        if match := re.search(location, line):
+            source = match.group(1)
+        elif match := re.search(instruction, line):
+            yield match.group(1), source
 
 
 def _moves_activations(file: str) -> bool:
@@ -99,9 +99,9 @@ def _moves_activations(file: str) -> bool:
 
 
 def _number(pattern: str, text: str, default: int | None = None) -> int:
-    found = re.search(pattern, text)
-    if found is not None:
-        return int(found.group(1))
+    match = re.search(pattern, text)
+    if match is not None:
+        return int(match.group(1))
     if default is None:
         raise RuntimeError(f"the compiler's report has no match for {pattern}")
     return default

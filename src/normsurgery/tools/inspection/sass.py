@@ -32,10 +32,10 @@ def parse(text: str) -> Listing:
     for line in text.splitlines():
         if label := re.match(r"\s*(\.L_x_\d+):", line):
             labels[label[1]] = len(instructions)
-        elif found := re.search(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*);", line):
-            instructions.append(Instruction(found[1], found[2]))
-            target = re.search(r"\.L_x_\d+", found[2])
-            if found[1].startswith("BRA") and target and target[0] in labels:
+        elif match := re.search(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*);", line):
+            instructions.append(Instruction(match[1], match[2]))
+            target = re.search(r"\.L_x_\d+", match[2])
+            if match[1].startswith("BRA") and target and target[0] in labels:
                 loops.append(range(labels[target[0]], len(instructions)))
     end = max(index for index, instruction in enumerate(instructions) if instruction.opcode == "EXIT") + 1
     return Listing(

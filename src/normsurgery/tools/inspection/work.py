@@ -37,9 +37,9 @@ def trips(launch: Launch) -> int:
         return scalars["samples"] * ceil_div(scalars["rows"], tile.lines) * fields.column_tiles
     if launch.name.startswith("merge"):
         groups = scalars.get("groups", launch.programs)
-        found = groups * ceil_div(fields.reach * scalars["splits"], LANES.value)
+        total = groups * ceil_div(fields.reach * scalars["splits"], LANES.value)
         if groups < launch.programs:
             rows_at_once = SUMMED_AT_ONCE.value // fields.summed_columns
-            found += (launch.programs - groups) * ceil_div(scalars["part_rows"], rows_at_once)
-        return found
+            total += (launch.programs - groups) * ceil_div(scalars["part_rows"], rows_at_once)
+        return total
     return launch.programs
