@@ -37,6 +37,7 @@ def train_without(path):
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 warnings.simplefilter("ignore")
+torch.manual_seed(0)
 for path in sys.argv[2:]:
     if os.fork() == 0:
         try:

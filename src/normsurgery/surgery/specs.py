@@ -17,21 +17,34 @@ INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 class NormSpec(NamedTuple):
-    """What a module's `forward(x)` computes, or with a gate its `forward(x, gate)`."""
+    """What a module's `forward(x)` computes, or with a gate its `forward(x, gate)`.
 
-    kind: str  # "groupnorm", "layernorm" or "rmsnorm"
+    Attributes:
+        kind: "groupnorm", "layernorm" or "rmsnorm".
+        num_groups: Of a GroupNorm's channels, or of the last dimension of any other norm.
+        normalized_shape: By default the weight's shape, or else the last dimension.
+        unit_offset: A LayerNorm or RMSNorm scales by 1 + weight.
+        channels_first: A LayerNorm or RMSNorm is over dimension 1. Its weight may be (C, 1, ...).
+        then: Modules that the result goes through.
+        casts_back: Under autocast too, the result has the input's dtype.
+        factor: A constant that multiplies the weight.
+        gate_activation: "silu" or "sigmoid".
+        gate_first: The gate multiplies the input, and not the result.
+    """
+
+    kind: str
     eps: float
     weight: Tensor | None = None
     bias: Tensor | None = None
-    num_groups: int = 1  # of a GroupNorm's channels, or of the last dimension of any other norm
-    normalized_shape: Sequence[int] | None = None  # by default the weight's shape, or else the last dimension
-    unit_offset: bool = False  # a LayerNorm or RMSNorm that scales by 1 + weight
-    channels_first: bool = False  # a LayerNorm or RMSNorm over dimension 1; its weight may be (C, 1, ...)
-    then: tuple[nn.Module, ...] = ()  # modules that the result goes through
-    casts_back: bool = False  # under autocast too, the result has the input's dtype
-    factor: float = 1.0  # a constant that multiplies the weight
-    gate_activation: str | None = None  # "silu" or "sigmoid"
-    gate_first: bool = False  # the gate multiplies the input, and not the result
+    num_groups: int = 1
+    normalized_shape: Sequence[int] | None = None
+    unit_offset: bool = False
+    channels_first: bool = False
+    then: tuple[nn.Module, ...] = ()
+    casts_back: bool = False
+    factor: float = 1.0
+    gate_activation: str | None = None
+    gate_first: bool = False
 
 
 class Description(NamedTuple):

@@ -1,4 +1,10 @@
-"""The accuracy that results are held to, against float64."""
+"""The accuracy that results are held to, against float64.
+
+The largest error in a result must stay under `3 × torch's error + (FLOOR + ROUNDED_MEAN × |mean| / std) × size`.
+The size is the result's largest value, and at least 1. A gradient can be small because its parts cancel, while their
+rounding errors do not, so parts that are larger count instead. Those of dx are dy × weight / std. For dW and dB the
+size is the root of the sum of the squares of the terms.
+"""
 
 from __future__ import annotations
 

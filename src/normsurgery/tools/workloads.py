@@ -18,6 +18,7 @@ from normsurgery.dispatch import dispatch
 from normsurgery.options import compute_options
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, operators
 from normsurgery.spec.geometry import CHANNELS_LAST
+from normsurgery.tools.arguments import dtype_name
 
 # (channels, side) of Stable Diffusion's GroupNorms at 512 px, all with 32 groups.
 UNET_SHAPES = (
@@ -128,7 +129,7 @@ class Workload:
         notes = {
             "no-affine": not self.affine,
             "channels-last": self.channels_last,
-            dtype_name(self.dtype): self.dtype != torch.bfloat16,
+            str(dtype_name(self.dtype)): self.dtype != torch.bfloat16,
             "autocast": self.autocast,
         }
         name = "+".join(step for step, is_present in steps.items() if is_present)
@@ -278,7 +279,3 @@ def with_gradients(result: Any, tensors: Tensors) -> list[Tensor]:
     given: Any = tensors.dy, tensors.of_sum
     gradients = [gradient.to(output.dtype) for output, gradient in zip(outputs, given)]
     return [outputs[0].detach(), *torch.autograd.grad(outputs, tensors.leaves(), gradients)]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

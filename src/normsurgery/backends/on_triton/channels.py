@@ -1,4 +1,9 @@
-"""Between a GroupNorm's channels and a chunk's lines, which differ only where lines are snapped."""
+"""Between a GroupNorm's channels and a chunk's lines, which differ only where lines are snapped.
+
+A channel of 26 × 38 has 988 values, or 123½ vectors of 8, so the first line also takes 4 values of the second
+channel. The statistics cover the whole group and do not change. But those 4 values get the next channel's weight and
+bias, and their share of dW and dB goes to a second row of partial sums.
+"""
 
 from typing import NamedTuple
 

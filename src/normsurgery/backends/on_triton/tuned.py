@@ -17,7 +17,7 @@ from normsurgery.spec import Spec
 
 FORMAT = 1
 SWITCH = "NORMSURGERY_TUNING"
-SHIPPED = Path(__file__).parent / "tunings"
+SHIPPED = Path(__file__).parent / "tunings"  # a file here serves users who have not tuned that GPU
 
 
 class Case(NamedTuple):
