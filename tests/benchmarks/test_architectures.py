@@ -43,7 +43,7 @@ def test_every_architecture_matches_stock(library, fewest):
     assert python(ROOT / "benchmarks/architectures.py", library).count(f"\n{library}  ") >= fewest
 
 
-@pytest.mark.parametrize(("name", "assumed"), [("mixtral", "spread evenly"), ("wav2vec2", "random number")])
+@pytest.mark.parametrize(("name", "assumed"), [("jetmoe", "spread evenly"), ("m2m_100", "random number")])
 def test_a_sample_gets_an_estimate_that_says_what_it_assumed(name, assumed):
     step = estimate_architectures.trainable(shrunk_models.transformers_builders()[name])
     outcome, assumptions = estimate_architectures.outcome(*step)
