@@ -37,6 +37,17 @@ def test_a_mask_that_comes_from_the_batch_is_worked_out():
     assert report.assumptions == []
 
 
+def test_a_mask_that_vmap_makes_counts_as_a_plain_one():
+    def kept_bytes(mask_of):
+        def loss_fn(model):
+            return model(torch.randn(2, 32, 16)[mask_of(torch.tensor([5, 20]))]).float().sum()
+
+        return estimate(block(), loss_fn).kept_bytes
+
+    mapped = kept_bytes(torch.vmap(lambda length: torch.arange(32) < length))
+    assert mapped == kept_bytes(lambda lengths: torch.arange(32) < lengths[:, None])
+
+
 class Dropping(nn.Module):
     def __init__(self, skips):
         super().__init__()

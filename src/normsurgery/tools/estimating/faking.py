@@ -51,7 +51,7 @@ class Faking(torch.overrides.TorchFunctionMode):
             yield
 
     def twin(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or getattr(value, "fake_mode", None) is self.fake_mode:
+        if not isinstance(value, Tensor) or self._is_fake(value):
             return value
         if id(value) not in self.twins:
             with _compat.without_dispatch_modes(), _compat.without_function_modes(), self.fake_mode:
@@ -64,10 +64,14 @@ class Faking(torch.overrides.TorchFunctionMode):
             self.originals[id(twin)] = value
         return self.twins[id(value)]
 
+    def _is_fake(self, tensor: Tensor) -> bool:
+        """Under vmap, with which transformers builds masks, a fake lies inside a wrapper."""
+        return getattr(torch.func.debug_unwrap(tensor), "fake_mode", None) is self.fake_mode
+
     def _twins(self, values: Any) -> Any:
         # Most calls have only fakes, and rebuilding their arguments would take a third of the time.
         with _compat.without_function_modes():
-            are_all_fake = all(getattr(t, "fake_mode", None) is self.fake_mode for t in dense_tensors(values))
+            are_all_fake = all(map(self._is_fake, dense_tensors(values)))
         return values if are_all_fake else _compat.tree_map(self.twin, values)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
