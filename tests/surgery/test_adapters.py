@@ -148,6 +148,8 @@ class MyNorm(nn.Module):
         self.scale, self.quirk = nn.Parameter(torch.ones(16)), quirk
 
     def forward(self, x, gate=1):
+        if self.quirk == "clamps":
+            x = x.clamp(-100, 100)
         square = x.square().mean(-1, keepdim=True)
         if self.quirk == "detached":
             square = square.detach()
@@ -183,6 +185,7 @@ def test_a_registered_class(registered, backend):
         ("eps outside", "output"),
         ("dropout", "output"),
         ("abs", "output"),
+        ("clamps", "output"),
         ("fp32", "dtype"),
     ],
 )
