@@ -76,9 +76,6 @@ def bytes_per_element(compiled, x):
 )
 def test_one_graph_of_any_batch_keeps_one_byte_for_each_element(build, dtype, most):
     model = apply_low_precision_norm(randomised(build()), **LEANEST)
-    pads = [getattr(layer, "padding_mode", None) for layer in model.modules()]
-    if "circular" in pads and torch.__version__ < "2.8":
-        pytest.skip("torch 2.7 keeps the result of circular padding")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, options=compile_options())
     assert 1 < bytes_per_element(compiled, images(5, dtype)) <= most
     x = images(7, dtype)

@@ -58,11 +58,16 @@ def _is_output(node: fx.Node) -> bool:
     return dict(zip(_FIELDS, source.args))["is_rebuilt"]
 
 
+def _is_blank(node: Any) -> bool:
+    """Circular padding fills an empty tensor, which would be kept unless backward made its own."""
+    return _name(node) == "empty" or (_name(node) == "slice" and _is_blank(node.args[0]))
+
+
 def _again(
     node: fx.Node, gradient: fx.Node, rebuildable: set[fx.Node], rebuilt: dict[fx.Node, fx.Node]
 ) -> fx.Node:
     """The same value, made in backward once `gradient` exists. All its readers share it."""
-    if node not in rebuildable:
+    if node not in rebuildable and not _is_blank(node):
         return node
     if node not in rebuilt:
         if _is_output(node):
