@@ -11,7 +11,7 @@ OURS_OR_PYTHONS = {"_replace", "_asdict", "_fields", "_make"}
 # Runs in a fork for each name, which is hidden only while `_compat` is imported: torch itself needs it.
 WITHOUT_EACH = """
 import copy, functools, importlib.util, os, pkgutil, sys, traceback, warnings
-import torch, torch._subclasses, torch.utils._python_dispatch, torch._dynamo
+import torch, torch._subclasses, torch.utils._python_dispatch, torch._dynamo, torch._inductor.custom_graph_pass
 from torch import nn
 
 def train_without(path):
@@ -25,6 +25,7 @@ def train_without(path):
         delattr(owner, name)
     found = importlib.util.spec_from_file_location("normsurgery._compat", sys.argv[1])
     found.loader.exec_module(sys.modules.setdefault(found.name, importlib.util.module_from_spec(found)))
+    sys.modules[found.name].graph_pass_base()
     if not owners:
         setattr(owner, name, value)
     import normsurgery, normsurgery.cli, normsurgery.distributed
@@ -53,6 +54,7 @@ for path in sys.argv[2:]:
 
 @pytest.mark.slow
 def test_a_torch_that_lacks_any_one_private_name():
+    _compat.graph_pass_base()  # the one name that is looked up only when it is needed
     output = python(
         "-c", WITHOUT_EACH, _compat.__file__, *_compat.NAMES, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"
     )

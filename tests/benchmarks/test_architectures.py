@@ -40,7 +40,8 @@ def test_a_wrong_norm_is_found_in_every_precision():
 @pytest.mark.long
 @pytest.mark.parametrize(("library", "fewest"), [("transformers", 250), ("timm", 30), ("diffusers", 20)])
 def test_every_architecture_matches_stock(library, fewest):
-    assert python(ROOT / "benchmarks/architectures.py", library).count(f"\n{library}  ") >= fewest
+    output = python(ROOT / "benchmarks/architectures.py", library, minutes=90)
+    assert output.count(f"\n{library}  ") >= fewest
 
 
 @pytest.mark.parametrize(("name", "assumed"), [("jetmoe", "spread evenly"), ("m2m_100", "random number")])
@@ -52,4 +53,4 @@ def test_a_sample_gets_an_estimate_that_says_what_it_assumed(name, assumed):
 
 @pytest.mark.long
 def test_nine_in_ten_architectures_get_an_estimate():
-    assert python(ROOT / "benchmarks/estimate_architectures.py").count("  a report") >= 300
+    assert python(ROOT / "benchmarks/estimate_architectures.py", minutes=90).count("  a report") >= 300

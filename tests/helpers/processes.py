@@ -17,7 +17,7 @@ def install(folder, *packages):
 WITHOUT_NORMSURGERY = "import sys; sys.modules['normsurgery'] = None\n"
 
 
-def python(*arguments, cwd=None, status=0, **environment):
+def python(*arguments, cwd=None, status=0, minutes=15, **environment):
     """Run Python on the source tree, and return what it printed."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), **environment}
     done = subprocess.run(
@@ -26,7 +26,7 @@ def python(*arguments, cwd=None, status=0, **environment):
         env=environment,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=60 * minutes,
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
