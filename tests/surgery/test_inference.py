@@ -7,6 +7,7 @@ import math
 import pickle
 import random
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from helpers.launches import kernels_run
 from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_same
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, audit, summary
-from normsurgery.surgery import inference
+from normsurgery.surgery import inference, watch
 from normsurgery.surgery.watch import Operators
 from normsurgery.tools.memory import live_bytes
 
@@ -302,6 +303,23 @@ def test_a_large_module_is_never_run():
     module.table = nn.Parameter(torch.empty(1024, 1024))
     with pytest.warns(NormSurgeryWarning, match="register_norm"):
         apply_low_precision_norm(module)
+
+
+class PositionScale(nn.Module):
+    """It is no norm, and an input as wide as its setting broadcasts to the square of that."""
+
+    longest = 1024
+
+    def forward(self, x, positions):
+        return x * (positions / self.longest).sqrt()[..., None, None]
+
+
+def test_a_module_that_broadcasts_makes_no_large_tensor():
+    model = nn.Sequential(PositionScale(), nn.LayerNorm(4))
+    # The watch asks for the address of each result, and would refuse a spy that is written here.
+    with mock.patch.object(watch, "_address", wraps=watch._address) as address:
+        assert [norm.status for norm in summary(apply_low_precision_norm(model))] == ["taken"]
+    assert 1024 < max(call.args[0].numel() for call in address.call_args_list) <= watch.LARGEST_TENSOR
 
 
 def pasted(module, name):

@@ -28,7 +28,7 @@ from normsurgery.surgery.methods import functions_of, names_in
 from normsurgery.surgery.probe import Trial, agree, converted, input_shapes, possible_shapes, undisturbed
 from normsurgery.surgery.registry import forward_owner
 from normsurgery.surgery.specs import Description, Probed, described, has_heads, row_shape
-from normsurgery.surgery.watch import Refusal, Watch
+from normsurgery.surgery.watch import LARGEST_TENSOR, Refusal, Watch
 
 NORMALISES = re.compile("norm|rms|sqrt|var|std|mean|pow|sum", re.IGNORECASE)
 MOST_ELEMENTS = 1 << 17  # in all its tensors; a module with more is never run
@@ -202,7 +202,10 @@ class _Search:
         for geometry in self._geometries():
             variants = list(self._variants(geometry))
             spec = described(variants[0], self.trial.module)
-            for shape in [each for each in input_shapes(self.trial.module, spec) if len(each) in ranks]:
+            shapes = input_shapes(self.trial.module, spec)
+            for shape in [
+                each for each in shapes if len(each) in ranks and math.prod(each) <= LARGEST_TENSOR
+            ]:
                 try:
                     inputs = self.trial.inputs(spec, shape, 4.0)
                     own = self.trial.own(inputs)

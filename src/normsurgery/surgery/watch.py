@@ -10,6 +10,8 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
+import math
 import operator
 import re
 import sys
@@ -36,6 +38,8 @@ _ARITHMETIC = set(
 _QUESTIONS = set("shape size dim ndim dtype device is_contiguous is_floating_point".split())
 _HARMLESS = TORCHS_NORMS | CASTS | _VIEWS | _ARITHMETIC | _QUESTIONS
 _GATES = {"silu", "sigmoid"}
+# In an input or a result. On a guessed input, a module that is no norm may broadcast to many gigabytes.
+LARGEST_TENSOR = 1 << 22
 
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR"}
 _PURE_BUILTINS = set(
@@ -125,6 +129,8 @@ class Watch(torch.overrides.TorchFunctionMode):
         written = tensors[:1] if is_in_place else tree_leaves(kwargs.get("out"))
         if any(tensor is not None and _address(tensor) not in self.made for tensor in written):
             raise Refusal("it changes a tensor in place that it has not made")
+        if name in _ARITHMETIC and _broadcast_size(tensors) > LARGEST_TENSOR:
+            raise MemoryError("its result would be too large.")
         if self.hidden_sizes:
             args, kwargs = tree_map(lambda v: v.size if isinstance(v, _Length) else v, (args, kwargs))
         result = function(*args, **kwargs)
@@ -181,6 +187,11 @@ def _is_pure(builtin: Any) -> bool:
 
 def _refuse_length(*operands: Any) -> Any:
     raise Refusal("what it does depends on the size of its input")
+
+
+def _broadcast_size(tensors: list[Tensor]) -> int:
+    sizes_by_dimension = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    return math.prod(map(max, sizes_by_dimension))
 
 
 def _address(tensor: Tensor) -> int:
