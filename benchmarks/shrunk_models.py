@@ -11,7 +11,7 @@ import torch
 from normsurgery.surgery.selection import find_norms
 
 BATCH, TOKENS, WIDTH = 2, 8, 64
-MOST_PARAMETERS = 26_000_000
+MOST_PARAMETERS = 30_000_000
 # The first pattern that matches a setting's whole name gives its value. A setting is never made larger.
 SIZES = {
     r"(num_|n_|)(hidden_|single_|refiner_|dual_|encoder_|decoder_|)(layers?|blocks)|depth": 2,
@@ -124,6 +124,10 @@ def from_timm(name):
         model = timm.create_model(name, num_classes=10, img_size=64)
     except Exception:
         model = timm.create_model(name, num_classes=10)
+    # Some classifiers start at zero, and then no output depends on a norm.
+    for parameter in model.parameters():
+        if parameter.dim() == 2 and not parameter.is_meta and not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.02)
     return model, [
         {"x": torch.randn(BATCH, 3, side, side)} for side in (64, model.pretrained_cfg["input_size"][1])
     ]
