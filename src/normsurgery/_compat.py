@@ -203,28 +203,8 @@ _VERSION = _find("torch:Tensor._version", "recompute_output does nothing")
 _SavedTensor = _find("torch._C._autograd:SavedTensor", "recompute_output does nothing")
 _METADATA = _find("torch._C:_FunctionBase._input_metadata", "recompute_output does nothing")
 REPLACES_SAVED_TENSORS = None not in (_VERSION, _SavedTensor, _METADATA)
-
-
-_unsafe_view = _find(
-    "torch:ops.aten._unsafe_view.default", "8-bit and fp16 storage take longer", lambda x, shape: x.clone()
-)
-
-
-def detached_from_memory(tensor: Tensor) -> Tensor:
-    """An empty tensor in its place in the graph. An ordinary view would keep the tensor alive as its base."""
-    placeholder = _unsafe_view(tensor, tensor.shape)
-    placeholder.data = no_elements_like(tensor)
-    return placeholder
-
-
-def no_elements_like(tensor: Tensor) -> Tensor:
-    """With no elements. Of torch's ways to make one, this parses its arguments fastest."""
-    return tensor.new_empty_strided((0,), (1,))
-
-
-def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place. Call this only where `REPLACES_SAVED_TENSORS`."""
-    return tensor._version
+# It rises with each change in place. Call this only where `REPLACES_SAVED_TENSORS`.
+version_of = operator.attrgetter("_version")
 
 
 def version_if_known(tensor: Tensor) -> int | None:
@@ -262,20 +242,26 @@ NODE_KINDS = {
 }
 
 
-def saved_by(node: Any) -> Iterator[tuple[Any, Tensor]]:
+_SHOWS_HOOKS = hasattr(_SavedTensor, "unpack_hook")
+
+
+def saved_by(node: Any) -> list[tuple[Any, Tensor]]:
     """Each tensor that an autograd node holds without hooks, and its slot. Looking runs nobody's hook."""
-    cls: Any = type(node)
-    for name in _slot_names(cls):
+    held = []
+    for name in _slot_names(type(node)):  # type: ignore[arg-type]
         try:
-            slots = _listed(getattr(node, f"_raw{name}"))
-            if hasattr(_SavedTensor, "unpack_hook"):
-                tensors = [s.data if s is not None and s.unpack_hook is None else None for s in slots]
-            else:
-                is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
-                tensors = _listed(_unpack_without_hooks(node, "saved_tensors" if is_custom else name))
+            slots = _listed(getattr(node, name))
+            tensors = map(_unless_hooked, slots) if _SHOWS_HOOKS else _unpack_without_hooks(node, name)
+            for slot, tensor in zip(slots, tensors):
+                if tensor is not None:
+                    held.append((slot, tensor))
         except RuntimeError:  # freed by a backward pass, changed in place, or under a hook
             continue
-        yield from ((slot, tensor) for slot, tensor in zip(slots, tensors) if tensor is not None)
+    return held
+
+
+def _unless_hooked(slot: Any) -> Tensor | None:
+    return slot.data if slot is not None and slot.unpack_hook is None else None
 
 
 def saved_attribute(node: Any, name: str) -> Any:
@@ -307,26 +293,28 @@ def number_of_running_node() -> int:
 
 @functools.lru_cache(maxsize=256)
 def _slot_names(cls: type) -> list[str]:
-    return [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]
+    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
 
 
-def _listed(value: Any) -> list:
-    return list(value) if isinstance(value, tuple) else [value]
+def _listed(value: Any) -> tuple:
+    return value if isinstance(value, tuple) else (value,)
 
 
-def _unpack_without_hooks(node: Any, name: str) -> Any:
+def _unpack_without_hooks(node: Any, slot_name: str) -> tuple:
     """For torch 2.7, which cannot be asked whether a slot has hooks. A checkpoint's would run its forward again.
 
     So a trace function stops any hook before its first line. No other Python code may start meanwhile: the
     three steps run from C, between signal handlers, and the collector waits. The guard is
     `test_a_consumer_under_hooks_is_not_unpacked`.
     """
+    is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
+    name = "saved_tensors" if is_custom else slot_name.removeprefix("_raw")
     restore, collects = functools.partial(sys.settrace, sys.gettrace()), gc.isenabled()
     steps = functools.partial(sys.settrace, _refuse_to_run), functools.partial(getattr, node, name), restore
     with outside_any_mode():
         try:
             gc.disable()
-            return list(map(operator.methodcaller("__call__"), steps))[1]
+            return _listed(list(map(operator.methodcaller("__call__"), steps))[1])
         finally:
             restore()
             if collects:

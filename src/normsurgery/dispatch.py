@@ -6,13 +6,11 @@ import functools
 import operator
 from typing import Any
 
-import torch
-
 from normsurgery import _compat
 from normsurgery.backends import settings
 from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core import routes
-from normsurgery.core.arguments import autocast_dtype, refusal
+from normsurgery.core.arguments import autocast_dtype, is_training, refusal
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, changed, layouts, operators, row_of
 
@@ -86,21 +84,12 @@ def _choose(
 def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> tuple | None:
     """All that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
     # 32.0 equals 32, but is no number of groups.
-    x, is_training = inputs.x, torch.is_grad_enabled()
-    facts: list[Any] = [
-        call,
-        type(call.over),
-        id(options),
-        settings.current,
-        is_training,
-        x.layout,
-        autocast_dtype(x),
-    ]
+    facts = [call, type(call.over), id(options), settings.current, is_training(), autocast_dtype(inputs.x)]
     for tensor in inputs + parameters:
         if tensor is None:
             facts.append(None)
         elif type(tensor) in PLAIN_TYPES and layouts.is_in_place(tensor):
-            facts += _facts_of(tensor), tensor.stride(), tensor.is_neg()
+            facts += _facts_of(tensor), tensor.stride(), tensor.is_neg(), tensor.is_inference()
         else:
             return None
     return tuple(facts)

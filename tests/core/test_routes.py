@@ -141,6 +141,34 @@ def test_what_the_cpu_kernels_do_not_support_runs_on_operators(monkeypatch):
     assert_accurate(workload, workload.random_tensors("cpu"))
 
 
+@pytest.mark.parametrize("frozen", ["x", "weight", "bias"])
+@pytest.mark.parametrize("kind", ["groupnorm", "layernorm"])
+def test_training_with_a_tensor_from_inference_mode(kind, frozen, kernels):
+    """Features of a frozen encoder are such, and a stock RMSNorm or a cast under autocast accepts them."""
+    workload = IMAGE.but(kind=kind)
+    tensors = workload.random_tensors(DEVICE)
+    trained = [leaf for leaf in tensors.leaves() if leaf is not getattr(tensors, frozen)]
+    results = []
+    for is_inference in (False, True):  # the second must not be taken for a repeat of the first
+        with torch.inference_mode(is_inference):
+            constant = getattr(tensors, frozen).detach().clone()
+        y = workload.ours(tensors._replace(**{frozen: constant}), backend="triton")
+        results.append([y, *torch.autograd.grad(y, trained, tensors.dy)])
+    assert_identical(*results)
+    assert sum(name.endswith("_backward") for name in kernels) == 2
+
+
+@pytest.mark.both_stacks("torch 2.7 applies a Function in Python")
+@pytest.mark.parametrize("options", [{}, {"save_format": "int8", "recompute_output": True}], ids=str)
+def test_enable_grad_in_inference_mode_records_nothing_as_with_stock(options, backend):
+    model = randomised(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 4)))
+    x = torch.randn(4, 32, device=DEVICE)
+    expected = apply_low_precision_norm(model, backend=backend, **options)(x)
+    with torch.inference_mode(), torch.enable_grad():
+        y = model(x)
+    assert torch.equal(y, expected) and not y.requires_grad
+
+
 def test_no_storage_is_resized(monkeypatch):
     """MPS refuses that."""
     monkeypatch.setattr(torch.UntypedStorage, "resize_", None)

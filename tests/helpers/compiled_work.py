@@ -116,8 +116,8 @@ def launch_from_another_device():
         mock.patch.object(launch, "raw_stream", lambda index: f"stream {index}"),
     ):
         fixed, scalars = constants(Tile(1, 1, 1, 1)), {"rows": 1, "samples": 1, "eps": 0.0}
-        launch.Launcher(row_kernels.row_forward, torch.device("cuda", 1), 1, fixed, **scalars)(
-            x_ptr=torch.empty(4)
+        launch.Launcher(row_kernels.row_forward, torch.device("cuda", 1), 1, fixed, **scalars).start(
+            {"x_ptr": torch.empty(4)}
         )
     return seen, current
 

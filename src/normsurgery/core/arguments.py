@@ -129,7 +129,14 @@ def _wanted(inputs: Inputs, parameters: Parameters) -> tuple[str, ...]:
         name = "x" if name == "residual" else name
         if tensor is not None and tensor.requires_grad and name not in wanted:
             wanted.append(name)
-    return tuple(wanted) if torch.is_grad_enabled() else ()
+    # Dynamo cannot ask about inference mode.
+    is_recorded = torch.is_grad_enabled() if torch.compiler.is_compiling() else is_training()
+    return tuple(wanted) if is_recorded else ()
+
+
+def is_training() -> bool:
+    """Whether torch's own operators record a graph. In inference mode they do not, even under `enable_grad`."""
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def channels_of(call: Call, shape: torch.Size) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from normsurgery.backends.contract import Backend
 from normsurgery.backends.custom_ops import OnCustomOps
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
+from normsurgery.core import placeholders
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec, layouts, operators
 
@@ -29,8 +30,11 @@ def differentiable(
     if backend.spec.keep != "input" and not backend.takes_any_backward:
         # A second derivative needs the input's place in the graph. These are never saved as tensors, because
         # hooks are promised only what backward reads.
-        terms = [term for term in (inputs.x, inputs.residual) if term is not None and term.requires_grad]
-        outputs.y.grad_fn.anchors = list(map(_compat.detached_from_memory, terms))
+        outputs.y.grad_fn.anchors = [
+            placeholders.place_in_graph(term)
+            for term in (inputs.x, inputs.residual)
+            if term is not None and term.requires_grad
+        ]
     return outputs
 
 
@@ -39,13 +43,13 @@ class NormFunction(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Backend, Inputs, Parameters, ComputeOptions], *followed: Any) -> Any:
         backend, inputs, parameters, options = call
         outputs, saved = backend.forward(inputs, parameters)
-        if backend.spec.keep != "input":
-            # Only a rebuild of the input would need the mean.
-            ctx.mean = saved.mean if options.recompute_output and saved.scales is not None else None
-            saved = saved._replace(mean=None)
-        if saved.shift is not None and not options.recompute_output:
-            saved = saved._replace(shift=None)
-        ctx.save_for_backward(*saved)
+        mean = saved.mean if backend.spec.keep == "input" else None
+        shift = saved.shift if options.recompute_output else None
+        ctx.save_for_backward(
+            saved.values, saved.scales, mean, saved.rstd, saved.weight, saved.bias, saved.gate, shift
+        )
+        if options.recompute_output and saved.scales is not None:
+            ctx.mean = saved.mean  # for a rebuild of the input from its codes
         is_plain = type(saved.values) is Tensor and saved.gate is None
         is_unexposed = is_plain and not _compat.may_have_saved_tensor_hooks()
         ctx.backend, ctx.options = backend, options
@@ -80,8 +84,7 @@ def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
         is_watched and (_compat.is_transforming() or _compat.is_under_make_fx())
     )
     if not is_traced and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
-        if ctx.addresses is None or ctx.addresses != layouts.addresses(saved):
-            saved = layouts.dense_saved(spec, saved)
+        saved = layouts.dense_saved(spec, saved, ctx.addresses)
         return ctx.backend.backward(saved, layouts.dense_arriving(spec, dy, of_total))
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
     inputs, parameters = Inputs(x, gate=saved.gate), Parameters(saved.weight, saved.bias)

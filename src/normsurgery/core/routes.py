@@ -86,6 +86,8 @@ def choose(
         return _off_kernels(functools.partial(_on_operators, spec), obstacle)
     if torch.compiler.is_compiling():
         return functools.partial(_compiled, spec)
+    if spec.wanted and any(map(_is_inference, [*inputs, *parameters])):
+        return functools.partial(_with_saveable_copies, again)
     if not layouts.are_dense(spec, inputs, parameters):
         return functools.partial(_with_dense_copies, spec, again)
     for listener in LISTENERS:
@@ -93,8 +95,6 @@ def choose(
             listener.fusing(options)
         listener.called(options, "")
     backend = OnFake(spec, x) if is_fake else backends.choose(options.backend, spec, x.device)
-    if inputs.gate is not None:
-        return functools.partial(_with_gate_saved, backend, again)
     return functools.partial(on_backend, backend)
 
 
@@ -108,19 +108,13 @@ def on_backend(
     return differentiable(backend, inputs, parameters, options)
 
 
-def _with_gate_saved(
-    backend: Backend,
-    again: Route,
-    call: Call,
-    inputs: Inputs,
-    parameters: Parameters,
-    options: ComputeOptions,
-) -> Outputs:
-    """Stock code would save only what it makes of the gate, so one from inference mode must not be an error."""
-    sliced = [tensor for tensor in (inputs.gate, inputs.shift) if tensor is not None]
-    if backend.spec.wanted and any(tensor.is_inference() for tensor in sliced):
-        return unfused(again, call, inputs, parameters, options)
-    return on_backend(backend, call, inputs, parameters, options)
+def saveable(record: Any) -> Any:
+    """Autograd saves no tensor from inference mode. Stock code often saves only what it makes of one."""
+    return record._make(tensor.clone() if _is_inference(tensor) else tensor for tensor in record)
+
+
+def _is_inference(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_inference()
 
 
 def is_exporting(x: object) -> bool:
@@ -298,6 +292,12 @@ def _with_terms_swapped(
 ) -> Outputs:
     """The kernels give the sum the dtype of `x`."""
     return again(call, inputs._replace(x=inputs.residual, residual=inputs.x), parameters, options)
+
+
+def _with_saveable_copies(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    return again(call, saveable(inputs), saveable(parameters), options)
 
 
 def _with_dense_copies(

@@ -51,7 +51,7 @@ def is_per_element(value: Any, call: Call) -> bool:
 
 def changed(record: Any, **fields: Any) -> Any:
     """As `_replace`, which Dynamo 2.7 cannot trace."""
-    return type(record)(*[fields.get(name, value) for name, value in zip(type(record)._fields, record)])
+    return type(record)(*map(fields.get, type(record)._fields, record))
 
 
 class Inputs(NamedTuple):

@@ -80,8 +80,13 @@ def _own_stride(tensor: Tensor, dims: int) -> int:
     return row if is_aligned and width <= row <= LONGEST_STRIDE else 0
 
 
-def dense_saved(spec: Spec, saved: Saved) -> Saved:
-    """Hooks and compilers may have handed the tensors back with other strides or dtypes."""
+def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Saved:
+    """Hooks and compilers may have handed the tensors back with other strides or dtypes.
+
+    `in_forward` has their `addresses` then, if nothing of that kind has handled them.
+    """
+    if in_forward is not None and in_forward == addresses(saved):
+        return saved
     shape = spec.parameter_shape
     for name, parameter in (("weight", saved.weight), ("bias", saved.bias)):
         # Autograd does not notice a new `.data`, and a kernel would run past its end.
@@ -103,7 +108,7 @@ def dense_saved(spec: Spec, saved: Saved) -> Saved:
 
 
 def addresses(saved: Saved) -> tuple[int, int, int]:
-    """Of what the model can reach too. If no hook has handled them and these are as in forward, all is still dense."""
+    """Of the tensors that the model can reach too, and so may free or replace."""
     weight, bias = saved.weight, saved.bias
     return (
         saved.values.data_ptr(),

@@ -70,7 +70,8 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
 def launches_work(operator: Any) -> bool:
     """All do but allocations, views and questions about a tensor."""
     name = operator.__name__
-    return not (operator.is_view or operator.namespace == "prim" or "empty" in name or "_unsafe_view" in name)
+    is_view = operator.is_view or name.startswith(("_unsafe_view", "unsafe_split"))
+    return not (is_view or operator.namespace == "prim" or "empty" in name)
 
 
 class TorchLaunches(TorchDispatchMode):

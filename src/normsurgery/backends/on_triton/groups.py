@@ -10,7 +10,7 @@ from torch import Tensor
 from normsurgery.backends.allocation import Maker
 from normsurgery.backends.on_triton import group_kernels, split_kernels
 from normsurgery.backends.on_triton.constants import Constants, constants, epilogue_fields, storage_fields
-from normsurgery.backends.on_triton.launch import Launcher
+from normsurgery.backends.on_triton.launch import Launcher, Pointers
 from normsurgery.backends.on_triton.stages import (
     OnTriton,
     Spans,
@@ -52,15 +52,7 @@ class Groups(OnTriton):
         source = self.new.source(inputs.x, parameters)
         if self._on_chip is not None:
             y, saved = self.new.y(), self.new.saved(source)
-            self._on_chip.forward(
-                x_ptr=inputs.x,
-                weight_ptr=parameters.weight,
-                bias_ptr=parameters.bias,
-                y_ptr=y,
-                mean_ptr=source.mean,
-                rstd_ptr=source.rstd,
-                **writing(saved, source),
-            )
+            self._on_chip.forward.start(writing(y, saved, source) | {"x_ptr": inputs.x})
         elif self._split.merges_itself:
             y, saved = self.apply(source, self._spans.partial_moments(inputs.x))
         else:
@@ -69,63 +61,67 @@ class Groups(OnTriton):
         return Outputs(y), saved
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
-        pointers, new = reading(saved) | {"dy_ptr": arriving.y}, self.new.gradients()
+        pointers, new = reading(saved), self.new.gradients()
+        pointers["dy_ptr"], pointers["dx_ptr"] = arriving.y, new.x
+        pointers["dw_ptr"], pointers["db_ptr"] = new.weight, new.bias
         if self._on_chip is not None:
-            parts = self._on_chip.new_parts()
-            self._on_chip.backward(**pointers, dx_ptr=new.x, parts_ptr=parts)
+            pointers["parts_ptr"] = parts = self._on_chip.new_parts()
+            self._on_chip.backward.start(pointers)
             if parts is not None:
-                self._on_chip.merge(parts_ptr=parts, dw_ptr=new.weight, db_ptr=new.bias)
+                self._on_chip.merge.start(pointers)
             return new
         planned = self._split_backward
         if new.x is None:
-            parts = planned.new_parts()
-            planned.first_pass(**pointers, parts_ptr=parts)
-            planned.merge_columns(parts_ptr=parts, dw_ptr=new.weight, db_ptr=new.bias)
+            pointers["parts_ptr"] = planned.new_parts()
+            planned.first_pass.start(pointers)
+            planned.merge_columns.start(pointers)
         elif self._split.merges_itself:
-            partials = self._partial_sums(pointers)
-            planned.merging_second_pass(
-                **pointers, **partials, dx_ptr=new.x, dw_ptr=new.weight, db_ptr=new.bias
-            )
+            planned.merging_second_pass.start(self._with_partial_sums(pointers))
         else:
-            planned.second_pass(**pointers, sums_ptr=self._merged_sums(pointers, new), dx_ptr=new.x)
+            sums = self._merged_sums(pointers)
+            planned.second_pass.start(_for_input_gradient(saved, arriving.y, sums, new.x))
         return new
 
     def rebuild(self, saved: Saved) -> Tensor:
         """From the saved statistics, so that it does not depend on how forward was planned."""
         y = self.new.y()
-        self._rebuild(**reading(saved), y_ptr=y)
+        self._rebuild.start(writing(y, saved, saved))
         return y
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, m2 = self.new.mean(), self.new.mean()
-        self._spans.merge(moments_ptr=self._spans.partial_moments(x), mean_ptr=mean, m2_ptr=m2)
+        self._spans.merge.start(
+            {"moments_ptr": self._spans.partial_moments(x), "mean_ptr": mean, "m2_ptr": m2}
+        )
         return mean, m2
 
     def apply(self, source: Saved, moments: Tensor | None = None) -> tuple[Tensor, Saved]:
         """With partial `moments`, it fills in the statistics of `source`."""
         y, saved = self.new.y(), self.new.saved(source)
-        self._apply(**reading(source), moments_ptr=moments, y_ptr=y, **writing(saved, source))
+        self._apply.start(writing(y, saved, source) | {"moments_ptr": moments})
         return y, saved
 
     def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
         new = Gradients(None, self.new.dw(), self.new.db())
-        return self._merged_sums(reading(saved) | {"dy_ptr": dy}, new), new
+        return self._merged_sums(
+            reading(saved) | {"dy_ptr": dy, "dw_ptr": new.weight, "db_ptr": new.bias}
+        ), new
 
     def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
         dx = self.new.like_input()
-        self._split_backward.second_pass_of_means(**reading(saved), dy_ptr=dy, sums_ptr=means, dx_ptr=dx)
+        self._split_backward.second_pass_of_means.start(_for_input_gradient(saved, dy, means, dx))
         return dx
 
-    def _partial_sums(self, pointers: dict[str, Any]) -> dict[str, Any]:
+    def _with_partial_sums(self, pointers: Pointers) -> Pointers:
         planned = self._split_backward
-        partials = {"parts_ptr": planned.new_parts(), "group_parts_ptr": planned.new_group_parts()}
-        planned.first_pass(**pointers, **partials)
-        return partials
+        pointers = pointers | {"parts_ptr": planned.new_parts(), "group_parts_ptr": planned.new_group_parts()}
+        planned.first_pass.start(pointers)
+        return pointers
 
-    def _merged_sums(self, pointers: dict[str, Any], new: Gradients) -> Tensor:
+    def _merged_sums(self, pointers: Pointers) -> Tensor:
         """Fills in dW and dB, and returns each group's sums."""
-        sums, merge = self._split_backward.new_sums(), self._split_backward.merge_all
-        merge(**self._partial_sums(pointers), dw_ptr=new.weight, db_ptr=new.bias, sums_ptr=sums)
+        sums = self._split_backward.new_sums()
+        self._split_backward.merge_all.start(self._with_partial_sums(pointers) | {"sums_ptr": sums})
         return sums
 
     @cached_property
@@ -223,3 +219,8 @@ class Groups(OnTriton):
         spec = self.spec
         fields |= epilogue_fields(spec) | storage_fields(spec, tile)
         return constants(tile, interleaved=spec.geometry.interleaved, raw=raw, **fields)
+
+
+def _for_input_gradient(saved: Saved, dy: Tensor, sums: Tensor, dx: Tensor) -> Pointers:
+    """The pointers of a second pass that has nothing left to merge."""
+    return reading(saved) | {"dy_ptr": dy, "sums_ptr": sums, "dx_ptr": dx}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +20,8 @@ TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Going straight to the launcher, as Inductor does, halves a launch's host time and skips Triton's
 # launch hooks. Its arguments are private, so only versions that the tests cover do it.
 _CALLS_LAUNCHER = TRITON_VERSION in ((3, 3), (3, 6), (3, 8))
+
+Pointers = dict[str, Tensor | None]  # by the names in a kernel's signature
 
 
 class Launch(NamedTuple):
@@ -46,7 +47,7 @@ def recording(launches: list[Launch] | None = None) -> Iterator[list[Launch]]:
 
 
 class Launcher:
-    """A kernel with its device, its grid, its constants and its scalars. A call gives it pointers, by name."""
+    """A kernel with its device, its grid, its constants and its scalars."""
 
     def __init__(
         self, kernel: Any, device: torch.device, programs: int, fixed: Constants, **scalars: Any
@@ -54,20 +55,21 @@ class Launcher:
         self.kernel, self.programs, self.fixed, self.scalars = kernel, programs, fixed, scalars
         self.gpu, self.on_amd = device.index if device.type == "cuda" else None, settings.current.on_amd
         # A kernel takes its pointers, then its scalars, then its constants.
-        self.absent = {name: None for name in kernel.arg_names if name.endswith("_ptr")}
-        self.in_order = operator.itemgetter(*self.absent)
-        self.trailing = (*(scalars[name] for name in kernel.arg_names[len(self.absent) : -1]), fixed)
+        self.names = [name for name in kernel.arg_names if name.endswith("_ptr")]
+        self.trailing = (*(scalars[name] for name in kernel.arg_names[len(self.names) : -1]), fixed)
         self.built = fixed.built.setdefault((kernel.fn, self.gpu, settings.current.driver), {})
         self.ready: dict[tuple, tuple] = {}
 
-    def __call__(self, **pointers: Tensor | None) -> None:
+    def start(self, pointers: Pointers) -> None:
+        """The kernel takes the pointers that it names. One that is missing is None."""
         if self.gpu is not None and self.gpu != torch.cuda.current_device():
             with torch.cuda.device(self.gpu):
-                return self(**pointers)
-        tensors = self.in_order(self.absent | pointers)
+                return self.start(pointers)
+        tensors = tuple(map(pointers.get, self.names))
         # Scalars have fixed types and are never specialised, and `spec.layouts` has seen to dtypes and alignment.
         # So only which pointers are given can change from call to call.
-        key, arguments = tuple(map(type, tensors)), tensors + self.trailing
+        key: tuple = tuple(map(type, tensors))
+        arguments = tensors + self.trailing
         if self.on_amd:  # where operands under 2 GiB also get 32-bit addressing
             key += tuple(t.untyped_storage().nbytes() < 2**31 for t in tensors if t is not None)
         result, run, function, metadata = self.ready.get(key) or self._prepare(key, arguments)
@@ -81,7 +83,7 @@ class Launcher:
             _raise_if_out_of_memory(error)
             raise
         for launches in RECORDS:
-            given = {name: tensor for name, tensor in pointers.items() if tensor is not None}
+            given = {name: tensor for name, tensor in zip(self.names, tensors) if tensor is not None}
             launches.append(
                 Launch(self.kernel.fn.__name__, self.programs, given, self.scalars, self.fixed, result)
             )
@@ -89,8 +91,8 @@ class Launcher:
     def _prepare(self, key: tuple, arguments: tuple) -> tuple:
         """The compiled kernel, and the parts of it that a direct launch needs."""
         variant = (
-            *key[len(self.absent) :],
-            *(t if t is None else t.dtype for t in arguments[: len(self.absent)]),
+            *key[len(self.names) :],
+            *(t if t is None else t.dtype for t in arguments[: len(self.names)]),
         )
         if variant not in self.built:
             self.built[variant] = None if INTERPRETED else _build(self.kernel, arguments, self.fixed.tile)

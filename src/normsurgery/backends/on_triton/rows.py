@@ -46,19 +46,12 @@ class Rows(OnTriton):
         total = None if inputs.residual is None else self.new.like_input()
         source = self.new.source(inputs.x if total is None else total, parameters, inputs.gate, inputs.shift)
         y, saved = self.new.y(), self.new.saved(source)
+        pointers = writing(y, saved, source)
         if spans is None:
-            kernel(
-                x_ptr=inputs.x,
-                residual_ptr=inputs.residual,
-                gate_ptr=inputs.gate,
-                shift_ptr=inputs.shift,
-                weight_ptr=parameters.weight,
-                bias_ptr=parameters.bias,
-                y_ptr=y,
-                sum_ptr=total,
-                mean_ptr=source.mean,
-                rstd_ptr=source.rstd,
-                **writing(saved, source),
+            pointers["x_ptr"], pointers["residual_ptr"], pointers["sum_ptr"] = (
+                inputs.x,
+                inputs.residual,
+                total,
             )
         else:
             if total is not None:
@@ -68,34 +61,27 @@ class Rows(OnTriton):
                 gated(inputs.x, inputs.gate, self.spec.gate_activation) if self.spec.gate_first else None
             )
             spans.fill_statistics(source if product is None else source._replace(values=product))
-            kernel(**_reading(source), y_ptr=y, **writing(saved, source))
+        kernel.start(pointers)
         return Outputs(y, total), saved
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         planned, pointers = self._backward, reading(saved)
-        pointers["gate_ptr"] = saved.gate
         if not self._backward_reads_bias:
             del pointers["bias_ptr"]
         sums, parts, new = planned.new_sums(), planned.new_parts(), self.new.gradients()
+        pointers["dy_ptr"], pointers["onto_ptr"], pointers["sums_ptr"] = arriving.y, arriving.total, sums
+        pointers["dx_ptr"], pointers["dgate_ptr"], pointers["parts_ptr"] = new.x, new.gate, parts
         if sums is not None:
-            planned.partial_sums(**pointers, dy_ptr=arriving.y, sums_ptr=sums)
-        planned.kernel(
-            **pointers,
-            dy_ptr=arriving.y,
-            onto_ptr=arriving.total,
-            sums_ptr=sums,
-            dx_ptr=new.x,
-            dgate_ptr=new.gate,
-            parts_ptr=parts,
-        )
+            planned.partial_sums.start(pointers)
+        planned.kernel.start(pointers)
         if parts is not None:
-            planned.merge(parts_ptr=parts, dw_ptr=new.weight, db_ptr=new.bias)
+            planned.merge.start({"parts_ptr": parts, "dw_ptr": new.weight, "db_ptr": new.bias})
         return new
 
     def rebuild(self, saved: Saved) -> Tensor:
         """From the saved statistics, so that it does not depend on how forward was planned."""
         y = self.new.y()
-        self._rebuild(**_reading(saved), y_ptr=y)
+        self._rebuild.start(writing(y, saved, saved))
         return y
 
     @cached_property
@@ -174,10 +160,3 @@ class Rows(OnTriton):
             **epilogue_fields(spec) | (fields or {}),
         )
         return self.launcher(kernel, programs, fixed, rows=plan.rows, samples=plan.samples, **scalars)
-
-
-def _reading(saved: Saved) -> dict[str, Any]:
-    """The pointers of a kernel that makes the output from what was saved."""
-    pointers = reading(saved)
-    pointers["gate_ptr"], pointers["shift_ptr"] = saved.gate, saved.shift
-    return pointers

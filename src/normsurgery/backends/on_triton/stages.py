@@ -12,7 +12,7 @@ from normsurgery.backends import plans
 from normsurgery.backends.allocation import Allocator, Maker, nothing
 from normsurgery.backends.on_triton import merge_kernels, split_kernels
 from normsurgery.backends.on_triton.constants import Constants, constants
-from normsurgery.backends.on_triton.launch import Launcher
+from normsurgery.backends.on_triton.launch import Launcher, Pointers
 from normsurgery.backends.plans.groups import GroupPlan, overlap
 from normsurgery.spec import Saved, Spec
 from normsurgery.spec.geometry import Geometry
@@ -34,7 +34,7 @@ class OnTriton:
         return Launcher(kernel, self.device, programs, fixed, **scalars)
 
 
-def reading(saved: Saved) -> dict[str, Any]:
+def reading(saved: Saved) -> Pointers:
     """The pointers of a kernel that reads what was saved."""
     return {
         "values_ptr": saved.values,
@@ -43,12 +43,18 @@ def reading(saved: Saved) -> dict[str, Any]:
         "rstd_ptr": saved.rstd,
         "weight_ptr": saved.weight,
         "bias_ptr": saved.bias,
+        "gate_ptr": saved.gate,
+        "shift_ptr": saved.shift,
     }
 
 
-def writing(saved: Saved, source: Saved) -> dict[str, Any]:
-    """The pointers of a kernel that writes what backward keeps of `source`."""
-    return {} if saved is source else {"kept_ptr": saved.values, "scale_ptr": saved.scales}
+def writing(y: Tensor, saved: Saved, source: Saved) -> Pointers:
+    """The pointers of a kernel that makes the output from `source`, and writes what backward keeps of it."""
+    pointers = reading(source)
+    pointers["y_ptr"] = y
+    if saved is not source:
+        pointers["kept_ptr"], pointers["scale_ptr"] = saved.values, saved.scales
+    return pointers
 
 
 class Spans:
@@ -77,13 +83,12 @@ class Spans:
 
     def partial_moments(self, x: Tensor) -> Tensor:
         moments = self._new_moments()
-        self._first_pass(x_ptr=x, moments_ptr=moments)
+        self._first_pass.start({"x_ptr": x, "moments_ptr": moments})
         return moments
 
     def fill_statistics(self, source: Saved) -> None:
-        self.merge(
-            moments_ptr=self.partial_moments(source.values), mean_ptr=source.mean, rstd_ptr=source.rstd
-        )
+        moments = self.partial_moments(source.values)
+        self.merge.start({"moments_ptr": moments, "mean_ptr": source.mean, "rstd_ptr": source.rstd})
 
 
 class Columns(NamedTuple):

@@ -58,7 +58,7 @@ def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     try:
         _state.scope = before or _Scope()
         result = function(*args, **kwargs)
-        release(result)
+        release(_tensors_in(result))
         return result
     finally:
         _state.scope = before
@@ -104,7 +104,7 @@ class _Results(torch.overrides.TorchFunctionMode):
             self.release()
 
     def release(self) -> None:
-        release([reference() for reference in self.waiting])
+        release([tensor for reference in self.waiting if (tensor := reference()) is not None])
         self.waiting.clear()
 
 
@@ -112,7 +112,7 @@ def rebuildable(backend: Backend, inputs: Inputs, parameters: Parameters, option
     """As `differentiable`. It also notes the output, so that those who save it can let it go."""
     scope = _state.scope
     # Otherwise a long `forward` would hold every output until it returns.
-    release([inputs.x, inputs.residual])
+    release([inputs.x] if inputs.residual is None else [inputs.x, inputs.residual])
     outputs = differentiable(backend, inputs, parameters, options)
     if _compat.has_saved_tensor_hooks():
         step_aside("where activation checkpointing or other saved-tensor hooks decide what is kept")
@@ -126,47 +126,49 @@ def rebuildable(backend: Backend, inputs: Inputs, parameters: Parameters, option
 
 
 @eager_unless_inlined
-def release(result: Any) -> None:
+def release(results: list[Tensor]) -> None:
     scope = _state.scope
     if scope is None or not scope.turns or _compat.is_transforming():
         return
-    for consumer in _new_consumers([tensor.grad_fn for tensor in _tensors_in(result)]):
+    for consumer in _new_consumers(results):
         for slot, tensor in _compat.saved_by(consumer):
             if (remake := _way_to_rebuild(tensor, consumer, scope)) is not None:
                 slot.register_hooks(lambda _, remake=remake: remake, _unpack)
 
 
-def _new_consumers(nodes: list[Any]) -> list[Any]:
+def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
     """Of the nodes that lead to these and are new, those that read a norm's output or a cheap copy of it."""
-    readers: dict[Any, list[Any]] = {}
-    derived = []  # nodes whose results can be rebuilt
-    while nodes:
-        node = nodes.pop()
+    consumers: dict[Any, None] = {}
+    # A node comes with its trail: the node that reads it, and if that one is cheap, its own trail.
+    pending: list[tuple[Any, Any]] = [(result.grad_fn, None) for result in results]
+    while pending:
+        node, trail = pending.pop()
         if node is None or not (edges := node.next_functions):
             continue
         marks = node.metadata
         if IS_DERIVED in marks:
-            derived.append(node)
+            if (source := marks[IS_DERIVED]) is not None and not source.is_output_unchanged:
+                step_aside("to an output that is changed in place")
+            _follow(trail, consumers)
         if _VISITED not in marks:
             marks[_VISITED] = True
+            trail = node, trail if type(node) in steps.CHEAP_NODES else None
             for earlier, _ in edges:
-                if earlier in readers:
-                    readers[earlier].append(node)
-                else:
-                    readers[earlier] = [node]
-                    nodes.append(earlier)
-    consumers: dict[Any, None] = {}
-    for node in derived:
-        if isinstance(source := node.metadata[IS_DERIVED], Source) and not source.is_output_unchanged:
-            step_aside("to an output that is changed in place")
-        for reader in readers.pop(node, ()):
-            if steps.is_cheap(reader):
-                reader.metadata.setdefault(IS_DERIVED, None)
-                derived.append(reader)
-            # A norm's own output is rebuilt from what it has saved.
-            if not isinstance(reader.metadata.get(IS_DERIVED), Source):
-                consumers[reader] = None
-    return list(consumers)
+                pending.append((earlier, trail))
+    return consumers
+
+
+def _follow(trail: Any, consumers: dict[Any, None]) -> None:
+    """Each node on the trail reads something that can be rebuilt, and so can the results of the cheap ones."""
+    while trail is not None:
+        reader, trail = trail
+        if reader in consumers:
+            return
+        if type(reader) in steps.CHEAP_NODES:
+            reader.metadata.setdefault(IS_DERIVED, None)
+        # A norm's own output is rebuilt from what it has saved.
+        if reader.metadata.get(IS_DERIVED) is None:
+            consumers[reader] = None
 
 
 def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
@@ -181,12 +183,14 @@ def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
 
 
 def _way_to_rebuild(tensor: Any, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
-    if tensor.grad_fn is None or IS_DERIVED not in tensor.grad_fn.metadata:
+    if (node := tensor.grad_fn) is None or IS_DERIVED not in node.metadata:
         return None
+    if type(tensor) in (Tensor, _compat.FakeTensor):
+        return _checked_rebuild(tensor, consumer, scope)
     if may_carry_metadata(tensor):
         with _compat.without_function_modes():  # so that what is made of it is plain
             return _checked_rebuild(tensor, consumer, scope)
-    return _checked_rebuild(tensor, consumer, scope) if type(tensor) in (Tensor, _compat.FakeTensor) else None
+    return None
 
 
 def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
@@ -197,10 +201,14 @@ def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[
         or not _compat.has_storage(tensor)
     ):
         return None
-    storage = tensor.untyped_storage()
+    storage, layout = tensor.untyped_storage(), (tensor.shape, tensor.stride(), tensor.storage_offset())
     source = scope.outputs.get(id(storage))
     is_output = source is not None and source.storage() is storage
-    replay = _view_of(source, tensor) if source and is_output else steps.way_to_rebuild(tensor, consumer)
+    replay = (
+        _view_of(source, tensor.dtype, layout)
+        if source and is_output
+        else steps.way_to_rebuild(tensor, consumer)
+    )
     if replay is None or replay.version != version_of(tensor):
         return None
     if steps.reads_only_the_shape(consumer):
@@ -212,15 +220,14 @@ def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[
         )
     if not verdict or not is_output:
         return replay.make if verdict else None
-    kept, layout = replay.kept_by[0], (tensor.shape, tensor.stride(), tensor.storage_offset())
+    (kept,) = replay.kept_by
     kept.consumers += 1
     return lambda: kept.shared_output().as_strided(*layout)
 
 
-def _view_of(source: Source, tensor: Tensor) -> Replay | None:
-    if tensor.dtype != source.spec.out_dtype or (kept := source.kept()) is None:
+def _view_of(source: Source, dtype: torch.dtype, layout: tuple) -> Replay | None:
+    if dtype != source.spec.out_dtype or (kept := source.kept()) is None:
         return None
-    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
     return Replay(lambda: kept.output().as_strided(*layout), source.version, (kept,), ("output",))
 
 

@@ -20,14 +20,14 @@ PIECES = 8  # that are compared in turn, so that the check needs little memory
 
 def verdict(replay: Replay, tensor: Tensor, consumer: Any) -> bool | None:
     """Whether `replay` makes `tensor` at this site. None if that cannot be told in this step."""
-    sources = [kept.source for kept in replay.kept_by]
-    verdicts, site = sources[0].history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
+    verdicts, site = replay.kept_by[0].source.history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
     if site in verdicts:
         return verdicts[site]
     if not has_values(tensor):
         return True
     if not can_compare(tensor):
         return None
+    sources = [kept.source for kept in replay.kept_by]
     # The steps only move values, so none can be further off than in the norm's own rebuild.
     errors = [
         float(source.history.errors.get(part, 0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from normsurgery import backends
-from normsurgery._compat import NODE_KINDS, FakeTensor, no_elements_like, saved_attribute, version_of
+from normsurgery._compat import NODE_KINDS, FakeTensor, saved_attribute, version_of
 from normsurgery.backends import settings
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
+from normsurgery.core.placeholders import version_counter
 from normsurgery.spec import Inputs, Parameters, Saved, layouts, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
@@ -52,25 +52,18 @@ class Source:
         """`turn` counts this norm's calls in the forward pass."""
         node: Any = y.grad_fn
         node.metadata[IS_DERIVED], x = self, inputs.x
-        self.backend, self.options, self.spec, self.device = (
-            node.backend,
-            node.options,
-            node.backend.spec,
-            y.device,
-        )
+        self.backend, self.options, self.addresses = node.backend, node.options, node.addresses
+        self.spec, self.device = self.backend.spec, y.device
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
         is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
-        detached = [parameter if parameter is None else parameter.detach() for parameter in parameters]
-        self.parameters = Parameters(
-            *([p if p is None else p.clone() for p in detached] if is_sharded else detached)
-        )
-        self.version, self._watched = version_of(y), _counter_of(y)
+        self.weight, self.bias = _alias(parameters.weight, is_sharded), _alias(parameters.bias, is_sharded)
+        self.version, self._watched = version_of(y), version_counter(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
-        self._kept: Callable[[], Kept | None] = lambda: None
+        self._kept: weakref.ref[Kept] | None = None
         is_alone = inputs.residual is None and inputs.gate is None
         offers_input = self.spec.keep in EIGHT_BIT and is_alone and x.grad_fn is not None
         if offers_input:
-            self.mean, self.input_version, self._watched_input = node.mean, version_of(x), _counter_of(x)
+            self.mean, self.input_version, self._watched_input = node.mean, version_of(x), version_counter(x)
             self._offer_input(node.next_functions[0], None)
         self.history = self.options.histories.get(turn) or self.options.histories.setdefault(turn, History())
         # Where the input itself is kept, a rebuild is exact.
@@ -96,12 +89,13 @@ class Source:
         return version_of(self._watched_input) == self.input_version
 
     def kept(self) -> Kept | None:
-        kept, node = self._kept(), self._node()
-        if kept is None and node is not None:
-            # Unless backward has freed them, or the norm's input has changed in place.
-            with contextlib.suppress(RuntimeError):
+        kept = None if self._kept is None else self._kept()
+        if kept is None and (node := self._node()) is not None:
+            try:
                 kept = Kept(self, saved_by_norm(node))
-                self._kept = weakref.ref(kept)
+            except RuntimeError:  # backward has freed them, or the norm's input has changed in place
+                return None
+            self._kept = weakref.ref(kept)
         return kept
 
     def _offer_input(self, edge: tuple[Any, int], dims: Any) -> None:
@@ -129,22 +123,24 @@ def source_of_input(node: Any, index: int) -> tuple[Source | None, Any]:
     return reference(), dims
 
 
-def _counter_of(tensor: Tensor) -> Tensor:
-    """An empty tensor whose version is that of `tensor`, now and later."""
-    watched = tensor.detach()
-    watched.data = no_elements_like(tensor)
-    return watched
+def _alias(tensor: Any, is_copied: bool = False) -> Any:
+    """It keeps these values even if the model gives the tensor other `.data`."""
+    if tensor is None:
+        return None
+    return tensor.detach().clone() if is_copied else tensor.detach()
 
 
 class Kept:
     """What the norm keeps for backward. Each replaced tensor holds it, so it outlives the norm's own backward."""
 
     def __init__(self, source: Source, saved: Saved) -> None:
-        self.source, own = source, source.parameters
-        values = saved.values.detach()
-        gate, shift = [tensor if tensor is None else tensor.detach() for tensor in (saved.gate, saved.shift)]
-        self.saved = Saved(values, saved.scales, saved.mean, saved.rstd, own.weight, own.bias, gate, shift)
-        self.versions = self._versions()
+        self.source, gate, shift = source, _alias(saved.gate), _alias(saved.shift)
+        values = saved.values.detach() if source.spec.keeps_input else saved.values
+        self.saved = Saved(
+            values, saved.scales, saved.mean, saved.rstd, source.weight, source.bias, gate, shift
+        )
+        self._changeable = [tensor for tensor in (values, gate, shift) if tensor is not None]
+        self._versions = list(map(version_of, self._changeable))
         self.consumers = self.served = 0
         self._output: Tensor | None = None
 
@@ -152,18 +148,12 @@ class Kept:
         source = self.source
         if self._output is not None:
             return self._output
-        if self._versions() != self.versions:
+        if list(map(version_of, self._changeable)) != self._versions:
             raise RuntimeError(
                 f"the input of a low-precision {source.spec.kind}, which is needed to rebuild its output, has "
                 "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
             )
-        return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved))
-
-    def _versions(self) -> list[int]:
-        saved = self.saved
-        return [
-            version_of(tensor) for tensor in (saved.values, saved.gate, saved.shift) if tensor is not None
-        ]
+        return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved, source.addresses))
 
     def shared_output(self) -> Tensor:
         """Rebuilt once for all the `consumers` in a backward pass."""

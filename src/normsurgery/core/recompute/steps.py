@@ -34,10 +34,6 @@ _PADS = {"ConstantPadNd", "CopySlices", *_PADDING_MODES}
 _OTHER_VIEWS = {"Split", "SplitWithSizes", "Unbind", "AsStrided", "Unfold", "Diagonal"}
 
 
-def is_cheap(node: Any) -> bool:
-    return NODE_KINDS.get(type(node)) in _CHEAP
-
-
 def way_to_rebuild(tensor: Tensor, consumer: Any) -> Replay | None:
     if not tensor.numel() or 0 in tensor.stride():
         return None
@@ -231,4 +227,4 @@ _SIMPLE: dict[str, tuple[Callable[..., Tensor], tuple[str, ...], bool]] = {
     "Slice": (_sliced, ("dim", "start", "end", "step"), True),
     "Repeat": (lambda t, shape, dtype, repeats: t.repeat(repeats), ("repeats",), False),
 }
-_CHEAP = {"Cat", *_SIMPLE, *_PADS, *_OTHER_VIEWS}
+CHEAP_NODES = {cls for cls, kind in NODE_KINDS.items() if kind in ("Cat", *_SIMPLE, *_PADS, *_OTHER_VIEWS)}

@@ -124,8 +124,9 @@ def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -
     step = form.step
     if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
         return False
-    if any([isinstance(callee, nn.Module) and is_observed(callee) for callee in others[: len(form.callees)]]):
-        return False
+    for callee in others[: len(form.callees)]:
+        if isinstance(callee, nn.Module) and is_observed(callee):
+            return False
     is_taken = step.take(norm, *others, **keywords)
     if is_taken and step.order != ANYWHERE:
         norm.order = step.order

@@ -29,6 +29,10 @@ def is_fusible_tensor(value: Any) -> bool:
     return is_plain and value.dtype in _DTYPES
 
 
+def _is_fusible_subclass(value: Any) -> bool:
+    return (routes.is_dtensor(value) or may_carry_metadata(value)) and value.dtype in _DTYPES
+
+
 class Waiting:
     """It drops its tensors once it has a value, so that nothing lives longer than it would unfused."""
 
@@ -99,8 +103,13 @@ class WaitingNorm(Waiting):
         x, residual = self.x, None
         if self.total is not None:
             x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
-        activation = {"activation": self.activation, "negative_slope": self.negative_slope}
-        call = changed(self.call, scale_offset=self.scale_offset, out_dtype=self.dtype, **activation)
+        call = changed(
+            self.call,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
+            scale_offset=self.scale_offset,
+            out_dtype=self.dtype,
+        )
         y, total = dispatch(call, Inputs(x, residual, self.scale, self.shift), self.parameters, self.options)
         if residual is not None:
             self.total.settle(total)
@@ -231,8 +240,7 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
     before = source if type(source) in (Sum, Widened) and source.value is None else None
     x = source.result() if before is None and isinstance(source, Waiting) else source
     x, dtype = (x, None) if before is None else (before.x, before.dtype)
-    is_subclass = before is None and (routes.is_dtensor(x) or may_carry_metadata(x)) and x.dtype in _DTYPES
-    if not (before is not None or is_fusible_tensor(x) or is_subclass) or obstacle(norm):
+    if not (before is not None or is_fusible_tensor(x) or _is_fusible_subclass(x)) or obstacle(norm):
         return None
     if not adapters.is_adapted(norm):
         call, parameters = modules.call_of(norm)

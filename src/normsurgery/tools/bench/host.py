@@ -17,7 +17,7 @@ from normsurgery.surgery import apply_low_precision_norm
 from normsurgery.surgery.selection import find_norms
 from normsurgery.tools.bench import peers
 from normsurgery.tools.bench.norms import skipped
-from normsurgery.tools.inspection.driver import Driver, compile_only
+from normsurgery.tools.inspection.driver import LAUNCHES, compile_only
 from normsurgery.tools.memory import TorchLaunches
 from normsurgery.tools.workloads import Workload
 
@@ -139,11 +139,11 @@ def _timed(forwards: dict[str, Run], steps: dict[str, Run], rounds: int, kernel_
 
 
 def _kernels(run: Run) -> int:
-    before = Driver.launches
+    before = LAUNCHES["all"]
     with TorchLaunches() as launched:
         run()
     return (
-        Driver.launches - before + sum(CUDA_KERNELS.get(name.partition(".")[0], 1) for name in launched.names)
+        LAUNCHES["all"] - before + sum(CUDA_KERNELS.get(name.partition(".")[0], 1) for name in launched.names)
     )
 
 

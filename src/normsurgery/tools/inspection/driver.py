@@ -45,6 +45,9 @@ TARGETS = {
     ),
 }
 
+# Of any library's kernels. Setting an attribute of `Driver` would be slow, and `bench --host` would time it.
+LAUNCHES = {"all": 0}
+
 
 @contextlib.contextmanager
 def compile_only(name: str) -> Iterator[Target]:
@@ -77,8 +80,6 @@ def standing_in(driver: Driver) -> Iterator[None]:
 
 
 class Driver:
-    launches = 0  # of any library's kernels, by all such drivers
-
     def __init__(self, target: Target) -> None:
         self.target, self.utils, self.device = target, self, f"{type(self).__module__} {target.gpu.arch}"
 
@@ -108,6 +109,6 @@ class Driver:
 
     def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
         def launch(*arguments: Any) -> None:
-            Driver.launches += 1
+            LAUNCHES["all"] += 1
 
         return launch
