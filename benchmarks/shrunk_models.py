@@ -46,6 +46,10 @@ def attempts(build):
     for norm in find_norms(model):
         for parameter in norm.module.parameters(recurse=False):
             parameter.data += 0.2 * torch.randn_like(parameter)
+    # Some layers start at zero, and would hide what the norms before them compute.
+    for parameter in model.parameters():
+        if parameter.dim() > 1 and parameter.is_floating_point() and not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.02)
     for inputs in guesses:
         yield model.float().eval(), inputs
 
@@ -124,10 +128,6 @@ def from_timm(name):
         model = timm.create_model(name, num_classes=10, img_size=64)
     except Exception:
         model = timm.create_model(name, num_classes=10)
-    # Some classifiers start at zero, and then no output depends on a norm.
-    for parameter in model.parameters():
-        if parameter.dim() == 2 and not parameter.is_meta and not parameter.any():
-            torch.nn.init.normal_(parameter, std=0.02)
     return model, [
         {"x": torch.randn(BATCH, 3, side, side)} for side in (64, model.pretrained_cfg["input_size"][1])
     ]
