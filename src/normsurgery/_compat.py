@@ -240,8 +240,6 @@ NODE_KINDS = {
     for name, cls in vars(_NODES).items()
     if isinstance(cls, type)
 }
-
-
 _SHOWS_HOOKS = hasattr(_SavedTensor, "unpack_hook")
 
 

@@ -89,6 +89,11 @@ def test_under_torch_compile(ranks):
     ranks(2).run(rank_work.compiled_sharded_norms)
 
 
+def test_training_on_a_shard_from_inference_mode(ranks):
+    for ordinary, frozen in ranks(2).run(rank_work.gradients_of_frozen_features):
+        assert any(ordinary) and frozen == ordinary
+
+
 def test_clear_errors(ranks):
     with pytest.raises(RuntimeError, match="init_process_group"):
         sharded_group_norm(torch.ones(1, 2, 3), 1)

@@ -95,6 +95,15 @@ def second_derivative():
     torch.autograd.grad(sharded_group_norm(x, 2).square().sum(), x, create_graph=True)
 
 
+def gradients_of_frozen_features():
+    """The weight's gradient for an ordinary input, and for an equal one from inference mode."""
+    x, weight = torch.randn(2, 4, 3, device=DEVICE), torch.ones(4, device=DEVICE, requires_grad=True)
+    with torch.inference_mode():
+        frozen = x.clone()
+    losses = [sharded_group_norm(local, 2, weight).sin().sum() for local in (x, frozen)]
+    return [torch.autograd.grad(loss, weight)[0].tolist() for loss in losses]
+
+
 def in_subgroups(backend):
     """Two pairs of ranks, each with its own image."""
     group, pair = mesh_of(2, 2).get_group(1), dist.get_rank() // 2

@@ -90,9 +90,8 @@ class Groups(OnTriton):
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, m2 = self.new.mean(), self.new.mean()
-        self._spans.merge.start(
-            {"moments_ptr": self._spans.partial_moments(x), "mean_ptr": mean, "m2_ptr": m2}
-        )
+        moments = self._spans.partial_moments(x)
+        self._spans.merge.start({"moments_ptr": moments, "mean_ptr": mean, "m2_ptr": m2})
         return mean, m2
 
     def apply(self, source: Saved, moments: Tensor | None = None) -> tuple[Tensor, Saved]:
@@ -103,9 +102,8 @@ class Groups(OnTriton):
 
     def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
         new = Gradients(None, self.new.dw(), self.new.db())
-        return self._merged_sums(
-            reading(saved) | {"dy_ptr": dy, "dw_ptr": new.weight, "db_ptr": new.bias}
-        ), new
+        pointers = reading(saved) | {"dy_ptr": dy, "dw_ptr": new.weight, "db_ptr": new.bias}
+        return self._merged_sums(pointers), new
 
     def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
         dx = self.new.like_input()

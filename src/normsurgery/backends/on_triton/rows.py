@@ -48,11 +48,8 @@ class Rows(OnTriton):
         y, saved = self.new.y(), self.new.saved(source)
         pointers = writing(y, saved, source)
         if spans is None:
-            pointers["x_ptr"], pointers["residual_ptr"], pointers["sum_ptr"] = (
-                inputs.x,
-                inputs.residual,
-                total,
-            )
+            pointers["x_ptr"] = inputs.x
+            pointers["residual_ptr"], pointers["sum_ptr"] = inputs.residual, total
         else:
             if total is not None:
                 torch.add(inputs.x, inputs.residual, out=total)
