@@ -53,12 +53,7 @@ class Allocator:
 
     def saved(self, source: Saved) -> Saved:
         """Room for what backward keeps of `source`, which is `source` itself if the input is kept."""
-        if self.kept is nothing:
-            return source
-        weight, bias = source.weight, source.bias
-        return Saved(
-            self.kept(), self.scales(), source.mean, source.rstd, weight, bias, source.gate, source.shift
-        )
+        return source if self.kept is nothing else source._replace(values=self.kept(), scales=self.scales())
 
     def gradients(self) -> Gradients:
         return Gradients(self.dx(), self.dw(), self.db(), self.dgate())

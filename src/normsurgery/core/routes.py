@@ -86,8 +86,6 @@ def choose(
         return _off_kernels(functools.partial(_on_operators, spec), obstacle)
     if torch.compiler.is_compiling():
         return functools.partial(_compiled, spec)
-    if spec.wanted and any(map(_is_inference, [*inputs, *parameters])):
-        return functools.partial(_with_saveable_copies, again)
     if not layouts.are_dense(spec, inputs, parameters):
         return functools.partial(_with_dense_copies, spec, again)
     for listener in LISTENERS:
@@ -106,15 +104,6 @@ def on_backend(
     if options.recompute_output:
         return recompute.rebuildable(backend, inputs, parameters, options)
     return differentiable(backend, inputs, parameters, options)
-
-
-def saveable(record: Any) -> Any:
-    """Autograd saves no tensor from inference mode. Stock code often saves only what it makes of one."""
-    return record._make(tensor.clone() if _is_inference(tensor) else tensor for tensor in record)
-
-
-def _is_inference(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.is_inference()
 
 
 def is_exporting(x: object) -> bool:
@@ -292,12 +281,6 @@ def _with_terms_swapped(
 ) -> Outputs:
     """The kernels give the sum the dtype of `x`."""
     return again(call, inputs._replace(x=inputs.residual, residual=inputs.x), parameters, options)
-
-
-def _with_saveable_copies(
-    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
-) -> Outputs:
-    return again(call, saveable(inputs), saveable(parameters), options)
 
 
 def _with_dense_copies(

@@ -75,8 +75,6 @@ def run_sharded(
         parameters = Parameters._make(p if p is None else p.float() for p in parameters)
         spec = checked(call, Inputs(local), parameters, options)
         inputs, parameters = layouts.dense_operands(spec, Inputs(local), parameters)
-        if spec.wanted:
-            inputs, parameters = routes.saveable(inputs), routes.saveable(parameters)
         if local.numel():
             stages = backends.choose(options.backend, spec, local.device)
         else:

@@ -29,14 +29,27 @@ def dense_operands(spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[
     shift = in_rows("shift", inputs.shift, spec.shift_dtype, spec.shift_stride, spec)
     weight = dense("weight", parameters.weight, spec.weight_dtype)
     bias = dense("bias", parameters.bias, spec.bias_dtype)
-    return Inputs(x, residual, shift=shift, gate=gate), Parameters(weight, bias)
+    inputs, parameters = Inputs(x, residual, shift=shift, gate=gate), Parameters(weight, bias)
+    # A copy of a sliced gate has another stride, which is sound because a call with a gate is described again.
+    return _saveable(spec, inputs), _saveable(spec, parameters)
 
 
 def are_dense(spec: Spec, inputs: Inputs, parameters: Parameters) -> bool:
+    if any(_is_unsaveable(spec, tensor) for tensor in inputs + parameters):
+        return False
     others = [tensor for tensor in (inputs.residual, *parameters) if tensor is not None]
     sliced = [tensor for tensor in (inputs.gate, inputs.shift) if tensor is not None]
     are_readable = all(_own_stride(tensor, _row_dims(spec.size, spec.row_groups)) for tensor in sliced)
     return are_readable and is_dense(inputs.x, spec.channels_last) and all(map(is_dense, others))
+
+
+def _saveable(spec: Spec, record: Any) -> Any:
+    return record._make(tensor.clone() if _is_unsaveable(spec, tensor) else tensor for tensor in record)
+
+
+def _is_unsaveable(spec: Spec, tensor: Tensor | None) -> bool:
+    """Autograd saves no tensor from inference mode. Stock code often saves only what it makes of one."""
+    return bool(spec.wanted) and tensor is not None and tensor.is_inference()
 
 
 def row_stride(tensor: Tensor | None, dims: int, row_groups: int) -> int:

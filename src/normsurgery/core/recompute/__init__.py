@@ -152,7 +152,7 @@ def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
             _follow(trail, consumers)
         if _VISITED not in marks:
             marks[_VISITED] = True
-            trail = node, trail if type(node) in steps.CHEAP_NODES else None
+            trail = (node, trail) if type(node) in steps.CHEAP_NODES else (node, None)
             for earlier, _ in edges:
                 pending.append((earlier, trail))
     return consumers

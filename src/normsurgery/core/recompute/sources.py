@@ -134,8 +134,8 @@ class Kept:
     """What the norm keeps for backward. Each replaced tensor holds it, so it outlives the norm's own backward."""
 
     def __init__(self, source: Source, saved: Saved) -> None:
-        self.source, gate, shift = source, _alias(saved.gate), _alias(saved.shift)
-        values = saved.values.detach() if source.spec.keeps_input else saved.values
+        self.source = source
+        values, gate, shift = _alias(saved.values), _alias(saved.gate), _alias(saved.shift)
         self.saved = Saved(
             values, saved.scales, saved.mean, saved.rstd, source.weight, source.bias, gate, shift
         )
