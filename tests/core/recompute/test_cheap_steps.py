@@ -19,6 +19,8 @@ pytestmark = pytest.mark.on_operators_too
 
 BF16 = torch.bfloat16
 WIDTHS = (1, 1, 1, 1, 2, 0)
+# On CUDA their backward adds with atomics, so no gradient that has come through one repeats to the bit.
+ATOMIC = ("replicate", "reflect") if DEVICE == "cuda" else ()
 
 
 class Video(nn.Module):
@@ -80,7 +82,11 @@ def test_it_is_freed_and_gradients_are_the_same_to_the_bit(name, dtype, backend)
     with autocast(dtype):
         result = recomputed(video())
     assert all(storage.expired() for storage in recomputed.storages) and result.requires_grad
-    assert_identical(step(recomputed, video(), dtype=dtype), step(plain, video(), dtype=dtype))
+    found, expected = step(recomputed, video(), dtype=dtype), step(plain, video(), dtype=dtype)
+    if name in ATOMIC:
+        assert_same(found, expected, 0.02 if dtype else 2e-5)
+        found, expected = [found[0], recomputed.conv.weight.grad], [expected[0], plain.conv.weight.grad]
+    assert_identical(found, expected)
 
 
 def assigned(y, x):
@@ -145,7 +151,7 @@ def test_second_derivatives_retained_graphs_and_no_leak(name):
         return torch.autograd.grad(gradient.square().sum(), [model.first.weight, model.norm.weight])
 
     recomputed, plain = both(Video(STEPS[name]))
-    assert_identical(penalty(recomputed), penalty(plain))
+    (assert_same if name in ATOMIC else assert_identical)(penalty(recomputed), penalty(plain))
     gc.disable()
     try:
         assert live_bytes(lambda: recomputed(video()).shape)[1] == 0
