@@ -3,8 +3,6 @@
 import copy
 import textwrap
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -127,6 +125,7 @@ def test_files_load_and_agree_without_normsurgery(tmp_path):
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("build", MODELS[1:])
 def test_onnx_runs_in_onnxruntime(build, dynamo, tmp_path):
+    onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
     if dynamo:
         pytest.importorskip("onnxscript")
     elif build is from_timm:

@@ -59,6 +59,7 @@ def test_it_installs_and_runs_outside_the_checkout(route, source, tmp_path):
 
 
 def test_without_composer_the_error_says_what_to_install():
+    pytest.importorskip("charset_normalizer")  # `import *` includes `load_recipe`
     script = "import sys; sys.modules['composer'] = None\n"
     script += "from normsurgery import *\nfrom normsurgery import LowPrecisionNorm"
     assert "pip install composer" in python("-c", script, status=1).splitlines()[-1]

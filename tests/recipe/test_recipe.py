@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.importorskip("charset_normalizer")
+
 from helpers.models import small_net
 from normsurgery import NormSurgeryWarning, RecipeError, apply_low_precision_norm, load_recipe, summary
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from torch import nn
 
-from normsurgery import apply_low_precision_norm, load_recipe, summary
+from normsurgery import apply_low_precision_norm, summary
 
 
 def events(function):
@@ -36,6 +36,9 @@ def summarising(size, folder):
 
 
 def merging(size, folder):
+    pytest.importorskip("charset_normalizer")
+    from normsurgery import load_recipe
+
     merges = "".join(f"<<: {{key{index}: 1}}\n" for index in range(4 * size))
     (folder / "train.yaml").write_text(merges + "algorithms: {low_precision_norm: {}}\n")
     return lambda: load_recipe(folder / "train.yaml")

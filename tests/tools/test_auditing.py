@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers.models import DEVICE, randomised, small_images, small_net
 from helpers.results import assert_identical
-from normsurgery import apply_low_precision_norm, audit, load_recipe, summary
+from normsurgery import apply_low_precision_norm, audit, summary
 from normsurgery.cli import main
 
 
@@ -54,6 +54,9 @@ def test_exactly_the_planted_norms_are_listed(planted, tmp_path):
         assert errors["surgery"] > 10 * errors["stock autocast"] > 5 * errors["surgery with exclude"]
         worst = sorted(report.norms, key=lambda norm: -norm.gradient_effect)[: len(planted)]
         assert {norm.name for norm in worst} == set(report.exclude)
+    pytest.importorskip("charset_normalizer")
+    from normsurgery import load_recipe
+
     (tmp_path / "recipe.yaml").write_text(report.recipe)
     apply_low_precision_norm(model, **load_recipe(tmp_path / "recipe.yaml"))
     assert [entry.name for entry in summary(model) if entry.status == "skipped"] == report.exclude
@@ -210,6 +213,7 @@ def factory():
 
 
 def test_from_the_shell(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
     files = tmp_path / "audit.json", tmp_path / "audit.png"
     assert main(["audit", f"{__name__}:factory", "--json", str(files[0]), "--plot", str(files[1])]) == 0
     assert 'low_precision_norm:\n    exclude: ["1.norm"]' in capsys.readouterr().out

@@ -496,6 +496,7 @@ def factory():
 
 
 def test_the_command_prints_a_table_and_writes_json_and_a_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
     files = tmp_path / "new/estimate.json", tmp_path / "estimate.png"
     arguments = ["--dtype", "none", "--json", str(files[0]), "--plot", str(files[1])]
     assert main(["estimate", f"{__name__}:factory", *arguments]) == 0

@@ -159,6 +159,8 @@ def test_instance_norms_are_taken_where_that_fits_more():
 
 
 def test_a_size_may_be_anything_that_ascends(tmp_path):
+    pytest.importorskip("matplotlib")
+
     def of_patch(model, patch):
         return model(torch.randn(1, 3, *patch)).mean()
 
@@ -278,6 +280,7 @@ def factory():
 
 
 def test_the_command_shows_progress_prints_a_table_and_writes_json_and_a_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
     files = tmp_path / "fits.json", tmp_path / "fits.png"
     arguments = (
         f"--sizes 2..200:2 --budget 3 MiB --optimizer sgd --margin 5% --json {files[0]} --plot {files[1]}"
