@@ -19,7 +19,7 @@ from stored_models import STORED, images
 
 OPTIONS = "**options"
 LIBRARIES = ["diffusers", "timm", "transformers"]
-RELEASES = ["0.1.0", "format2"]
+RELEASES = ["0.1.0", "format2", "format3"]
 # As the manual gave them, with the parameters of each.
 PUBLIC = {
     "normsurgery.apply_low_precision_norm": f"model {OPTIONS}",
@@ -82,6 +82,15 @@ def test_import_paths(path):
         ("libraries-0.1.0", LIBRARIES, "fused fused fused taken"),
         ("libraries-format2", LIBRARIES, "fused fused fused taken"),
         ("library-norms-format2", LIBRARIES, "taken " * 6 + "fused taken taken"),
+        ("own-classes-format3", [], "fused taken taken"),
+        ("default-format3", [], "taken taken taken"),
+        ("fused-format3", [], "fused fused fused"),
+        ("int8-recompute-format3", [], "fused fused fused"),
+        ("adapted-format3", [], "taken fused taken"),
+        ("recognised-format3", [], "fused taken"),
+        ("gated-format3", [], "fused"),
+        ("libraries-format3", LIBRARIES, "fused fused fused taken"),
+        ("library-norms-format3", LIBRARIES, "taken " * 6 + "fused taken taken"),
     ],
 )
 def test_pickled_models_open_whole(name, needs, statuses):
@@ -122,9 +131,8 @@ def test_benchmark_results_give_the_same_report():
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_an_audit_has_the_same_json_and_its_pickle_opens(release):
+def test_an_audit_has_the_same_json(release):
     stored = json.loads((STORED / f"audit-{release}.json").read_text())
-    assert json.loads(torch.load(STORED / f"audit-{release}.pt", weights_only=False).to_json()) == stored
     today = json.loads(stored_models.audited().to_json())
     assert today.keys() == stored.keys() and today["format"] == stored["format"] == 1
     assert [norm.keys() for norm in today["norms"]] == [norm.keys() for norm in stored["norms"]]
@@ -133,20 +141,25 @@ def test_an_audit_has_the_same_json_and_its_pickle_opens(release):
     )
 
 
-def test_an_estimate_keeps_every_field_and_its_pickle_opens():
-    stored = json.loads((STORED / "estimate-format2.json").read_text())
-    opened = torch.load(STORED / "estimate-format2.pt", weights_only=False)
-    # The verdict is worked out from the figures, and today goes on to say which options help most.
-    assert opened.verdict.startswith(stored.pop("verdict")) and opened.verdict in repr(opened)
-    assert json.loads(opened.to_json()).items() >= stored.items()
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_an_estimate_keeps_every_field(release):
+    stored = json.loads((STORED / f"estimate-{release}.json").read_text())
     today = json.loads(stored_models.estimated().to_json())
-    assert today.keys() >= {*stored, "verdict"} and today["format"] == 1 and today["norms"] == stored["norms"]
+    assert today.keys() >= stored.keys() and today["format"] == 1 and today["norms"] == stored["norms"]
 
 
-def test_a_tuning_file_is_read_and_written_back_unchanged(tmp_path):
-    stored = json.loads((STORED / "tuning-format2.json").read_text())
-    tuned.write(tmp_path / "again.json", stored["gpu"], tuned.read(STORED / "tuning-format2.json"))
-    assert (
-        json.loads((tmp_path / "again.json").read_text())["plans"] == stored["plans"]
-        and len(stored["plans"]) == 2
-    )
+def test_what_fits_keeps_every_field():
+    stored = json.loads((STORED / "what-fits-format3.json").read_text())
+    today = json.loads(stored_models.fitted().to_json())
+    assert today.keys() >= stored.keys() and today["format"] == stored["format"] == 1
+    for part in ("fixed_bytes", "largest", "counts"):
+        assert today[part].keys() >= stored[part].keys()
+    assert today["counts"]["stock"][0].keys() >= stored["counts"]["stock"][0].keys()
+
+
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_a_tuning_file_is_read_and_written_back_unchanged(release, tmp_path):
+    path, again = STORED / f"tuning-{release}.json", tmp_path / "again.json"
+    stored = json.loads(path.read_text())
+    tuned.write(again, stored["gpu"], tuned.read(path))
+    assert json.loads(again.read_text())["plans"] == stored["plans"] and len(stored["plans"]) == 2

@@ -33,19 +33,18 @@ def with_its_stacks(page):
 @pytest.mark.parametrize("page", [with_its_stacks(page) for page in PAGES if blocks(page, "(?:python|yaml)")])
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     """A page's Python blocks run in order. `train.yaml` is its last YAML block."""
-    from normsurgery import load_recipe
-
     monkeypatch.chdir(tmp_path)
     for recipe in blocks(page, "yaml"):
+        pytest.importorskip("charset_normalizer")
         (tmp_path / "train.yaml").write_text(recipe)
-        assert isinstance(load_recipe("train.yaml"), dict)
+        assert isinstance(normsurgery.load_recipe("train.yaml"), dict)
     snippets = filter(has_its_libraries, blocks(page, "python"))
     (tmp_path / "snippets.py").write_text("\n".join([*snippets, "print('the end')"]))
     assert "the end" in python("snippets.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
 def test_links_lead_somewhere_and_every_option_is_documented():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])

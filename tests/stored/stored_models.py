@@ -1,7 +1,8 @@
 """What the files in this folder hold. Their pickles name the classes here.
 
 To pin a release, run `python stored_models.py LABEL` with that release on PYTHONPATH, once on each stack. Files
-labelled 0.1.0 are from commit 1a23b46 (format 1), and those labelled format2 from 84db5c3. Never make a file again.
+labelled 0.1.0 are from commit 1a23b46 (format 1), format2 from 84db5c3, and format3 from e8a5fda. Never make a file
+again.
 """
 
 import importlib.util
@@ -97,6 +98,52 @@ def adapted():
     return nn.Sequential(Gain(4), InFp32(2, 8), nn.SiLU(), nn.InstanceNorm2d(8, affine=True))
 
 
+class Centred(nn.Module):
+    """A LayerNorm over the channels, written out."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.g, self.b = nn.Parameter(torch.ones(channels, 1, 1)), nn.Parameter(torch.zeros(channels, 1, 1))
+        self.epsilon = 1e-5
+
+    def forward(self, x):
+        centred = x - x.mean(1, keepdim=True)
+        return centred * (centred.square().mean(1, keepdim=True) + self.epsilon).rsqrt() * self.g + self.b
+
+
+class OnePlus(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.scale = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x):
+        wide = x.float()
+        return (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * (1 + self.scale)).type_as(x)
+
+
+def recognised():
+    """Classes that nobody has registered."""
+    return nn.Sequential(Centred(8), nn.SiLU(), nn.Conv2d(8, 8, 1), OnePlus(4), nn.Linear(4, 4))
+
+
+class GatedNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x, gate):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * self.weight * nn.functional.silu(gate)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project, self.norm, self.linear = nn.Linear(4, 8), GatedNorm(4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.linear(self.norm(*self.project(x).chunk(2, -1)))
+
+
 def library_norms():
     """One class for each kind of description that came with the package."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import WanRMS_norm
@@ -123,6 +170,13 @@ def audited():
 
 def estimated():
     return normsurgery.estimate(fused(), lambda model: model(images()).float().sum(), progress=False)
+
+
+def fitted():
+    def loss_fn(model, batch):
+        return model(torch.randn(batch, 8, 64, 4)).float().sum()
+
+    return normsurgery.what_fits(fused(), loss_fn, range(1, 65), "2 MiB", progress=False)
 
 
 def trainer(**settings):
@@ -174,10 +228,11 @@ if __name__ == "__main__":
         _pickle(named.fused, f"int8-recompute-{label}", save_format="int8", recompute_output=True)
         _pickle(named.adapted, f"adapted-{label}", instancenorm=True)
         _pickle(named.own_classes, f"own-classes-{label}", recompute_output=True)
+        _pickle(named.recognised, f"recognised-{label}")
+        _pickle(named.Gated, f"gated-{label}")
         (STORED / f"audit-{label}.json").write_text(named.audited().to_json())
-        torch.save(named.audited(), STORED / f"audit-{label}.pt")
         named.estimated().to_json(STORED / f"estimate-{label}.json")
-        torch.save(named.estimated(), STORED / f"estimate-{label}.pt")
+        named.fitted().to_json(STORED / f"what-fits-{label}.json")
         _write_tuning(STORED / f"tuning-{label}.json")
         run = trainer(algorithms=[normsurgery.LowPrecisionNorm(layernorm=False)], max_duration="1ep")
         run.fit()
