@@ -2,11 +2,14 @@
 
 python benchmarks/architectures.py                      all of them
 python benchmarks/architectures.py timm llama t5        a library, or single architectures
+PYTHONPATH=tests python -m ptx_machine benchmarks/architectures.py --backend triton --precision autocast
 
+The last runs the compiled kernels without a GPU.
 Each gets random norm weights. Its outputs and gradients are compared in three precisions, with the defaults and with
 int8 and recompute. The exit status is 1 if any differs.
 """
 
+import argparse
 import copy
 import functools
 import logging
@@ -100,7 +103,7 @@ def difference(model, stock, inputs, precision, exact, allowance):
     return problem
 
 
-def compare(build, operate=apply_low_precision_norm):
+def compare(build, operate=apply_low_precision_norm, precisions=PRECISIONS):
     """None for an architecture that has no norm, or that does not run once it is shrunk."""
     torch.manual_seed(0)
     for stock, inputs in shrunk_models.attempts(build):
@@ -115,13 +118,13 @@ def compare(build, operate=apply_low_precision_norm):
     differences = []
     for mode, (options, allowance) in MODES.items():
         model = operate(copy.deepcopy(stock), **options)
-        for precision in PRECISIONS:
+        for precision in precisions:
             if problem := difference(model, stock, inputs, precision, exact, allowance):
                 differences.append(f"{precision}, {mode}: {problem}")
     return Outcome(summary(operate(stock)).counts, differences)
 
 
-def main(chosen):
+def main(chosen, backend, precisions):
     os.environ["HF_HUB_OFFLINE"] = "1"  # some configs would fetch that of a backbone
     logging.disable()
     warnings.simplefilter("ignore")
@@ -129,8 +132,10 @@ def main(chosen):
     for library, builders in shrunk_models.LIBRARIES.items():
         outcomes = []
         for name, build in builders().items():
-            operate = functools.partial(apply_low_precision_norm, exclude=NEED_FP32_OUTPUTS.get(name, []))
-            if (not chosen or {library, name} & chosen) and (outcome := compare(build, operate)):
+            operate = functools.partial(
+                apply_low_precision_norm, backend=backend, exclude=NEED_FP32_OUTPUTS.get(name, [])
+            )
+            if (not chosen or {library, name} & chosen) and (outcome := compare(build, operate, precisions)):
                 outcomes.append(outcome)
                 print(library, name, dict(outcome.norms), *outcome.differences, sep="  ", flush=True)
         norms = sum((outcome.norms for outcome in outcomes), Counter())
@@ -147,4 +152,9 @@ def main(chosen):
 
 
 if __name__ == "__main__":
-    sys.exit(main(set(sys.argv[1:])))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--backend", default="auto", choices=("auto", "triton", "torch"))
+    parser.add_argument("--precision", action="append", choices=PRECISIONS)
+    arguments = parser.parse_args()
+    sys.exit(main(set(arguments.names), arguments.backend, arguments.precision or PRECISIONS))

@@ -453,6 +453,21 @@ def outside_function_modes() -> Iterator[None]:
         yield
 
 
+_dispatch_modes = _find(
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "a selective checkpoint may refuse the torch backend",
+    list,
+)
+
+
+def is_checkpointing_selectively() -> bool:
+    """Whether a checkpoint's mode is keeping the results of some operators, or handing them out again."""
+    if not _count_modes() or without_dispatch_modes is _unavailable:
+        return False
+    classes = [cls for mode in _dispatch_modes() for cls in type(mode).__mro__]
+    return any(cls.__module__ == "torch.utils.checkpoint" for cls in classes)
+
+
 def outside_any_mode() -> contextlib.AbstractContextManager:
     is_needed = _count_modes() and without_dispatch_modes is not _unavailable
     return without_dispatch_modes() if is_needed else contextlib.nullcontext()

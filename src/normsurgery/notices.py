@@ -16,9 +16,10 @@ class NormSurgeryWarning(UserWarning):
 
 
 @constant_while_compiling
-def warn_once(message: str) -> None:
-    if message not in _given:
-        _given.add(message)
+def warn_once(message: str, cause: str = "") -> None:
+    """Of messages that have the same `cause`, only the first is given."""
+    if (cause or message) not in _given:
+        _given.add(cause or message)
         warnings.warn(message, NormSurgeryWarning, stacklevel=2)
 
 

@@ -11,7 +11,7 @@ from helpers.launches import kernels_run
 from helpers.models import DEVICE
 from helpers.processes import ROOT, python
 from normsurgery import functional
-from normsurgery.backends.contract import KernelBuildError
+from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.choice import chip_of
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
@@ -29,16 +29,8 @@ def test_triton_on_a_cpu_says_what_is_missing(uninterpreted):
         uninterpreted(compiled_work.step, Workload("layernorm", (2, 8)), "cpu")
 
 
-def test_auto_warns_once_and_uses_torch_when_a_kernel_cannot_be_built(uninterpreted):
-    messages, builds, agrees = uninterpreted(
-        compiled_work.with_failing_build, OSError("no C compiler"), "auto", 24
-    )
-    assert len(messages) == 1 and "no C compiler" in messages[0]
-    assert builds == 2 and agrees  # forward and backward, each tried once
-
-
 def test_triton_never_falls_back(uninterpreted):
-    with pytest.raises(KernelBuildError, match="no ptxas"):
+    with pytest.raises(KernelError, match="no ptxas"):
         uninterpreted(compiled_work.with_failing_build, OSError("no ptxas"), "triton", 40)
 
 

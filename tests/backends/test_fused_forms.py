@@ -83,7 +83,7 @@ def test_against_float64(workload, backend):
     ids=lambda value: str(value) if isinstance(value, Workload) else "",
 )
 def test_several_programs_and_pieces_for_each_sample(workload, tuning, backend, monkeypatch):
-    monkeypatch.setattr(pieces, "CPU_PIECE", 700)
+    monkeypatch.setattr(pieces, "CPU_PIECE" if DEVICE == "cpu" else "DEVICE_PIECE", 700)
     with override(chip=Chip(sms=4), tuning=tuning):
         assert_accurate(workload, backend=backend)
 

@@ -46,7 +46,7 @@ def test_against_float64(workload, backend):
 
 @pytest.mark.parametrize("workload", [AFTER.but(shape=(2, 150, 64)), FIRST.but(shape=(70, 3, 32))], ids=str)
 def test_several_programs_and_pieces(workload, backend, monkeypatch):
-    monkeypatch.setattr(pieces, "CPU_PIECE", 70)
+    monkeypatch.setattr(pieces, "CPU_PIECE" if DEVICE == "cpu" else "DEVICE_PIECE", 70)
     with override(chip=Chip(sms=2)):
         assert_accurate(workload, backend=backend)
 

@@ -1,13 +1,14 @@
 """Kinds of input that have broken fused norms elsewhere."""
 
 import contextlib
+import os
 from unittest import mock
 
 import pytest
 import torch
 
 from helpers import executed_work, large_inputs
-from helpers.launches import kernels_run, without_cpu_kernels
+from helpers.launches import checking_every_launch, kernels_run, without_cpu_kernels
 from helpers.models import DEVICE
 from helpers.results import assert_accurate, assert_identical, run
 from normsurgery import backends
@@ -27,6 +28,13 @@ SMALL = [GROUP, LAYER, RMS]
 EVERY_PATH = [*SMALL, GROUP.but(channels_last=True), SPLIT, SPLIT_LAST, Workload("layernorm", (2, 20600))]
 every_path = pytest.mark.parametrize("workload", EVERY_PATH, ids=str)
 small = pytest.mark.parametrize("workload", SMALL, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _no_false_alarm():
+    """The self-check sees each of these inputs, and would raise."""
+    with checking_every_launch():
+        yield
 
 
 @every_path
@@ -204,6 +212,7 @@ def test_in_place_follower(workload, autocast, backend):
     assert_identical(in_place, with_gradients(workload.ours(tensors, backend=backend).relu(), tensors))
 
 
+@contextlib.contextmanager
 def only_last_programs(count):
     """Makes the interpreter run just the last `count` programs of a grid, and of its mirror image."""
     from triton.runtime import interpreter
@@ -221,7 +230,11 @@ def only_last_programs(count):
         ):
             return stock(self, *args, **kwargs)
 
-    return mock.patch.object(interpreter.GridExecutor, "__call__", call)
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", call),
+        mock.patch.dict(os.environ, NORMSURGERY_SELF_CHECK="0"),  # most of the output stays unset
+    ):
+        yield
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
     machine = () if DEVICE == "cuda" else ("-m", "ptx_machine")
     script = EXAMPLES / "finetune_diffusion.py", "--backend", "triton", "--steps", 2, "--batch", 2
     paths = f"{ROOT / 'src'}:{ROOT / 'tests'}"
-    output = python(*machine, *script, cwd=tmp_path, TRITON_INTERPRET="0", PYTHONPATH=paths)
+    # With backend="triton", an alarm of the self-check is an error.
+    environment = {"TRITON_INTERPRET": "0", "NORMSURGERY_SELF_CHECK": "1", "PYTHONPATH": paths}
+    output = python(*machine, *script, cwd=tmp_path, **environment)
     assert_fine_tuned(output, tmp_path)
     if machine:  # two steps through 51 norms
         assert sum(map(int, re.findall(r"'group_(?:backward|input_gradient)': (\d+)", output))) == 102

@@ -9,10 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
-from helpers.launches import replanned, without_cpu_kernels
+from helpers.launches import replanned
 from helpers.results import peak_bytes, run
 from normsurgery import apply_low_precision_norm, backends
-from normsurgery.backends.on_triton import launch, row_kernels
+from normsurgery.backends import variants
+from normsurgery.backends.on_triton import building, launch, row_kernels
 from normsurgery.backends.on_triton.constants import constants
 from normsurgery.backends.plans import Chip, Tile
 from normsurgery.backends.settings import override
@@ -35,7 +36,7 @@ def counts(workloads):
     counted = []
     with (
         compile_only("sm_90"),
-        mock.patch.object(launch.Launcher, "_prepare", return_value=[mock.Mock()] * 4),
+        override(builds=False),
     ):
         for workload in workloads:
             with launch.recording() as launches:
@@ -71,7 +72,7 @@ def unet_variants(batch):
     with (
         mock.patch.object(Driver, "get_current_device", return_value=object()),  # so that none is built yet
         compile_only("sm_90"),
-        mock.patch.object(launch, "_build", note),
+        mock.patch.object(building, "build", note),
     ):
         model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
     return built
@@ -110,8 +111,9 @@ def launch_from_another_device():
     compiled = mock.MagicMock()
     compiled.run = lambda x, y, z, stream, *rest: seen.append((current[-1], stream))
     with (
-        mock.patch.object(launch, "_build", return_value=compiled),
+        mock.patch.object(building, "build", return_value=compiled),
         mock.patch.object(launch, "_CALLS_LAUNCHER", True),
+        mock.patch.object(variants.launched, "unproven", []),
         mock.patch.multiple(torch.cuda, current_device=lambda: current[-1], device=switch),
         mock.patch.object(launch, "raw_stream", lambda index: f"stream {index}"),
     ):
@@ -123,27 +125,19 @@ def launch_from_another_device():
 
 
 def with_failing_build(error, backend, width):
-    """Warnings, builds tried, and whether the results are the torch backend's, over two steps on a pretend GPU."""
-    workload = Workload("layernorm", (4, width))
-    tensors = workload.random_tensors("cpu")
-    with without_cpu_kernels():
-        expected = with_gradients(workload.ours(tensors, backend="torch"), tensors)
+    """A step on a pretend GPU."""
     with (
         compile_only("sm_90"),
         replanned(mock.patch.object(backends, "is_gpu", return_value=True)),
-        mock.patch.object(launch, "_load", side_effect=error) as load,
-        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(building, "_load", side_effect=error),
     ):
-        warnings.simplefilter("always")
-        for _ in range(2):
-            found = with_gradients(workload.ours(tensors, backend=backend), tensors)
-    return [str(w.message) for w in caught], load.call_count, all(map(torch.equal, found, expected))
+        step(Workload("layernorm", (4, width)), "cpu", backend=backend)
 
 
 def with_failing_launch(error):
     with (
         compile_only("sm_90"),
-        mock.patch.object(launch, "_build", return_value=mock.Mock(**{"run.side_effect": error})),
+        mock.patch.object(building, "build", return_value=mock.Mock(**{"run.side_effect": error})),
     ):
         step(Workload("layernorm", (4, 88)))
 

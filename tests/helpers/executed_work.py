@@ -8,6 +8,7 @@ import ptx_machine
 from normsurgery import check, recomputing
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.settings import override
+from normsurgery.tools.inspection.driver import compile_only
 from normsurgery.tools.inspection.work import trips
 
 
@@ -59,3 +60,9 @@ def copied(size, shift, claims_alignment):
     with ptx_machine.executing():
         copy[(1,)](x, y, shift, claims_alignment)
     return y
+
+
+def launch_a_copy_for_fp32(x, runs):
+    with ptx_machine.executing() if runs else compile_only("sm_90"):
+        compiled = copy[(1,)](torch.ones(1024), torch.empty(1024), 0, False)
+        compiled[1, 1, 1](x, torch.empty(1024), 0, False)

@@ -4,8 +4,10 @@ import contextlib
 from unittest import mock
 
 from normsurgery import backends, dispatch
+from normsurgery.backends import self_check
 from normsurgery.backends.on_cpu import calls
 from normsurgery.backends.on_triton.launch import recording
+from normsurgery.backends.variants import Variant
 
 
 class _Names(list):
@@ -33,6 +35,21 @@ def replanned(patch):
             yield patched
     finally:
         forget_plans()
+
+
+@contextlib.contextmanager
+def checking_every_launch():
+    """As if each launch were its kernel's first. Yields the verdicts."""
+    verdicts, real = [], self_check.compare
+
+    def compare(*arguments):
+        verdicts.append(real(*arguments))
+        return verdicts[-1]
+
+    never = property(lambda variant: False, lambda variant, value: None)
+    unproven = mock.patch.multiple(Variant, is_proven=never, is_due_for_check=lambda variant: True)
+    with replanned(unproven), mock.patch.object(self_check, "compare", compare):
+        yield verdicts
 
 
 def without_cpu_kernels():

@@ -19,7 +19,8 @@ WITHOUT_NORMSURGERY = "import sys; sys.modules['normsurgery'] = None\n"
 
 def python(*arguments, cwd=None, status=0, minutes=15, **environment):
     """Run Python on the source tree, and return what it printed."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), **environment}
+    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, **environment}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

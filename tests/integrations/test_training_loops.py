@@ -1,6 +1,7 @@
 """The pieces of an ordinary training loop. Hugging Face's Trainer is run by the examples' tests."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
+from helpers.launches import checking_every_launch
 from helpers.models import DEVICE, autocast, randomised, small_images, small_net, step
 from helpers.results import assert_identical, assert_same
 from normsurgery import apply_low_precision_norm
@@ -38,6 +40,24 @@ def test_activation_checkpointing(settings, save_format, backend):
     expected, forward = step(model, x, dtype=BF16), model.forward
     model.forward = lambda x: checkpoint(forward, x, **settings)
     assert_identical(step(model, x, dtype=BF16), expected)
+
+
+@pytest.mark.on_operators_too
+@pytest.mark.parametrize("save_format", ["half", "int8"])
+def test_a_selective_checkpoint_may_keep_every_operator(save_format, backend):
+    """The backends fill in what they allocate, and change their casts in place."""
+    keeping = functools.partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
+    )
+    model = apply_low_precision_norm(small_net(), backend=backend, save_format=save_format)
+    model.forward = functools.partial(checkpoint, model.forward, use_reentrant=False, context_fn=keeping)
+    with torch.autocast(DEVICE, BF16, cache_enabled=False), checking_every_launch():
+        y = model(small_images())
+    found = torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
+    del model.forward
+    with autocast(BF16):
+        y = apply_low_precision_norm(model, backend=backend, save_format=save_format)(small_images())
+    assert_identical(found, torch.autograd.grad(y.float().square().sum(), list(model.parameters())))
 
 
 def test_grad_scaler_with_fp16_follows_fp32(backend):

@@ -54,6 +54,7 @@ class _Driver(driver.Driver):
         ptx = Path(get_cache_manager(metadata.hash).get_file(f"{source.name[:150]}.ptx")).read_text()
 
         def launch(x, y, z, stream, function, packed, launch_metadata, enter_hook, exit_hook, *values):
+            driver.check_operands(source, values)
             _runs.append(Run(metadata.name, x * y * z, metadata.num_warps, metadata.shared))
             _execute(ptx, _runs[-1], (x, y, z), _flatten(list(source.signature.values()), values))
 

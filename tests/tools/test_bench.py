@@ -157,6 +157,8 @@ def test_wrong_results_are_never_timed_in_silence(monkeypatch):
 
 
 def test_a_whole_run_writes_its_files(monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+
     def tiny(device):
         model, tokens = models.Transformer(16, 8, 16, 1, 2).to(device), torch.arange(8, device=device)[None]
         return steps.Job("tiny", model, lambda m: m(tokens).float().square().mean())
@@ -226,9 +228,44 @@ def test_a_quick_run_stops_at_its_deadline(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("quick", [False, True])
-def test_single_norms_come_before_whole_steps(quick):
-    sections = [section for section, _, _ in run._cases("cpu", quick, False, False)]
-    assert sections == sorted(sections) and set(sections) == {"norms", "steps"}
+def test_the_unets_step_comes_first(quick):
+    assert run._cases("cpu", quick, False, False)[0][:2] == ("steps", "UNet step")
+
+
+def test_an_interrupted_run_writes_what_it_has_timed(monkeypatch, tmp_path):
+    model, tokens = models.Transformer(16, 8, 16, 1, 2).to(DEVICE), torch.arange(8, device=DEVICE)[None]
+    job = steps.Job("tiny", model, lambda m: m(tokens).float().square().mean())
+    monkeypatch.setattr(steps, "unet_job", lambda device: job)
+    monkeypatch.setitem(steps.BASELINES, peers.COMPOSER, mock.Mock(side_effect=KeyboardInterrupt))
+    text = run.run(tmp_path, device=DEVICE, quick=True, sweep=False, host=False, compiled=False, only=None)
+    results = report.read(tmp_path / "results.json")
+    timed = [name for name, result in results["steps"][0]["methods"].items() if "step_ms" in result]
+    assert timed == [peers.STOCK, peers.OURS] and "norms" not in results
+    assert "Failed on UNet step: the run was interrupted" in text == (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.slow
+def test_after_compiling_ahead_a_step_compiles_nothing(tmp_path):
+    script = tmp_path / "ahead.py"
+    script.write_text("""
+import os, torch
+from normsurgery import functional
+from normsurgery.tools.bench.ahead import compile_ahead
+from normsurgery.tools.inspection.driver import compile_only
+
+def step():
+    x, weight = torch.randn(4, 24, requires_grad=True), torch.randn(24, requires_grad=True)
+    functional.rms_norm(x, 24, weight, backend="triton").sum().backward()
+
+if __name__ == "__main__":
+    compile_ahead(step, "sm_90")
+    before = os.listdir("cache")
+    with compile_only("sm_90"):
+        step()
+    print("kernels:", len(before), "then", len(os.listdir("cache")))
+""")
+    output = python(script, cwd=tmp_path, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    assert "kernels: 3 then 3" in output
 
 
 def test_the_unet_is_stable_diffusions():

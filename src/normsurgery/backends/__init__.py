@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, cast
+from typing import cast
 
 import torch
 
 from normsurgery.backends import settings
-from normsurgery.backends.contract import GroupStages, KernelBuildError
+from normsurgery.backends.contract import GroupStages, KernelError
+from normsurgery.backends.guard import Guard, note_fallback
 from normsurgery.backends.on_cpu import norms as on_cpu
 from normsurgery.backends.on_torch.norms import OnOperators
-from normsurgery.notices import warn_once
+from normsurgery.backends.variants import Variant
 from normsurgery.spec import Spec
 
 
@@ -30,14 +30,12 @@ def _chosen(name: str, spec: Spec, device: torch.device, current: settings.Setti
         return OnOperators(spec, device) if kernel is None else on_cpu.OnCpu(spec, device, kernel)
     try:
         on_triton = _import_triton().backend_for(spec, device)
-    except KernelBuildError as error:
+    except KernelError as error:
         if name == "triton":
             raise
-        warn_once(f"Using the torch backend: {error}")
+        note_fallback(spec, "forward", error, [Variant("any kernel", error.without_traceback())])
         return OnOperators(spec, device)
-    return (
-        on_triton if name == "triton" else cast(GroupStages, _Fallback(on_triton, OnOperators(spec, device)))
-    )
+    return cast(GroupStages, Guard(on_triton, device, falls_back=name == "auto"))
 
 
 def is_triton(name: str, device: torch.device) -> bool:
@@ -52,29 +50,7 @@ def _import_triton() -> ModuleType:
     try:
         return importlib.import_module("normsurgery.backends.on_triton.choice")
     except Exception as error:  # a broken Triton fails in more ways than a missing one
-        raise KernelBuildError(
-            f"the Triton backend needs Triton 3.3 or newer, and importing it failed: {error}. Builds of torch "
-            "for a GPU bring their own. If yours has none, run `pip install triton`."
+        raise KernelError(
+            f"the Triton backend needs Triton 3.3 or newer, and importing it failed: {error}",
+            "Builds of torch for a GPU bring their own. If yours has none, run `pip install triton`.",
         ) from error
-
-
-class _Fallback:
-    """Triton, and torch for any stage whose kernel cannot be built. Both read the same saved tensors."""
-
-    takes_any_backward = False
-
-    def __init__(self, first: GroupStages, second: GroupStages) -> None:
-        self.spec, self._first, self._second = first.spec, first, second
-
-    def __getattr__(self, stage: str) -> Callable[..., Any]:
-        first, second = getattr(self._first, stage), getattr(self._second, stage)
-
-        def run(*arguments: Any) -> Any:
-            try:
-                return first(*arguments)
-            except KernelBuildError as error:
-                warn_once(f"Using the torch backend: {error}")
-            return second(*arguments)
-
-        setattr(self, stage, run)
-        return run

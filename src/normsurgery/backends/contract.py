@@ -14,8 +14,19 @@ from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # any other subclass has to see each operator
 
 
-class KernelBuildError(RuntimeError):
-    """A kernel could not be built or loaded."""
+class KernelError(RuntimeError):
+    """A kernel could not be built or loaded, or gave a wrong result. Errors with one `cause` share a warning."""
+
+    def __init__(self, cause: str, details: str = "", is_final: bool = True) -> None:
+        super().__init__(cause, details, is_final)
+        self.cause, self.details, self.is_final = cause, details, is_final
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.details}".rstrip()
+
+    def without_traceback(self) -> KernelError:
+        """Return a copy to keep or to raise again. A traceback would hold on to the tensors of its call."""
+        return KernelError(*self.args)
 
 
 class Backend(Protocol):
@@ -52,5 +63,13 @@ class GroupStages(Backend, Protocol):
         """dx, from those sums over whole groups, divided by the size of a group."""
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normsurgery")
+def home_folder() -> Path | None:
+    home = Path(os.path.expanduser("~"))
+    return home if home.is_absolute() else None
+
+
+def cache_folder() -> Path | None:
+    """None for a user without a home. As the XDG specification asks, a relative setting is ignored."""
+    choices = (os.environ.get("XDG_CACHE_HOME", ""), "~/.cache")
+    folders = [Path(os.path.expanduser(choice), "normsurgery") for choice in choices]
+    return next((folder for folder in folders if folder.is_absolute()), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,9 +20,23 @@ class Settings(NamedTuple):
     driver: Any = None  # names a Triton driver that stands in for a GPU
     on_amd: bool = torch.version.hip is not None
     compiles_only: bool = False  # that driver runs nothing, so tensors need no memory
+    builds: bool = True  # otherwise launches are only planned and recorded
 
 
 current = Settings()
+
+
+def checks_results() -> bool:
+    """Whether a result is compared with another the first time that it is made."""
+    return not current.compiles_only and os.environ.get("NORMSURGERY_SELF_CHECK") != "0"
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, which reading a result would end."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 @contextlib.contextmanager

@@ -105,7 +105,7 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
         per_sample=call.per_sample,
         weight_dtype=None if parameters.weight is None else parameters.weight.dtype,
         bias_dtype=None if parameters.bias is None else parameters.bias.dtype,
-        has_residual=inputs.residual is not None,
+        residual_dtype=None if inputs.residual is None else inputs.residual.dtype,
         wanted=wanted,
         row_groups=call.row_groups,
     )

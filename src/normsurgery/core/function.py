@@ -71,7 +71,7 @@ class NormFunction(torch.autograd.Function):
             gradients = backend.backward(saved_by_norm(ctx), Outputs(dy, of_total))
         else:
             gradients = _gradients(ctx, dy, of_total)
-        of_residual = gradients.x if backend.spec.has_residual else None
+        of_residual = None if backend.spec.residual_dtype is None else gradients.x
         of_shift = None if backend.spec.shift_dtype is None else dy
         return None, gradients.x, of_residual, gradients.weight, gradients.bias, gradients.gate, of_shift
 

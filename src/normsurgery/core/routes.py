@@ -99,6 +99,10 @@ def choose(
 def on_backend(
     backend: Backend, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
+    if _compat.is_checkpointing_selectively() and not _compat.is_faking():
+        # It refuses a tensor that it keeps if that is then filled in or changed, as a backend's are.
+        with _compat.outside_any_mode():
+            return on_backend(backend, call, inputs, parameters, options)
     if not backend.spec.wanted:
         return backend.forward(inputs, parameters)[0]
     if options.recompute_output:

@@ -141,5 +141,5 @@ class _EmptyShard(OnOperators):
         dw, db = (new if new is None else new.zero_() for new in (self.new.dw(), self.new.db()))
         return saved.rstd.new_zeros(len(saved.rstd), 2), Gradients(None, dw, db)
 
-    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor, dgate: Tensor | None = None) -> Tensor:
+    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
         return self.new.like_input()

@@ -109,7 +109,7 @@ class Spec(NamedTuple):
     per_sample: bool
     weight_dtype: torch.dtype | None  # None where there is no weight
     bias_dtype: torch.dtype | None
-    has_residual: bool
+    residual_dtype: torch.dtype | None
     wanted: Sequence[str]  # the operands that need a gradient; empty if there is no backward
     row_groups: int = 1
     gate_activation: str | None = None  # None where there is no gate
@@ -120,6 +120,10 @@ class Spec(NamedTuple):
     gate_stride: int = 0
     shift_stride: int = 0
     is_rebuilt: bool = False  # in a compiled graph, backward is to read a rebuild in place of the output
+
+    @property
+    def has_residual(self) -> bool:
+        return self.residual_dtype is not None
 
     @property
     def keeps_input(self) -> bool:

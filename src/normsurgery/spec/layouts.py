@@ -24,7 +24,7 @@ LONGEST_STRIDE = 1 << 22  # between rows, so that offsets within a tile have 32 
 
 def dense_operands(spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[Inputs, Parameters]:
     x = dense("input", inputs.x, spec.in_dtype, spec.channels_last)
-    residual = None if inputs.residual is None else dense("residual", inputs.residual, inputs.residual.dtype)
+    residual = dense("residual", inputs.residual, spec.residual_dtype)
     gate = in_rows("gate", inputs.gate, spec.gate_dtype, spec.gate_stride, spec)
     shift = in_rows("shift", inputs.shift, spec.shift_dtype, spec.shift_stride, spec)
     weight = dense("weight", parameters.weight, spec.weight_dtype)
@@ -120,13 +120,16 @@ def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Sa
     )
 
 
-def addresses(saved: Saved) -> tuple[int, int, int]:
-    """Of the tensors that the model can reach too, and so may free or replace."""
-    weight, bias = saved.weight, saved.bias
+def addresses(saved: Saved) -> tuple:
+    """Of the tensors that the model can reach too, and so may free or replace.
+
+    Each comes with its dtype, since the allocator may hand a freed address to a cast of the same tensor.
+    """
+    values, weight, bias = saved.values, saved.weight, saved.bias
     return (
-        saved.values.data_ptr(),
-        0 if weight is None else weight.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
+        (values.data_ptr(), values.dtype),
+        None if weight is None else (weight.data_ptr(), weight.dtype),
+        None if bias is None else (bias.data_ptr(), bias.dtype),
     )
 
 

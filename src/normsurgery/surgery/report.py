@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from normsurgery import modules
+from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
+from normsurgery.spec import Spec
+from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.surgery import adapters, parents, specs, wrappers
 from normsurgery.surgery.classes import original_class
 from normsurgery.surgery.fusion.outcomes import Outcome, in_words, outcomes
@@ -20,6 +24,8 @@ from normsurgery.surgery.recognise import Verdict, recognise, replaced
 from normsurgery.surgery.selection import LocatedNorm, find_norms, require_module
 from normsurgery.surgery.swap import skip_reasons
 from normsurgery.tables import Table, group_name
+
+FALLS_BACK = "falls back to the torch backend"
 
 
 class _Fields(NamedTuple):
@@ -60,7 +66,9 @@ class Summary:
     def headline(self) -> str:
         counts = self.counts
         taken = counts["taken"] + counts["fused"]
-        return f"{taken} of {len(self)} norms taken, {counts['fused']} of them fused; {counts['skipped']} skipped"
+        line = f"{taken} of {len(self)} norms taken, {counts['fused']} of them fused; {counts['skipped']} skipped"
+        on_torch = sum(FALLS_BACK in entry.reason for entry in self.entries)
+        return f"{line}; {on_torch} fallen back to torch" if on_torch else line
 
     def _table(self) -> Table:
         """Norms that fare alike share a row, and the skipped ones come first."""
@@ -86,6 +94,7 @@ def summary(model: nn.Module) -> Summary:
 class _Reader:
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.fallen = fallbacks()
         self.known: dict[Any, Verdict] = {}
         self.outcomes: dict[int, list[Outcome]] = {}
         for parent in (module for module in model.modules() if not isinstance(module, ScriptModule)):
@@ -109,6 +118,7 @@ class _Reader:
             notes = [
                 in_words(fused_with) if fused_with else obstacle and f"not fused: {obstacle}",
                 self._fallback(module),
+                _kernel_fallback(module, fused_with, self.fallen),
             ]
         name = original_class(module).__name__
         entry = NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
@@ -158,6 +168,27 @@ class _Reader:
                     return f"the source of {cls.__name__}.forward is not available, or is not what runs"
                 return "its output does not go straight to an activation" if is_grouped else ""
         return "it has no parent" if is_grouped else ""
+
+
+def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[Spec, str, str]]) -> str:
+    """Equal norms share their kernels, so this goes by what the norm computes, and not by who met the failure."""
+    if not fallen or norm.low_precision.backend != "auto":
+        return ""
+    own = adapters.spec_of(norm)
+    if own is None:
+        call, parameters = modules.call_of(norm)
+        kind, eps, weight = call.kind, call.eps, parameters.weight
+        width = norm.num_channels if kind == "groupnorm" else math.prod(call.over)
+    else:
+        kind, eps, weight = own.kind, own.eps, own.weight
+        width = None if weight is None else weight.numel()
+    activation = next((step for step in fused_with if step in ACTIVATIONS), None)
+    for spec, stage, cause in fallen:
+        elements = math.prod(spec.parameter_shape) // (spec.shape[0] if spec.per_sample else 1)
+        is_alike = spec.kind == kind and width in (None, elements) and eps in (None, spec.eps)
+        if is_alike and spec.activation == activation:
+            return f"{FALLS_BACK} in {stage} for input of shape {tuple(spec.shape)}: {cause}"
+    return ""
 
 
 def _why_skipped(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> str:

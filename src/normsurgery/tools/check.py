@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
@@ -81,13 +84,18 @@ def check(device: str) -> list[Outcome]:
             case = case._replace(workload=case.workload.but(dtype=torch.float16))
         progress.step(case)
         outcomes.append(check_case(case, device))
+        if outcomes[-1].problems:  # at once, in case the run is cut short
+            print(f"{case}: {'; '.join(outcomes[-1].problems)}", file=sys.stderr, flush=True)
     progress.close()
     return outcomes
 
 
 def check_case(case: Case, device: str) -> Outcome:
-    with override(**case.planned):
-        return _check(str(case), case.workload, case.options, device)
+    try:
+        with override(**case.planned):
+            return _check(str(case), case.workload, case.options, device)
+    except KernelError as error:  # one kernel must not hide how the others do
+        return Outcome(str(case), [], math.nan, [str(error)])
 
 
 def _check(case: str, workload: Workload, options: dict[str, Any], device: str) -> Outcome:

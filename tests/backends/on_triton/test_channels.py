@@ -74,7 +74,7 @@ def test_nan_stays_in_its_channel_and_group(plan, kernels):
 @pytest.mark.parametrize("workload", [image(32, 129), image(20, 76), image(24, 62)], ids=str)
 def test_both_backends_keep_the_same_codes_and_read_each_others(workload, save_format, kernels, monkeypatch):
     """`backend="auto"` may build a forward kernel and fail to build the backward one."""
-    monkeypatch.setattr(pieces, "CPU_PIECE", 300)
+    monkeypatch.setattr(pieces, "CPU_PIECE" if DEVICE == "cpu" else "DEVICE_PIECE", 300)
     tensors = workload.random_tensors(DEVICE)
     x = tensors.x.detach() * 2 ** torch.randint_like(tensors.x, -6, 6)  # so that neighbouring scales differ
     spec = workload.but(activation=None).spec(tensors, save_format=save_format)

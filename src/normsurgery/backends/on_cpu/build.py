@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from normsurgery.backends.contract import KernelBuildError, cache_folder
+from normsurgery.backends.contract import KernelError, cache_folder
 
 SWITCH = "NORMSURGERY_CPU_KERNELS"
 SOURCES = Path(__file__).parent
@@ -48,7 +48,7 @@ def library(source: str, *definitions: str) -> ctypes.CDLL | None:
         return None
     try:
         return _load([*_compiler(), *FLAGS, *(f"-D{macro}" for macro in definitions)], source)
-    except (OSError, subprocess.SubprocessError, KernelBuildError) as error:
+    except (OSError, subprocess.SubprocessError, KernelError) as error:
         _failures.append(f"building one failed: {error}")
     # Logged, because a warning could be raised as an error, and nothing that was asked for is missing.
     logging.getLogger("normsurgery").warning("normsurgery runs without its CPU kernels: %s", _failures[0])
@@ -65,16 +65,15 @@ def _load(command: list[str], source: str) -> ctypes.CDLL:
         digest.update(file.read_bytes())
     name = f"{Path(source).stem}-{digest.hexdigest()[:16]}.so"
     command = [*command, str(SOURCES / source)]
-    cached = cache_folder() / name
-    with contextlib.suppress(OSError):  # not there yet, or built for another system
-        if _is_whole(cached.read_bytes()):
-            return ctypes.CDLL(str(cached))
-    try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        return _build(command, cached)
-    except OSError:  # such as a read-only home
-        with tempfile.TemporaryDirectory() as folder:
-            return _build(command, Path(folder, name))
+    if (cache := cache_folder()) is not None:
+        with contextlib.suppress(OSError):  # not there yet, or built for another system
+            if _is_whole((cache / name).read_bytes()):
+                return ctypes.CDLL(str(cache / name))
+        with contextlib.suppress(OSError):  # such as a read-only home
+            cache.mkdir(parents=True, exist_ok=True)
+            return _build(command, cache / name)
+    with tempfile.TemporaryDirectory() as folder:
+        return _build(command, Path(folder, name))
 
 
 def _build(command: list[str], target: Path) -> ctypes.CDLL:
@@ -85,7 +84,7 @@ def _build(command: list[str], target: Path) -> ctypes.CDLL:
             [*command, "-o", str(built)], capture_output=True, text=True, errors="replace", timeout=SECONDS
         )
         if done.returncode:
-            raise KernelBuildError(f"{command[0]} exited with {done.returncode}: {done.stderr.strip()[:500]}")
+            raise KernelError(f"{command[0]} exited with {done.returncode}", done.stderr.strip()[:500])
         code = built.read_bytes()
         built.write_bytes(code + hashlib.sha256(code).digest())
         built.replace(target)

@@ -7,6 +7,8 @@ GroupNorm takes the variance from E[x²] − E[x]².
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,49 +16,47 @@ from torch import Tensor
 from normsurgery.backends.allocation import Allocator
 from normsurgery.backends.contract import GroupStages
 from normsurgery.backends.moments import merge_moments
-from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
+from normsurgery.backends.on_torch.pieces import Piece, as_lines, piece_size, pieces, widened
 from normsurgery.backends.on_torch.storage import Normalised, keep, per_line
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 from normsurgery.spec.activations import GATES, activate, gated, through_activation
 
 
 class OnOperators(GroupStages):
-    def __init__(self, spec: Spec, device: torch.device) -> None:
-        self.spec, self.new = spec, Allocator.on(spec, device)
+    def __init__(self, spec: Spec, device: torch.device, piece: int | None = None) -> None:
+        """`piece` is how many elements to add up at once, in place of the device's usual number."""
+        self.spec, self.new, self._piece = spec, Allocator.on(spec, device), piece
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = None if inputs.residual is None else inputs.x + inputs.residual
         x = inputs.x if total is None else total
-        normalised = gated(x, inputs.gate, self.spec.gate_activation) if self.spec.gate_first else x
-        centre, m2 = self.moments(normalised)
+        centre, m2 = self.moments(x, inputs.gate)
         mean = None if self.spec.kind == "rmsnorm" else centre
-        rstd = (m2 / self._count + self.spec.eps).rsqrt_()
+        rstd = (m2 / self.count + self.spec.eps).rsqrt_()
         source = Saved(x, None, mean, rstd, parameters.weight, parameters.bias, inputs.gate, inputs.shift)
         y, saved = self.apply(source)
         return Outputs(y, total), saved
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         sums, gradients = self.sums(saved, arriving.y)
-        if "x" not in self.spec.wanted and "gate" not in self.spec.wanted:
-            return gradients
-        dgate = self.new.dgate()
-        dx = self.input_gradient(saved, arriving.y, sums / self._count, dgate)
-        gradients = gradients._replace(gate=dgate)
-        if "x" not in self.spec.wanted:
-            return gradients
-        return gradients._replace(x=dx if arriving.total is None else dx.add_(arriving.total))
+        gradients = gradients._replace(x=self.new.dx(), gate=self.new.dgate())
+        if gradients.x is not None or gradients.gate is not None:
+            self._fill_input_gradients(saved, arriving, sums / self.count, gradients)
+        return gradients
 
     def rebuild(self, saved: Saved) -> Tensor:
-        return self._output(_Reader(self.spec, saved, self.spec.keeps_input))
+        return self._output(Reader(self.spec, saved, self.spec.keeps_input))
 
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """An RMSNorm's are taken about zero."""
+    def moments(self, x: Tensor, gate: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """An RMSNorm's are taken about zero. A gate counts only if it comes before the norm."""
         spec, shape = self.spec, self.spec.geometry
-        values, cuts = as_lines(x, shape), list(pieces(cut_as(spec), piece_size(x)))
+        values, cuts = as_lines(x, shape), list(pieces(spec, self._piece or piece_size(x)))
         splits = {start: index for index, start in enumerate(dict.fromkeys(piece[2].start for piece in cuts))}
         count, mean, m2 = x.new_zeros(3, len(splits), shape.samples, shape.lines, dtype=torch.float32)
         for piece in cuts:
             part, centred = (splits[piece[2].start], *piece[:2]), widened(values[piece])
+            if gate is not None and spec.gate_first:
+                centred = gated(centred, gate.reshape(shape[:3])[piece], spec.gate_activation)
             if spec.kind != "rmsnorm":
                 # Sums are taken about each line's first value, so that a large mean costs no digits.
                 first = centred[..., :1].clone()
@@ -70,22 +70,28 @@ class OnOperators(GroupStages):
         )
 
     def apply(self, source: Saved) -> tuple[Tensor, Saved]:
-        return self._output(_Reader(self.spec, source, True)), self.kept_of(source)
+        return self._output(Reader(self.spec, source, True)), self.kept_of(source)
 
     def kept_of(self, source: Saved) -> Saved:
         return (
             source
             if self.spec.keeps_input
-            else keep(self.new, source, _Reader(self.spec, source, True).affine)
+            else keep(self.new, source, Reader(self.spec, source, True).affine)
         )
 
     def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
-        spec, (samples, lines, _, _) = self.spec, self.spec.geometry
-        reader = _Reader(spec, saved, spec.keeps_input)
+        reader = Reader(self.spec, saved, self.spec.keeps_input)
+        return self.add_up(reader, reader.weight, lambda piece: reader.gradient(dy, piece))
+
+    def add_up(
+        self, reader: Reader, weight: Tensor, factors: Callable[[Piece], tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, Gradients]:
+        """The results of `sums`, where `factors` gives the gradient before the activation and x̂."""
+        spec, saved, (samples, lines, _, _) = self.spec, reader.saved, self.spec.geometry
         by_line = saved.rstd.new_zeros(2, samples, lines)
         db, dw = saved.rstd.new_zeros(2, lines if spec.row_groups > 1 else samples, reader.parameters)
         for piece in reader.normalised.pieces():
-            dz, normalised = reader.gradient(dy, piece)
+            dz, normalised = factors(piece)
             for terms, line_sums, total in zip((dz, normalised.mul_(dz)), by_line, (db, dw)):
                 if spec.kind == "groupnorm":
                     terms = terms.sum(2, keepdim=True)  # a line has one weight
@@ -94,55 +100,43 @@ class OnOperators(GroupStages):
                     total[piece[1]] += terms.sum(0)
                 else:
                     total[piece[0]] += terms.sum(1)
-                line_sums[piece[:2]] += terms.mul_(reader.weight[piece[:2]]).sum(2)
+                line_sums[piece[:2]] += terms.mul_(weight[piece[:2]]).sum(2)
         gradients = Gradients(None, self.new.dw(), self.new.db())
         for gradient, total in ((gradients.weight, dw), (gradients.bias, db)):
             if gradient is not None:
                 gradient.copy_((total if spec.has_parameter_sets else total.sum(0)).view(gradient.shape))
         return by_line.view(2, spec.statistics, -1).sum(2).T.contiguous(), gradients
 
-    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor, dgate: Tensor | None = None) -> Tensor:
-        """It also fills in `dgate`."""
-        spec, shape = self.spec, self.spec.geometry
-        reader, dx = _Reader(spec, saved, spec.keeps_input), self.new.like_input()
-        shift, slope = (per_line(-mean, shape) for mean in means.T)
-        for piece in reader.normalised.pieces():
-            dz, normalised = reader.gradient(dy, piece)
-            line = piece[:2]
-            dz.mul_(reader.weight[line]).addcmul_(normalised, slope[line])
-            if spec.kind != "rmsnorm":
-                dz += shift[line]
-            dz.mul_(reader.normalised.rstd[line])
-            if dgate is not None:
-                # What the gate multiplied, and the gradient of that product.
-                factor, of_product = as_lines(saved.values, shape)[piece], dz
-                if reader.is_gated_after:
-                    factor, of_product = reader.affine(normalised, piece), as_lines(dy, shape)[piece]
-                as_lines(dgate, shape)[piece] = reader.through_gate(factor * of_product, piece)
-            as_lines(dx, shape)[piece] = reader.gated(dz, piece) if spec.gate_first else dz
+    def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
+        dx = self.new.like_input()
+        self._fill_input_gradients(saved, Outputs(dy), means, Gradients(dx))
         return dx
 
-    def _output(self, reader: _Reader) -> Tensor:
-        spec, y = self.spec, self.new.y()
+    def _fill_input_gradients(self, saved: Saved, arriving: Outputs, means: Tensor, new: Gradients) -> None:
+        reader, shape = Reader(self.spec, saved, self.spec.keeps_input), self.spec.geometry
+        for piece, dx, dgate in reader.input_gradients(arriving, means, new.gate is not None):
+            if new.x is not None:
+                as_lines(new.x, shape)[piece] = dx
+            if new.gate is not None:
+                as_lines(new.gate, shape)[piece] = dgate
+
+    def _output(self, reader: Reader) -> Tensor:
+        y = self.new.y()
         for piece in reader.normalised.pieces():
-            z = activate(reader.affine(reader.normalised[piece], piece), spec)
-            if reader.is_gated_after:
-                z = reader.gated(z, piece)
-            if reader.saved.shift is not None:
-                z += reader.normalised.of_rows(reader.saved.shift, piece)
-            as_lines(y, spec.geometry)[piece] = z
+            as_lines(y, self.spec.geometry)[piece] = reader.output(reader.normalised[piece], piece)
         return y
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
+        """The number of elements in one row or group."""
         return math.prod(self.spec.shape) // self.spec.statistics
 
 
-class _Reader:
+class Reader:
     """Reads pieces of x̂, and of what follows from it, in fp32."""
 
-    def __init__(self, spec: Spec, saved: Saved, is_input: bool) -> None:
-        self.spec, self.saved, self.normalised = spec, saved, Normalised(spec, saved, is_input)
+    def __init__(self, spec: Spec, saved: Saved, is_input: bool, piece: int | None = None) -> None:
+        self.spec, self.saved, self.normalised = spec, saved, Normalised(spec, saved, is_input, piece)
         self.is_gated_after = saved.gate is not None and not spec.gate_first
         self.parameters = spec.geometry.lines if spec.kind == "groupnorm" else spec.geometry.length
         self.weight, self.bias = self._spread(saved.weight, 1.0), self._spread(saved.bias, 0.0)
@@ -156,6 +150,40 @@ class _Reader:
         if self.spec.activation is not None:
             dz = through_activation(dz, self.affine(normalised, piece), self.spec)
         return self.gated(dz, piece) if self.is_gated_after else dz, normalised
+
+    def output(self, normalised: Tensor, piece: Piece) -> Tensor:
+        y = activate(self.affine(normalised, piece), self.spec)
+        if self.is_gated_after:
+            y = self.gated(y, piece)
+        if self.saved.shift is not None:
+            y += self.normalised.of_rows(self.saved.shift, piece)
+        return y
+
+    def input_gradients(
+        self, arriving: Outputs, means: Tensor, of_gate_too: bool
+    ) -> Iterator[tuple[Piece, Tensor, Any]]:
+        """Yield each piece with the gradients of the input and of the gate, from the means of g and g·x̂."""
+        spec, shape, dy = self.spec, self.spec.geometry, arriving.y
+        shift, slope = (per_line(-mean, shape) for mean in means.T)
+        for piece in self.normalised.pieces():
+            dz, normalised = self.gradient(dy, piece)
+            line, dgate = piece[:2], None
+            dz.mul_(self.weight[line]).addcmul_(normalised, slope[line])
+            if spec.kind != "rmsnorm":
+                dz += shift[line]
+            dz.mul_(self.normalised.rstd[line])
+            if of_gate_too:
+                # What the gate multiplied, and the gradient of that product.
+                factor, of_product = self.normalised.values[piece], dz
+                if self.is_gated_after:
+                    factor, of_product = self.affine(normalised, piece), as_lines(dy, shape)[piece]
+                dgate = self.through_gate(factor * of_product, piece)
+            dx = self.gated(dz, piece) if spec.gate_first else dz
+            yield (
+                piece,
+                dx if arriving.total is None else dx.add_(as_lines(arriving.total, shape)[piece]),
+                dgate,
+            )
 
     def gated(self, values: Tensor, piece: Piece) -> Tensor:
         return gated(values, self.normalised.of_rows(self.saved.gate, piece), self.spec.gate_activation)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normsurgery.spec import Spec
+from normsurgery.spec.formats import LONGEST_BLOCK
 from normsurgery.spec.geometry import Geometry
 
 Piece = tuple[slice, slice, slice]  # of samples, lines and positions
@@ -28,21 +29,21 @@ def as_lines(tensor: Tensor, shape: Geometry) -> Tensor:
     return tensor.as_strided((samples, lines, length), strides)
 
 
-def cut_as(spec: Spec) -> Geometry:
-    """The shape to take pieces of. A piece holds whole rows, however they lie."""
-    return spec.geometry if spec.kind == "groupnorm" else spec.geometry._replace(interleaved=False)
+def pieces(spec: Spec, size: int, together: int = 1) -> Iterator[Piece]:
+    """Pieces of about `size` elements, with whole rows, and whole blocks of 8-bit codes.
 
-
-def pieces(shape: Geometry, size: int, together: int = 1) -> Iterator[Piece]:
-    """Dense pieces of about `size` elements. Planar ones hold a multiple of `together` whole lines."""
-    samples, lines, length, interleaved = shape
+    Where such blocks cross from line to line, `together` lines stay whole in one piece.
+    """
+    samples, lines, length, interleaved = spec.geometry
     if lines * length <= size:
         yield from ((run, ALL, ALL) for run in _runs(samples, size // (lines * length), 1))
         return
     for sample in _runs(samples, 1, 1):
-        if interleaved:
-            # Whole blocks of 8-bit codes.
-            yield from ((sample, ALL, run) for run in _runs(length, size // lines, 64))
+        if spec.kind == "groupnorm" and interleaved:
+            yield from ((sample, ALL, run) for run in _runs(length, size // lines, LONGEST_BLOCK))
+        elif spec.kind == "groupnorm" and length > size and together == 1:
+            for line in _runs(lines, 1, 1):
+                yield from ((sample, line, run) for run in _runs(length, size, LONGEST_BLOCK))
         else:
             yield from ((sample, run, ALL) for run in _runs(lines, size // length, together))
 

@@ -9,20 +9,22 @@ from torch import Tensor
 
 from normsurgery.backends.allocation import Allocator
 from normsurgery.backends.on_torch.blocks import Blocks
-from normsurgery.backends.on_torch.pieces import Piece, as_lines, cut_as, piece_size, pieces, widened
+from normsurgery.backends.on_torch.pieces import Piece, as_lines, piece_size, pieces, widened
 from normsurgery.spec import Saved, Spec
 from normsurgery.spec.activations import gated
 from normsurgery.spec.formats import FORMATS, smallest_scale
 from normsurgery.spec.geometry import Geometry
 
 EXPONENT, MANTISSA = 0x7F800000, 0x007FFFFF
+Affine = Callable[[Tensor, Piece], Tensor]  # gives the activation's input from a piece of x̂
 
 
 class Normalised:
     """Reads pieces of x̂ in fp32, from whichever form was kept."""
 
-    def __init__(self, spec: Spec, saved: Saved, is_input: bool) -> None:
-        self.saved, self.is_input, self.shape, self.cut_as = saved, is_input, spec.geometry, cut_as(spec)
+    def __init__(self, spec: Spec, saved: Saved, is_input: bool, piece: int | None = None) -> None:
+        self.saved, self.is_input, self.shape = saved, is_input, spec.geometry
+        self.piece = piece or piece_size(saved.values)
         self.values = as_lines(saved.values, self.shape)
         self.mean = None if saved.mean is None else per_line(saved.mean, self.shape)
         self.rstd = per_line(saved.rstd, self.shape)
@@ -35,7 +37,7 @@ class Normalised:
 
     def pieces(self) -> Iterator[Piece]:
         """Those that hold whole blocks of 8-bit codes."""
-        return pieces(self.cut_as, piece_size(self.values), self.blocks.lines_together)
+        return pieces(self.spec, self.piece, self.blocks.lines_together)
 
     def __getitem__(self, piece: Piece) -> Tensor:
         if self.saved.scales is not None:
@@ -59,30 +61,34 @@ def per_line(statistic: Tensor, shape: Geometry) -> Tensor:
     return grouped.expand(-1, -1, shape.lines // grouped.shape[1]).reshape(shape.samples, shape.lines, 1)
 
 
-def keep(new: Allocator, source: Saved, affine: Callable[[Tensor, Piece], Tensor]) -> Saved:
-    """`affine` gives the activation's input from a piece of x̂."""
-    spec, saved = new.spec, new.saved(source)
-    normalised = Normalised(spec, source, True)
-    kept, blocks = as_lines(saved.values, normalised.shape), normalised.blocks
+def keep(new: Allocator, source: Saved, affine: Affine) -> Saved:
+    saved, normalised = new.saved(source), Normalised(new.spec, source, True)
+    kept = as_lines(saved.values, normalised.shape)
     for piece in normalised.pieces():
-        values = normalised[piece]
         if saved.scales is None:
-            kept[piece] = values
+            kept[piece] = normalised[piece]
             continue
-        scales = _scales(blocks.lay_out(values), spec)
-        blocks.scales_of(saved.scales, piece).copy_(scales)
-        of_each = blocks.take(scales.float().repeat_interleave(blocks.size, -1), values)
-        codes = _encode(values * of_each.reciprocal(), spec)
-        if spec.keeps_mask:
-            # Where the nearest code gives a ReLU's input the wrong sign, the one beyond the true value cannot.
-            nearest = codes.float()
-            read = nearest * of_each
-            is_wrong = (affine(read, piece) > 0) != (affine(values, piece) > 0)
-            # A twelfth of an fp8 value rounds to its neighbour, in either direction.
-            step = (nearest.abs() / 12).clamp_(min=2.0**-9) if codes.is_floating_point() else 1.0
-            codes = _encode(nearest + is_wrong * (values - read).sign() * step, spec)
+        codes, scales, _ = encoded(normalised[piece], piece, normalised, affine)
+        normalised.blocks.scales_of(saved.scales, piece).copy_(scales)
         kept[piece] = codes.view(kept.dtype)
     return saved
+
+
+def encoded(values: Tensor, piece: Piece, of: Normalised, affine: Affine) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the 8-bit codes of a piece of x̂, the scale of each block, and that of each element."""
+    spec, blocks = of.spec, of.blocks
+    scales = _scales(blocks.lay_out(values), spec)
+    of_each = blocks.take(scales.float().repeat_interleave(blocks.size, -1), values)
+    codes = _encode(values * of_each.reciprocal(), spec)
+    if spec.keeps_mask:
+        # Where the nearest code gives a ReLU's input the wrong sign, the one beyond the true value cannot.
+        nearest = codes.float()
+        read = nearest * of_each
+        is_wrong = (affine(read, piece) > 0) != (affine(values, piece) > 0)
+        # A twelfth of an fp8 value rounds to its neighbour, in either direction.
+        step = (nearest.abs() / 12).clamp_(min=2.0**-9) if codes.is_floating_point() else 1.0
+        codes = _encode(nearest + is_wrong * (values - read).sign() * step, spec)
+    return codes, scales, of_each
 
 
 def _scales(blocks: Tensor, spec: Spec) -> Tensor:

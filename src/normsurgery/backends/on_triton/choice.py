@@ -9,7 +9,7 @@ import torch
 import triton
 
 from normsurgery.backends import settings
-from normsurgery.backends.contract import KernelBuildError
+from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.on_triton.groups import Groups
 from normsurgery.backends.on_triton.rows import Rows
@@ -29,7 +29,7 @@ def backend_for(spec: Spec, device: torch.device) -> Groups | Rows:
             "on CPU tensors, set TRITON_INTERPRET=1 before Triton is first imported."
         )
     if spec.activation not in ACTIVATIONS or spec.keep not in FORMATS:
-        raise KernelBuildError(f"there is no Triton kernel for {spec}.")
+        raise KernelError("there is no Triton kernel for this activation or format", str(spec))
     chip = chip_of(device)
     tuning = settings.current.tuning or tuning_for(spec, chip)
     return (Groups if spec.kind == "groupnorm" else Rows)(spec, device, chip, tuning)

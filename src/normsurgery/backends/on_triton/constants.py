@@ -65,7 +65,7 @@ class Constants:
 
     def __init__(self, tile: Tile, fields: Fields) -> None:
         self.tile, self.fields = tile, fields
-        self.built: dict[tuple, dict] = {}  # by kernel and device, and then by the types of the pointers
+        self.variants: dict[tuple, dict] = {}  # by kernel and device, and then by the dtypes of the pointers
         self._named = tile._asdict() | fields._asdict()
         if INTERPRETED:
             self.value = types.SimpleNamespace(**self._named)

@@ -54,12 +54,17 @@ def tuning_for(spec: Spec, chip: Chip) -> Tuning:
 
 def chosen_file() -> Path | None:
     choice = os.environ.get(SWITCH, "")
-    return None if not choice or _is_off() else Path(choice).expanduser()
+    return None if not choice or _is_off() else Path(os.path.expanduser(choice))
 
 
-def default_file(gpu: str) -> Path:
+def default_file(gpu: str) -> Path | None:
+    cache = cache_folder()
+    return None if cache is None else cache / _file_name(gpu)
+
+
+def _file_name(gpu: str) -> str:
     version = ".".join(map(str, TRITON_VERSION))
-    return cache_folder() / f"{re.sub('[^a-z0-9]+', '-', gpu.lower()).strip('-')}-triton-{version}.json"
+    return f"{re.sub('[^a-z0-9]+', '-', gpu.lower()).strip('-')}-triton-{version}.json"
 
 
 def read(path: Path) -> dict[Case, Tuning]:
@@ -96,8 +101,8 @@ def _loaded(gpu: str) -> dict[Case, Tuning]:
     """Read once, so that a process never changes its plans."""
     path = chosen_file()
     if path is None and gpu and not _is_off():
-        own = default_file(gpu)
-        path = next(filter(os.path.exists, (own, SHIPPED / own.name)), None)
+        choices = (default_file(gpu), SHIPPED / _file_name(gpu))
+        path = next((file for file in choices if file is not None and os.path.exists(file)), None)
     try:
         return {} if path is None else read(path)
     except (OSError, ValueError) as error:

@@ -109,12 +109,11 @@ class Source:
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (isinstance(tensor, FakeTensor) or tensor.is_meta or settings.current.compiles_only)
+    return not (isinstance(tensor, FakeTensor) or tensor.is_meta) and settings.checks_results()
 
 
 def can_compare(tensor: Tensor) -> bool:
-    """Reading a result would end the capture of a CUDA graph."""
-    return has_values(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return has_values(tensor) and not settings.is_capturing(tensor.device)
 
 
 def source_of_input(node: Any, index: int) -> tuple[Source | None, Any]:

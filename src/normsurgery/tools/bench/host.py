@@ -17,7 +17,7 @@ from normsurgery.surgery import apply_low_precision_norm
 from normsurgery.surgery.selection import find_norms
 from normsurgery.tools.bench import peers
 from normsurgery.tools.bench.norms import skipped
-from normsurgery.tools.inspection.driver import LAUNCHES, compile_only
+from normsurgery.tools.inspection.driver import LAUNCHES, compile_only, without_checking_operands
 from normsurgery.tools.memory import TorchLaunches
 from normsurgery.tools.workloads import Workload
 
@@ -117,7 +117,7 @@ def _timed(forwards: dict[str, Run], steps: dict[str, Run], rounds: int, kernel_
     """The fastest of many short, interleaved bursts, since noise only ever adds time."""
     results: dict[str, dict[str, Any]] = {method: {} for method in forwards}
     runs = {}
-    with compile_only("sm_90"):
+    with compile_only("sm_90"), without_checking_operands():
         for method in forwards:
             try:
                 steps[method]()

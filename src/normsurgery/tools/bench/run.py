@@ -55,21 +55,27 @@ def run(
 
     out.mkdir(parents=True, exist_ok=True)
     progress = Progress(len(cases))
+    is_interrupted = False
     for section, label, measure in cases:
-        if quick and progress.seconds > QUICK_SECONDS:
-            results["skipped"][label] = "--quick ran out of time"
+        if is_interrupted or (quick and progress.seconds > QUICK_SECONDS):
+            results["skipped"][label] = steps.INTERRUPTED if is_interrupted else "--quick ran out of time"
             continue
         progress.step(label)
         try:
             result = measure()
             results.setdefault(section, []).append(result)
+        except steps.Interrupted as interruption:
+            results.setdefault(section, []).append(interruption.args[0])
+            results.setdefault("failed", {})[label], is_interrupted = steps.INTERRUPTED, True
+        except KeyboardInterrupt:
+            results.setdefault("failed", {})[label], is_interrupted = steps.INTERRUPTED, True
         except ModuleNotFoundError as error:
             results["skipped"][label] = f"{error.name} is not installed"
         except torch.OutOfMemoryError:
             results["skipped"][label] = "out of memory"
         except Exception as error:  # one case must not cost the rest of the run
             results.setdefault("failed", {})[label] = norms.cause(error)
-        # After every case, so that a run that is cut short leaves what it has.
+        # After every case, so that even a run that is killed leaves what it has.
         (out / "results.json").write_text(json.dumps(results, indent=1))
     progress.close()
     return report.write(results, out)
@@ -91,7 +97,8 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
     single: list[Case] = [
         ("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads
     ]
-    return single + whole
+    # The UNet's step is the main result, and the single norms wait for many cold runs of torch.compile.
+    return [whole[0], *single, *whole[1:]]
 
 
 def _host_cases() -> list[Case]:

@@ -27,6 +27,13 @@ OUR_MODES: dict[str, dict[str, Any]] = {
 BASELINES = {peers.STOCK: baselines.stock_autocast, peers.COMPOSER: baselines.composers_method}
 
 
+INTERRUPTED = "the run was interrupted"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Its argument has the methods of a step that were timed before."""
+
+
 class Job(NamedTuple):
     name: str
     model: nn.Module
@@ -110,13 +117,26 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
                 result["peak_bytes"] = torch.cuda.max_memory_allocated() - clock.flush.nbytes
         return result
 
-    results: dict[str, dict[str, Any]] = {}
-    eager = [(method, False) for method in (*BASELINES, *OUR_MODES)]
+    def each_of_our_modes() -> None:
+        for method in OUR_MODES:
+            with using(job.model, method, "triton"):
+                forward(job.model).backward()
+            optimizer.zero_grad()
+
+    if on_gpu:
+        from normsurgery.tools.bench.ahead import compile_ahead
+
+        compile_ahead(each_of_our_modes)
+    # The two that matter most come first, in case time runs out.
+    eager = [(method, False) for method in dict.fromkeys([peers.STOCK, peers.OURS, *BASELINES, *OUR_MODES])]
     with_compiler = [(peers.STOCK, True), (peers.OURS, True)] if compiled else []
+    results: dict[str, dict[str, Any]] = {method: {"skipped": INTERRUPTED} for method, _ in eager}
     for method, compile_it in eager + with_compiler:
         name = f"compiled {method}" if compile_it else method
         try:
             results[name] = measure(method, compile_it)
+        except KeyboardInterrupt:
+            raise Interrupted({"workload": job.name, "methods": results}) from None
         except Exception as error:  # stock may run out of memory where we do not, and a compiler may fail
             if isinstance(error, WrongResult) and method not in BASELINES:
                 raise

@@ -1,4 +1,4 @@
-"""A Triton driver that compiles for a GPU that need not be there, and runs nothing."""
+"""A Triton driver that compiles for a GPU that need not be there. It checks each launch's tensors, and runs nothing."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
 from normsurgery.options import suggest
+from normsurgery.spec.layouts import ALIGNMENT
 from normsurgery.tools.inspection.machine_code import registers_and_spills
 
 
@@ -47,6 +48,45 @@ TARGETS = {
 
 # Of any library's kernels. Setting an attribute of `Driver` would be slow, and `bench --host` would time it.
 LAUNCHES = {"all": 0}
+_checks_operands = True
+_POINTER_TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+}
+
+
+class WrongOperand(TypeError):
+    """A launch was handed a tensor that its kernel was not compiled for. A GPU would misread it in silence."""
+
+
+def check_operands(source: Any, values: tuple) -> None:
+    """`source` is Triton's record of what a kernel was compiled for, and `values` are the kernel's arguments."""
+    for index, ((name, compiled_for), value) in enumerate(zip(source.signature.items(), values, strict=True)):
+        if not isinstance(value, torch.Tensor):
+            if str(compiled_for).startswith("*"):
+                raise WrongOperand(f"{source.name} was compiled for a tensor as {name}, but gets {value}.")
+            continue
+        if _POINTER_TYPES.get(value.dtype, compiled_for) != compiled_for:
+            raise WrongOperand(
+                f"{source.name} was compiled for {compiled_for} as {name}, but gets {value.dtype}."
+            )
+        assumes_alignment = ["tt.divisibility", ALIGNMENT] in source.attrs.get((index,), ())
+        if assumes_alignment != (value.data_ptr() % ALIGNMENT == 0):
+            raise WrongOperand(f"{source.name} was compiled for another alignment of {name}.")
+
+
+@contextlib.contextmanager
+def without_checking_operands() -> Iterator[None]:
+    """For timing the host, since a real driver does not check them."""
+    global _checks_operands
+    _checks_operands = False
+    try:
+        yield
+    finally:
+        _checks_operands = True
 
 
 @contextlib.contextmanager
@@ -110,5 +150,9 @@ class Driver:
     def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
         def launch(*arguments: Any) -> None:
             LAUNCHES["all"] += 1
+            if _checks_operands:
+                check_operands(
+                    source, arguments[9:]
+                )  # after the grid, the stream, the function and the hooks
 
         return launch

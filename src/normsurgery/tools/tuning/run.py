@@ -27,6 +27,8 @@ def tune(workloads: list[Workload], out: Path | None, seconds: float) -> str:
     """Update the tuning file after each workload, keeping what it has for others, and return a report."""
     cases, gpu = [_case(workload) for workload in workloads], torch.cuda.get_device_name()
     path = out or tuned.chosen_file() or tuned.default_file(gpu)
+    if path is None:
+        raise ValueError("there is no home folder to keep the tuning in. Choose a file with --out.")
     try:
         kept = tuned.read(path) if path.exists() else {}
     except ValueError as error:
