@@ -71,13 +71,12 @@ def new_gpu():
 
 
 def miscompiling(kernel):
-    """In the LayerNorm's variant of that kernel, the later multiply-adds have become products."""
+    """In the LayerNorm's variant of that kernel, each multiply-add has become a product."""
     real = driver._execute
 
     def execute(ptx, run, grid, arguments):
         if run.name == kernel and arguments[0][1].shape[-1] == 32:
-            half = len(ptx) // 2
-            ptx = ptx[:half] + re.sub(r"fma(\.rn\.f32[^;]*),[^,;]*;", r"mul\1;", ptx[half:])
+            ptx = re.sub(r"fma(\.rn\.f32[^;]*),[^,;]*;", r"mul\1;", ptx)
         real(ptx, run, grid, arguments)
 
     return mock.patch.object(driver, "_execute", execute)

@@ -34,6 +34,7 @@ def errors_of_series(kind, start, changes):
     for change in [{}, *changes]:
         settings |= change
         with ptx_machine.executing() as runs:
+            _results(kind, settings, "triton")  # a launch is kept only once its kernel has proved itself
             found = _results(kind, settings, "triton")
         exact = _results(kind, settings, "torch", torch.float64)
         is_narrow = any(value in (BF16, FP16) for value in settings.values())

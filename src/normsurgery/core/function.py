@@ -65,7 +65,7 @@ class NormFunction(torch.autograd.Function):
     @_compat.eager_unless_inlined
     def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> Any:
         backend = ctx.backend
-        if dy is None:
+        if dy is None or backend.spec.wanted == ("shift",):  # whose gradient is dy itself
             gradients = Gradients(of_total)
         elif backend.takes_any_backward:
             gradients = backend.backward(saved_by_norm(ctx), Outputs(dy, of_total))

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from helpers import executed_work
 from helpers.selection import long
-from helpers.series_work import BF16, CHOICES, FP16, FP32, errors_of_series
+from helpers.series_work import BF16, CHOICES, FP16, FP32, OPERANDS, errors_of_series
 from normsurgery.tools.inspection.driver import WrongOperand
 
-CHANGES = [{name: value} for name, values in CHOICES.items() for value in values]
+ROW_FORMS = [("residual",), ("gate",), ("scale", "shift"), ("residual", "scale")]
+FORMS = [("group_norm", ()), ("group_norm", ("scale", "shift"))]
+FORMS += [(kind, form) for kind, form in zip(["layer_norm", "rms_norm"] * 2, ROW_FORMS)]
 
 
 def assert_right(outcomes):
@@ -23,14 +25,20 @@ def test_the_dtype_of_a_residual_changes(uninterpreted):
     assert_right(uninterpreted(errors_of_series, "layer_norm", {"residual dtype": BF16}, changes))
 
 
-@pytest.mark.parametrize("examples", [3, *long(25)])
-@pytest.mark.parametrize("kind", ["group_norm", "layer_norm", "rms_norm"])
-def test_any_series_of_single_changes(kind, examples, uninterpreted):
+@pytest.mark.parametrize("examples", [1, *long(10)])
+@pytest.mark.parametrize(("kind", "operands"), FORMS, ids=str)
+def test_any_series_of_single_changes(kind, operands, examples, uninterpreted):
+    """Each operand of the form goes through its dtypes, and then anything may change."""
+    present = ("x", "weight", "bias", "dy", *operands)
+    names = [name for name in CHOICES if name.split()[0] in present or name.split()[0] not in OPERANDS]
+
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.randoms(use_true_random=True))
     def check(random):
-        start = {name: random.choice(values) for name, values in CHOICES.items() if random.random() < 0.3}
-        assert_right(uninterpreted(errors_of_series, kind, start, random.choices(CHANGES, k=8)))
+        start = {f"{name} dtype": BF16 for name in operands}
+        dtypes = [{name: dtype} for name in start for dtype in [*random.sample([FP32, FP16, None], 3), BF16]]
+        others = [{name: random.choice(CHOICES[name][1:])} for name in random.sample(names, 8)]
+        assert_right(uninterpreted(errors_of_series, kind, start, dtypes + others))
 
     check()
 
