@@ -89,9 +89,9 @@ def is_faking() -> bool:
     return _SEES_MODES and _count_modes() > 0 and _mode(_FAKE) is not None
 
 
-_count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer")
-_SEES_FUNCTION_MODES = _count_function_modes is not None
-_count_function_modes = _count_function_modes or (lambda: 1)
+count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer")
+_SEES_FUNCTION_MODES = count_function_modes is not None
+count_function_modes = count_function_modes or (lambda: 1)
 _is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.jit.is_tracing)
 
 
@@ -100,7 +100,7 @@ def is_watched() -> bool:
     return bool(
         torch.compiler.is_dynamo_compiling()
         or _count_modes()
-        or _count_function_modes()
+        or count_function_modes()
         or _is_tracing()
         or _functorch_is_active()
         or _forward_ad._current_level >= 0
@@ -170,6 +170,13 @@ def joint_pass_in_use() -> Any:
     """That of the `torch.compile` call which is tracing now. Without it, compiled norms keep 16 bits."""
     compiler = getattr(getattr(_dynamo(), "output", None), "compiler_fn", None)
     return (getattr(compiler, "config", None) or {}).get(JOINT_PASS)
+
+
+def on_finished_graph(change: Callable[[torch.fx.GraphModule], None]) -> None:
+    """Let it change the graph that Dynamo is recording, before a compiler gets that."""
+    output = getattr(_dynamo(), "output", None)
+    if change not in getattr(output, "register_finalizer_fns", [change]):
+        output.add_graph_finalizer(change)  # type: ignore[union-attr]
 
 
 def graph_pass_base() -> Any:
@@ -275,18 +282,26 @@ def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
     return metadata.shape, metadata.dtype
 
 
-_NO_KINDS = "estimate cannot say which layers keep the memory"
-_next_node_number = _find("torch._C._autograd:_get_sequence_nr", _NO_KINDS, int)
-_running_node = _find("torch._C:_current_autograd_node", _NO_KINDS, lambda: None)
+_NO_NODES = "outputs keep stock's dtype, and estimate cannot say which layers keep the memory"
+number_of_next_node = _find("torch._C._autograd:_get_sequence_nr", _NO_NODES, int)
+_running_node = _find("torch._C:_current_autograd_node", _NO_NODES, type(None))
 
 
 def number_of_newest_node() -> int:
     """Inside an operator, that is the operator's own node."""
-    return _next_node_number() - 1
+    return number_of_next_node() - 1
+
+
+def number_of_node(node: Any) -> int:
+    return getattr(node, "_sequence_nr", int)()
 
 
 def number_of_running_node() -> int:
-    return getattr(_running_node(), "_sequence_nr", int)()
+    return number_of_node(_running_node())
+
+
+def is_in_backward() -> bool:
+    return _running_node() is not None
 
 
 @functools.lru_cache(maxsize=256)
@@ -415,6 +430,15 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return not _SEES_HOOKS or bool(module._forward_hooks or _GLOBAL_HOOKS[0])
+
+
+def hooks_and_children(module: nn.Module) -> tuple:
+    """Return whether a hook sees its output, and the class of each child."""
+    return has_forward_hooks(module), *map(type, members(module, "modules").values())
+
+
 def members(module: nn.Module, kind: str) -> dict[str, Any]:
     """Its own "parameters", "buffers" or "modules" by name, with the repeats and Nones that `named_*` skip."""
     own = vars(module).get(f"_{kind}")
@@ -444,11 +468,34 @@ _pop_function_mode = _find(
 )
 
 
+_NO_TRIALS = "outputs keep stock's dtype"
+_pop_mode = _find("torch._C:_pop_torch_function_stack", _NO_TRIALS)
+_push_mode = _find("torch._C:_push_on_torch_function_stack", _NO_TRIALS)
+SEES_READERS = (
+    None not in (_pop_mode, _push_mode)
+    and _SEES_FUNCTION_MODES
+    and _unavailable not in (tree_leaves, without_function_modes)
+    and int is not number_of_next_node
+    and type(None) is not _running_node
+)
+
+
+def set_function_mode(mode: Any, place: int | None) -> None:
+    """Put it at that place from the bottom of the stack, or take it out, whichever modes were entered since."""
+    stack = [_pop_mode() for _ in range(count_function_modes())][::-1]
+    stack = [each for each in stack if each is not mode]
+    if place is not None:
+        # The mode of `with torch.device(...)` moves itself to the bottom, and insists on staying there.
+        stack.insert(max(place, bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    for each in stack:
+        _push_mode(each)
+
+
 @contextlib.contextmanager
 def outside_function_modes() -> Iterator[None]:
     """Unlike under `without_function_modes`, a mode that is entered inside works."""
     with contextlib.ExitStack() as popped:
-        for _ in range(_count_function_modes() if _SEES_FUNCTION_MODES else 0):
+        for _ in range(count_function_modes() if _SEES_FUNCTION_MODES else 0):
             popped.enter_context(_pop_function_mode())
         yield
 

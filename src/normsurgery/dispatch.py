@@ -16,8 +16,7 @@ from normsurgery.spec import Call, Inputs, Outputs, Parameters, changed, layouts
 
 MOST_ROUTES = 4096
 _facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-# A key has the id of its options, which is quicker than their hash. Holding them keeps the id theirs.
-known_routes: dict[tuple | None, tuple[routes.Route, ComputeOptions]] = {}
+known_routes: dict[tuple | None, routes.Route] = {}
 
 
 @_compat.eager_unless_inlined
@@ -32,7 +31,7 @@ def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
     except (RuntimeError, AttributeError, TypeError):
         # A tensor is sparse or nested, or an argument is no number.
         key = known = None
-    route = _choose(call, inputs, parameters, options, key) if known is None else known[0]
+    route = _choose(call, inputs, parameters, options, key) if known is None else known
     return route(call, inputs, parameters, options)
 
 
@@ -77,14 +76,21 @@ def _choose(
     if key is not None and refusal(call, inputs.x, parameters) is None:
         if len(known_routes) >= MOST_ROUTES:
             known_routes.clear()
-        known_routes[key] = route, options
+        known_routes[key] = route
     return route
 
 
 def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> tuple | None:
     """All that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
     # 32.0 equals 32, but is no number of groups.
-    facts = [call, type(call.over), id(options), settings.current, is_training(), autocast_dtype(inputs.x)]
+    facts = [
+        call,
+        type(call.over),
+        options.identity,
+        settings.current,
+        is_training(),
+        autocast_dtype(inputs.x),
+    ]
     for tensor in inputs + parameters:
         if tensor is None:
             facts.append(None)

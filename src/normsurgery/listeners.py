@@ -1,6 +1,6 @@
 """How `estimate` learns what each norm does. It cannot use module hooks, because a hook turns fusion off.
 
-A norm is known by its options, of which `estimate` gives each its own copy.
+A norm is known by its options, of which surgery gives each its own copy.
 """
 
 from __future__ import annotations

@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normsurgery.core.routes import note_fallback
+from normsurgery._compat import is_watched
+from normsurgery.core.arguments import DTYPES, autocast_dtype, dtype_of
+from normsurgery.core.routes import is_exporting, note_fallback
+from normsurgery.core.sites import record_of
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
+from normsurgery.outputs import run_as_stock
+from normsurgery.outputs.stock import Stock, of_torchs_norm
 from normsurgery.patches import computes_as
 from normsurgery.spec import Call, Inputs, Parameters
+from normsurgery.spec.geometry import is_channels_last
 
 __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNorm"]
 
@@ -104,7 +110,34 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     if is_patched(norm):
         return _run_patch(norm, x)
     call, parameters = call_of(norm)
-    return dispatch(call, Inputs(x), parameters, norm.low_precision).y
+    if not follows_stock(norm.low_precision, x):
+        return dispatch(call, Inputs(x), parameters, norm.low_precision).y
+    return run_as_stock(
+        norm, stock_of(norm, call, x, x.dtype), call, Inputs(x), parameters, norm.low_precision
+    ).y
+
+
+def follows_stock(options: ComputeOptions, x: Any) -> bool:
+    """Whether the output is to be as stock's. Anything but a floating-point tensor goes to torch's own norm."""
+    return (
+        options.output_dtype == "auto"
+        and not (is_watched() and is_exporting(x))
+        and dtype_of(x) in DTYPES
+        and x.layout == torch.strided
+        and not x.is_nested
+    )
+
+
+def stock_of(norm: Any, call: Call, x: Tensor, dtype: torch.dtype) -> Stock:
+    """Describe what torch's class returns for an input like `x`, of that dtype."""
+    last, autocast = call.kind == "groupnorm" and is_channels_last(x), autocast_dtype(x)
+    answer = dtype, False
+    if last or autocast is not None:
+        question = call.kind, dtype, None if norm.weight is None else norm.weight.dtype, x.device, last
+        known = {} if torch.compiler.is_compiling() else record_of(norm.low_precision).stock_outputs
+        key = (*question, autocast)
+        answer = known[key] if key in known else known.setdefault(key, of_torchs_norm(*question))
+    return Stock(*answer, call.kind != "rmsnorm" and answer[0] is x.dtype and not answer[1])
 
 
 def _run_patch(norm: Any, x: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ CHOICES = {
     "save_format": ("half", *EIGHT_BIT),
     "scale_rounding": ("up", "down", "none"),
     "scale_dtype": tuple(SCALE_DTYPES),
+    "output_dtype": ("auto", "autocast"),
     "apply_at": ("init", "before_load", "after_load"),
 }
 SWITCHES = (
@@ -34,6 +35,9 @@ SWITCHES = (
     "recompute_output",
 )
 PATTERNS = ("include", "exclude")
+
+
+_identities: dict[tuple, int] = {}
 
 
 class OptionError(ValueError):
@@ -50,6 +54,7 @@ class ComputeOptions:
     scale_dtype: str = "bfloat16"
     recompute_output: bool = False
     fuse_activation: bool = True
+    output_dtype: str = "autocast"  # whoever calls our functions or builds our classes has asked for it
 
     def __post_init__(self) -> None:
         for name in self.__dataclass_fields__:
@@ -59,15 +64,16 @@ class ComputeOptions:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @functools.cached_property
-    def histories(self) -> dict[int, Any]:
-        """What `recompute_output` has checked for the norm that holds these options. A copy starts anew."""
-        return {}
+    def identity(self) -> int:
+        """Equal options have the same, and it is quicker to hash than they are."""
+        return _identities.setdefault(tuple(self.__getstate__().values()), len(_identities))
 
 
 @dataclass(frozen=True)
 class Options(ComputeOptions):
     """Which norms to take, and how they run."""
 
+    output_dtype: str = "auto"
     enabled: bool = True
     groupnorm: bool = True
     layernorm: bool = True
@@ -121,6 +127,7 @@ class AlgorithmKeywords(ComputeKeywords, total=False):
     include: str | Collection[str] | None
     exclude: str | Collection[str] | None
     fuse_activation: bool
+    output_dtype: Literal["auto", "autocast"]
 
 
 class SurgeryKeywords(AlgorithmKeywords, total=False):

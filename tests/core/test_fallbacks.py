@@ -30,7 +30,6 @@ def changed(norm):
     [
         (lambda: nn.LayerNorm(8), lambda norm, x: norm.double()(x.double()), "float64; use bfloat16"),
         (lambda: nn.LayerNorm(8), lambda norm, x: torch.func.vmap(norm)(x[None]), "torch.func"),
-        (Rms, lambda norm, x: norm(x.bfloat16()), "differ in dtype outside autocast; use autocast"),
         (Rms, lambda norm, x: norm(x, 1), "arguments that the probe did not try"),
         (Rms, lambda norm, x: changed(norm)(x), "changed after surgery; apply surgery again"),
     ],

@@ -21,6 +21,22 @@ def kernels_run():
         yield names
 
 
+class _Dtypes(list):
+    """A trial would take a list of launches for code that keeps the outputs."""
+
+    def __init__(self, pointer):
+        self.pointer = pointer
+
+    def append(self, launch):
+        if self.pointer in launch.operands:
+            super().append(launch.operands[self.pointer].dtype)
+
+
+def dtypes_of(pointer):
+    """A context that yields the dtype of that operand in each launch which has it."""
+    return recording(_Dtypes(pointer))
+
+
 def forget_plans():
     """After a change to something that routes and plans take for fixed."""
     dispatch.known_routes.clear()

@@ -2,9 +2,11 @@
 
 import logging
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 pytest.importorskip("composer")
@@ -99,6 +101,31 @@ def test_resume_is_bit_exact(listed, backend, tmp_path):
     assert resumed.state.timestamp.epoch == 1
     resumed.fit()
     assert_identical(weights(resumed), weights(whole))
+
+
+class ThreeReaders(nn.Module):
+    """After its trial, their gradients are added up in 16 bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.heads = nn.LayerNorm(108), nn.ModuleList(nn.Linear(108, 5) for _ in range(3))
+
+    def forward(self, x):
+        h = self.norm(x.flatten(1))
+        return sum(head(h) for head in self.heads)
+
+
+@pytest.mark.parametrize("apply_at", ["init", "after_load"])
+def test_a_resumed_run_does_not_repeat_its_trials(apply_at, tmp_path):
+    def run(**settings):
+        finished = trainer([LowPrecisionNorm(apply_at=apply_at)], net=ThreeReaders, **settings)
+        finished.fit()
+        return weights(finished)
+
+    whole = run(save_folder=str(tmp_path), save_filename="{epoch}.pt")
+    assert_identical(run(load_path=str(tmp_path / "1.pt")), whole)
+    with mock.patch.object(LowPrecisionNorm, "load_state_dict"):
+        assert not all(map(torch.equal, run(load_path=str(tmp_path / "1.pt")), whole))
 
 
 @pytest.mark.long

@@ -54,7 +54,8 @@ def test_spellings(load, old, new):
 
 
 def only(*kinds, **others):
-    return {kind: kind in kinds for kind in ("groupnorm", "layernorm", "rmsnorm")} | others
+    switches = {kind: kind in kinds for kind in ("groupnorm", "layernorm", "rmsnorm")}
+    return switches | {"output_dtype": "autocast"} | others
 
 
 @pytest.mark.parametrize(

@@ -117,10 +117,12 @@ def test_diffusers_adaptive_layers_and_fp32_layer_norm(backend):
         assert_same(step(model[index], x, condition), step(stock[index], x, condition))
 
 
-def test_mixed_dtypes_outside_autocast_follow_the_classs_own_rule():
+def test_mixed_dtypes_outside_autocast_follow_the_classs_own_rule(kernels):
     stock = randomised(pytest.importorskip("transformers.models.t5.modeling_t5").T5LayerNorm(16)).half()
     x = torch.randn(ROWS, device=DEVICE)
-    assert_identical([apply_low_precision_norm(copy.deepcopy(stock))(x)], [stock(x)])
+    y = apply_low_precision_norm(copy.deepcopy(stock), backend="triton")(x)
+    assert y.dtype == stock(x).dtype == torch.float16
+    assert_same([y], [stock(x)], 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +188,6 @@ def test_a_registered_class(registered, backend):
         ("dropout", "output"),
         ("abs", "output"),
         ("clamps", "output"),
-        ("fp32", "dtype"),
     ],
 )
 def test_the_probe_refuses_a_class_that_computes_something_else(registered, quirk, reason):
@@ -265,7 +266,7 @@ def test_the_summary_says_when_dtypes_make_an_adapter_fall_back():
     model = apply_low_precision_norm(randomised(nn.Sequential(nn.Linear(16, 16), norm)), backend="triton")
     for linear, weight, note in (
         (torch.float32, torch.float32, ""),
-        (torch.bfloat16, torch.float32, "falls back to its own forward for bfloat16 input outside autocast"),
+        (torch.bfloat16, torch.float32, ""),
         (
             torch.bfloat16,
             torch.float8_e4m3fn,

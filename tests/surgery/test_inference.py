@@ -95,7 +95,8 @@ def test_a_norm_of_any_name_is_taken(name):
             assert_same(step(model, x * spread), step(stock, x * spread))
     assert launched
     with autocast():
-        assert model(x).dtype == torch.bfloat16
+        assert model(x).dtype == stock(x).dtype and model(x.bfloat16()).dtype == stock(x.bfloat16()).dtype
+        assert apply_low_precision_norm(model, output_dtype="autocast")(x).dtype == torch.bfloat16
 
 
 GATED = {

@@ -93,9 +93,11 @@ def test_taken_without_registration(name, backend):
 @pytest.mark.parametrize("dtype", [None, BF16])
 def test_a_class_that_asks_for_fp32_gets_it(build, for_bf16, dtype, backend):
     stock, x = with_random_weights(build()), torch.randn(IMAGES, device=DEVICE)
-    norm = apply_low_precision_norm(copy.deepcopy(stock), backend=backend)
+    norm = apply_low_precision_norm(copy.deepcopy(stock), backend=backend, output_dtype="autocast")
     with autocast(dtype):
-        assert_same(results(norm, x), results(stock, x))
+        found, expected = results(norm, x), results(stock, x)
+        assert_same(found[:1], expected[:1])
+        assert_same(found, expected, 1e-3 if dtype else 2e-5)  # under autocast, backward reads fp16
         assert norm(x).dtype == FP32 and norm(x.bfloat16()).dtype == for_bf16
     assert summary(nn.Sequential(nn.Linear(8, 8).bfloat16(), norm))[0].status == "taken"
 

@@ -166,7 +166,7 @@ def test_a_norm_as_the_root_called_by_keyword(norm, keyword, backend):
     assert apply_low_precision_norm(norm, backend=backend) is norm and taken(norm) == {""}
     assert_same([norm(**{keyword: x})], [expected])
     with autocast():
-        assert norm(x).dtype == torch.bfloat16
+        assert norm(x).dtype == torch.float32
 
 
 class Clamped(nn.LayerNorm):
@@ -235,7 +235,7 @@ def test_a_graph_module_keeps_its_own_class():
 
 def test_changing_the_kept_input_in_place_is_explained(backend):
     x = torch.randn(2, 8, device=DEVICE, requires_grad=True).bfloat16()
-    x += apply_low_precision_norm(nn.RMSNorm(8, device=DEVICE), backend=backend)(x)
+    x += apply_low_precision_norm(nn.RMSNorm(8, device=DEVICE), backend=backend, output_dtype="autocast")(x)
     with pytest.raises(RuntimeError, match="keeps its input itself"):
         x.sum().backward()
 

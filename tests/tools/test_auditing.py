@@ -1,5 +1,6 @@
 """The audit finds planted harm, clears harmless norms, and leaves no trace."""
 
+import functools
 import json
 import random
 
@@ -9,10 +10,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import normsurgery
 from helpers.models import DEVICE, randomised, small_images, small_net
+from helpers.readers import NEED_FP32, OWN_CASTS, Reading, rows
 from helpers.results import assert_identical
-from normsurgery import apply_low_precision_norm, audit, summary
+from normsurgery import apply_low_precision_norm, summary
 from normsurgery.cli import main
+
+# The default would do these models no harm.
+audit = functools.partial(normsurgery.audit, output_dtype="autocast")
 
 
 class Block(nn.Module):
@@ -60,6 +66,24 @@ def test_exactly_the_planted_norms_are_listed(planted, tmp_path):
     (tmp_path / "recipe.yaml").write_text(report.recipe)
     apply_low_precision_norm(model, **load_recipe(tmp_path / "recipe.yaml"))
     assert [entry.name for entry in summary(model) if entry.status == "skipped"] == report.exclude
+
+
+def test_the_default_needs_no_norm_excluded():
+    report = normsurgery.audit(blocks(4, (1, 3)), block_loss, progress=False)
+    errors = {name: comparison.gradient_error for name, comparison in report.comparisons.items()}
+    assert not report.exclude and errors["surgery"] < 1.1 * errors["stock autocast"]
+
+
+@pytest.mark.parametrize("output_dtype", ["auto", "autocast"])
+@pytest.mark.parametrize("reader", [*NEED_FP32, *OWN_CASTS])
+def test_it_reports_on_any_model_that_stock_autocast_trains(reader, output_dtype):
+    model = Reading((NEED_FP32 | OWN_CASTS)[reader])
+    report = audit(
+        model, lambda m: m(rows()).float().square().mean(), output_dtype=output_dtype, progress=False
+    )
+    assert report.comparisons["stock autocast"].gradient_error < 0.05
+    assert output_dtype == "autocast" or not (report.exclude or report.failures)
+    assert report.exclude == ["norm"] or not report.failures
 
 
 def test_the_estimated_effect_is_near_the_measured_one():
@@ -188,8 +212,9 @@ def test_a_bf16_model_gets_an_fp32_reference():
     model = nn.Sequential(nn.Embedding(9, 32), Block()).to(DEVICE, torch.bfloat16)
     report = audit(model, lambda m: m(torch.arange(9, device=DEVICE)).float().square().mean(), progress=False)
     assert 0 < report.comparisons["stock autocast"].gradient_error < 0.02
-    with pytest.raises(RuntimeError, match="must cast its inputs"):
-        audit(model[1], lambda m: m(torch.ones(2, 32, device=DEVICE).bfloat16()).sum(), progress=False)
+    x = torch.randn(2, 32, device=DEVICE).bfloat16().requires_grad_()
+    report = audit(model[1], lambda m: m(x).float().square().sum(), progress=False)
+    assert 0 < report.comparisons["stock autocast"].gradient_error < 0.02 and x.grad is None
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 
@@ -215,8 +240,11 @@ def factory():
 def test_from_the_shell(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     files = tmp_path / "audit.json", tmp_path / "audit.png"
-    assert main(["audit", f"{__name__}:factory", "--json", str(files[0]), "--plot", str(files[1])]) == 0
-    assert 'low_precision_norm:\n    exclude: ["1.norm"]' in capsys.readouterr().out
+    pytest.importorskip("charset_normalizer")
+    (tmp_path / "recipe.yaml").write_text("output_dtype: autocast")
+    flags = ["--recipe", str(tmp_path / "recipe.yaml"), "--json", str(files[0]), "--plot", str(files[1])]
+    assert main(["audit", f"{__name__}:factory", *flags]) == 0
+    assert '"autocast"\n    exclude: ["1.norm"]' in capsys.readouterr().out
     assert json.loads(files[0].read_text())["exclude"] == ["1.norm"] and files[1].read_bytes().startswith(
         b"\x89PNG"
     )

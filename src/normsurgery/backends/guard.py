@@ -41,7 +41,7 @@ class Guard:
     takes_any_backward = False
 
     def __init__(self, first: GroupStages, device: torch.device, falls_back: bool) -> None:
-        self.spec, self._first, self._device, self._falls_back = first.spec, first, device, falls_back
+        self.spec, self._first, self.device, self._falls_back = first.spec, first, device, falls_back
 
     def __getattr__(self, stage: str) -> Callable[..., Any]:
         on_triton = getattr(self._first, stage)
@@ -69,13 +69,13 @@ class Guard:
 
     @functools.cached_property
     def _second(self) -> OnOperators:
-        return OnOperators(self.spec, self._device)
+        return OnOperators(self.spec, self.device)
 
     def _prove(self, variants: list[Variant], stage: str, arguments: tuple, result: Any) -> None:
         """Raise unless the result may be handed on."""
         if not checks_results():
             return
-        if is_capturing(self._device):
+        if is_capturing(self.device):
             if self._falls_back:
                 raise KernelError(
                     "a kernel was first met while a CUDA graph was captured, where it cannot be checked",
@@ -84,12 +84,12 @@ class Guard:
             return
         if not any([variant.is_due_for_check() for variant in variants]):
             return
-        verdict = self_check.compare(self.spec, self._device, stage, arguments, result)
+        verdict = self_check.compare(self.spec, self.device, stage, arguments, result)
         if verdict.faults:
             kernels = "; ".join(variant.description for variant in variants)
             error = KernelError(
                 "a Triton kernel gave a wrong result at its first use",
-                f"Please report this. In {stage}, {verdict.faults}. Stack: {self_check.stack(self._device)}. "
+                f"Please report this. In {stage}, {verdict.faults}. Stack: {self_check.stack(self.device)}. "
                 f"Call: {self.spec}. Kernels: {kernels}.",
             )
             for variant in variants:

@@ -13,7 +13,8 @@ from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 class OnFake(Backend):
     def __init__(self, spec: Spec, like: Tensor) -> None:
         # A tensor that is fake makes fake ones even outside its mode. An empty one holds no memory meanwhile.
-        self.spec, self.new = spec, Allocator(spec, like.new_empty(0).new_empty_strided)
+        self.spec, self.like = spec, like.new_empty(0)
+        self.new = Allocator(spec, self.like.new_empty_strided)
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = self.new.like_input() if self.spec.has_residual else None

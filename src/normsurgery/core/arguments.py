@@ -80,7 +80,7 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
             raise ValueError(f"{name} is on {parameter.device}, but the input is on {device}.")
 
     wanted = _wanted(inputs, parameters)
-    out_dtype = dtype if dtype is torch.float64 or call.in_fp32 else autocast_dtype(x) or dtype
+    out_dtype = dtype if dtype is torch.float64 else autocast_dtype(x) or dtype
     keep = "half" if dtype is torch.float32 and out_dtype is not dtype else "input"
     if options.save_format != "half" and math.prod(shape[2:] if grouped else channels) >= SHORTEST_8_BIT_LINE:
         keep = options.save_format
@@ -107,6 +107,7 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
         bias_dtype=None if parameters.bias is None else parameters.bias.dtype,
         residual_dtype=None if inputs.residual is None else inputs.residual.dtype,
         wanted=wanted,
+        itemsize=min(dtype.itemsize, out_dtype.itemsize, (call.out_dtype or dtype).itemsize),
         row_groups=call.row_groups,
     )
     return spec if inputs.gate is None else _with_gate(spec, call, inputs)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from normsurgery import _compat, backends
 from normsurgery.backends.contract import PLAIN_TYPES, Backend
 from normsurgery.backends.on_fake import OnFake
-from normsurgery.core import compiled, recompute
+from normsurgery.core import changed_inputs, compiled, recompute
 from normsurgery.core.arguments import describe, refusal
 from normsurgery.core.function import differentiable
 from normsurgery.core.modulation import folded
@@ -88,6 +88,8 @@ def choose(
         return functools.partial(_compiled, spec)
     if not layouts.are_dense(spec, inputs, parameters):
         return functools.partial(_with_dense_copies, spec, again)
+    if call.copies_input and changed_inputs.keeps_any(spec):
+        return functools.partial(changed_inputs.with_copies, spec, again)
     for listener in LISTENERS:
         if call.activation is not None or spec.has_residual or inputs.gate is not None:
             listener.fusing(options)
@@ -290,4 +292,7 @@ def _with_terms_swapped(
 def _with_dense_copies(
     spec: Spec, again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    return again(call, *layouts.dense_operands(spec, inputs, parameters), options)
+    dense, parameters = layouts.dense_operands(spec, inputs, parameters)
+    if call.copies_input and dense.x is not inputs.x and inputs.gate is None and inputs.residual is None:
+        call = call._replace(copies_input=False)  # this copy will do
+    return again(call, dense, parameters, options)

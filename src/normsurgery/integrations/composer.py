@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
@@ -12,6 +15,7 @@ from normsurgery.options import AlgorithmKeywords, Options
 from normsurgery.surgery import apply_low_precision_norm, summary
 from normsurgery.surgery.recognise import is_composers
 from normsurgery.surgery.selection import Selector, find_norms, resolve
+from normsurgery.surgery.trials import restore_trial_results, trial_results
 
 try:
     import composer.algorithms
@@ -41,7 +45,8 @@ class LowPrecisionNorm(Algorithm):
     def __init__(self, *, apply_at: str | Event = "init", **options: Unpack[AlgorithmKeywords]) -> None:
         self.options = Options.parse({**options, "apply_at": apply_at})
         self.apply_at = Event(self.options.apply_at)
-        self._applied = False
+        self._model: nn.Module | None = None  # once it has been applied
+        self._loaded_trials = ""
 
     def __repr__(self) -> str:
         """Checkpoints hold this, and Composer evaluates it to rebuild the algorithm."""
@@ -53,12 +58,33 @@ class LowPrecisionNorm(Algorithm):
         """The weights load without it, but a run resumes bit for bit only with it."""
         return True
 
+    def state_dict(self) -> dict[str, Any]:
+        """A trial rounds a few gradients differently, so a resumed run must not repeat one.
+
+        They are the whole model's, since Composer hands one state to all algorithms of a class.
+        """
+        trials = "" if self._model is None else json.dumps(trial_results(self._model))
+        return {**super().state_dict(), "trials": self._loaded_trials or trials}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded_trials = state.get("trials", "")
+
     def match(self, event: Event, state: State) -> bool:
         if event == self.apply_at:
             return True
-        return event in _CHECKPOINTS and (not self._applied or self._overwritten(state) > 0)
+        return event in _CHECKPOINTS and (self._needs_surgery(state) or bool(self._loaded_trials))
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event == self.apply_at or self._needs_surgery(state):
+            self._operate(state, logger)
+        if self._loaded_trials and event != Event.AFTER_LOAD:  # by which every algorithm has been applied
+            restore_trial_results(state.model, json.loads(self._loaded_trials))
+            self._loaded_trials = ""
+
+    def _needs_surgery(self, state: State) -> bool:
+        return self._model is None or self._overwritten(state) > 0
+
+    def _operate(self, state: State, logger: Logger) -> None:
         if overwritten := self._overwritten(state):
             warnings.warn(
                 f"Composer's own low-precision algorithms replaced {overwritten} norms, which LowPrecisionNorm is "
@@ -68,8 +94,7 @@ class LowPrecisionNorm(Algorithm):
                 stacklevel=2,
             )
         apply_low_precision_norm(state.model, **self.options.changed())
-        self._applied = True
-        report = summary(resolve(state.model, self.options.attribute))
+        self._model, report = state.model, summary(resolve(state.model, self.options.attribute))
         log.info("%r: %s", self, report.headline())
         log.debug("%s", report)
         prefix = "/".join(filter(None, ("LowPrecisionNorm", self.options.attribute)))

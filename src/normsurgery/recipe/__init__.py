@@ -146,7 +146,7 @@ def _refuse_config_without_block(root: MappingNode) -> None:
 
 
 def _from_composers(entries: dict[str, Node | None]) -> dict[str, Any]:
-    """Each entry turns on its own norm type, and no other."""
+    """Each entry turns on its own norm type, and no other. As in Composer's method, every output has 16 bits."""
     # The precision is whatever autocast is using at the time.
     bodies = {COMPOSERS[name]: _body(node, ("_target_", "precision")) for name, node in entries.items()}
     active = {kind: body for kind, body in bodies.items() if body.pop("enabled", True)}
@@ -158,7 +158,11 @@ def _from_composers(entries: dict[str, Node | None]) -> dict[str, Any]:
             list(entries.values())[1],
             f"{' and '.join(entries)} have different settings. Use one `{OURS}` entry.",
         )
-    return {kind: kind in active for kind in ("groupnorm", "layernorm", "rmsnorm")} | first
+    return (
+        {kind: kind in active for kind in ("groupnorm", "layernorm", "rmsnorm")}
+        | {"output_dtype": "autocast"}
+        | first
+    )
 
 
 def _body(node: Node | None, ignored: tuple[str, ...]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     channels_first: bool = False  # a row runs along dimension 1
     per_sample: bool = False  # weight and bias have a leading dimension for the samples
     out_dtype: torch.dtype | None = None  # in place of the input's, or autocast's
-    in_fp32: bool = False  # autocast does not apply
+    copies_input: bool = False  # backward is to keep no tensor that the model has too
     scale_offset: bool = True  # multiply by 1 + scale, and not by the scale itself
     gate_activation: str = "silu"  # one of `activations.GATES`
     gate_first: bool = False  # the gate multiplies the input, and not the result
@@ -111,6 +111,8 @@ class Spec(NamedTuple):
     bias_dtype: torch.dtype | None
     residual_dtype: torch.dtype | None
     wanted: Sequence[str]  # the operands that need a gradient; empty if there is no backward
+    # Plans and 8-bit codes are laid out for elements of this size, whichever dtype the output has under autocast.
+    itemsize: int
     row_groups: int = 1
     gate_activation: str | None = None  # None where there is no gate
     gate_first: bool = False
@@ -140,11 +142,6 @@ class Spec(NamedTuple):
         """To keep a mask, even the largest value of a block needs a code on either side of it."""
         stored = FORMATS[self.keep]
         return stored.next_largest_code if self.keeps_mask else stored.largest_code
-
-    @property
-    def itemsize(self) -> int:
-        """Of the narrower of input and output, which decides how many elements fill 128 bits."""
-        return min(self.in_dtype.itemsize, self.out_dtype.itemsize)
 
     @property
     def backward_reads(self) -> int:

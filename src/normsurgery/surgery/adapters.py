@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import weakref
@@ -12,10 +13,15 @@ from torch import Tensor
 
 from normsurgery.core.arguments import DTYPES, autocast_dtype
 from normsurgery.core.routes import is_exporting, note_fallback
+from normsurgery.core.sites import record_of
+from normsurgery.dispatch import dispatch
 from normsurgery.modules import LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
+from normsurgery.outputs import run_as_stock
+from normsurgery.outputs.stock import Stock, asked, tiny
 from normsurgery.patches import is_forward_of, is_unedited
 from normsurgery.spec import Inputs
+from normsurgery.spec.geometry import is_channels_last
 from normsurgery.surgery import specs
 from normsurgery.surgery.classes import original_class, scripting_as, set_class, subclass
 from normsurgery.surgery.inference import infer
@@ -80,7 +86,11 @@ def _adapted(base: Any, functions: Functions, written: Any) -> type:
 
     ours = scripting_as(base.forward, forward)
     # In tuples, so that they do not become methods.
-    members = {"low_precision_written": (written,), "low_precision_forward": (ours,)}
+    members = {
+        "low_precision_written": (written,),
+        "low_precision_forward": (ours,),
+        "low_precision_own": (base.forward,),
+    }
     return subclass(base, adapted, _Adapted, forward=ours, low_precision_functions=functions, **members)
 
 
@@ -120,7 +130,9 @@ def _run_adapted(norm: Any, args: tuple, kwargs: dict[str, Any], names: tuple[st
     if not isinstance(spec, str):
         is_whole = len(given) == len(args) + len(kwargs) <= 2 and (args or names[0] in kwargs)
         if is_whole and _takes_gate(spec, probed, x, given[1:]):
-            return specs.run_spec(spec, Inputs(x, gate=gate), probed, norm.low_precision)
+            stock = stock_of(norm, spec, x, x.dtype, gate)
+            run = dispatch if stock is None else functools.partial(run_as_stock, norm, stock)
+            return specs.run_spec(spec, Inputs(x, gate=gate), probed, norm.low_precision, run)
         spec = "it is called with arguments that the probe did not try; leave them out if they do nothing"
     note_fallback(norm.low_precision, spec, [x, *norm.parameters()])
     return None
@@ -134,20 +146,44 @@ def _takes_gate(spec: NormSpec, probed: Probed, x: Tensor, others: Any) -> bool:
         return probed.may_lack_gate
     if not isinstance(gate, Tensor) or gate.shape != x.shape or gate.device != x.device:
         return False
-    # As for a weight, only autocast settles the dtype of a mix.
-    is_mixable = gate.dtype in DTYPES and torch.float64 not in (gate.dtype, x.dtype)
-    return gate.dtype is x.dtype or (is_mixable and autocast_dtype(x) is not None)
+    return gate.dtype is x.dtype or (gate.dtype in DTYPES and torch.float64 not in (gate.dtype, x.dtype))
 
 
-def prepared_for_fusion(norm: Any, x: Tensor, dtype: torch.dtype) -> Prepared | None:
+def stock_of(norm: Any, spec: NormSpec, x: Tensor, dtype: torch.dtype, gate: Any = None) -> Stock | None:
+    """Describe what its own class returns for an input like `x`. None where the output has the autocast dtype."""
+    autocast, has_own_dtype = autocast_dtype(x), Probed(*norm.low_precision_probed).has_own_dtype
+    if norm.low_precision.output_dtype == "autocast" and autocast is not None:
+        if not (has_own_dtype or spec.casts_back):
+            return None
+    dtypes = [tensor.dtype for tensor in (spec.weight, spec.bias, gate) if isinstance(tensor, Tensor)]
+    last = spec.kind == "groupnorm" and is_channels_last(x)
+    if not (last or autocast is not None or has_own_dtype or any([each is not dtype for each in dtypes])):
+        return Stock(dtype)
+
+    def forward(sample: Tensor) -> Tensor:
+        return norm.low_precision_own[0](
+            norm, *([sample] if gate is None else [sample, sample.to(gate.dtype)])
+        )
+
+    def sample() -> Tensor:
+        fixed = specs.fixed_dims(spec, x.dim())
+        shape = [size if dim in fixed else 2 for dim, size in enumerate(x.shape)]
+        return tiny(x, shape, dtype, x.device, last)
+
+    known = {} if torch.compiler.is_compiling() else record_of(norm.low_precision).stock_outputs
+    key = (dtype, *dtypes, gate is None, x.device, last, autocast)
+    return known[key] if key in known else known.setdefault(key, asked(forward, sample, dtype))
+
+
+def prepared_for_fusion(norm: Any, x: Tensor, dtype: torch.dtype) -> tuple[Prepared, Stock | None] | None:
     """For an input like `x`, of that dtype. None unless the norm is one plain call, and a permutation."""
     spec, probed = _spec_for(norm, x, dtype), Probed(*norm.low_precision_probed)
     if isinstance(spec, str) or is_exporting(x) or why_unfusible(spec):
         return None
-    if spec.casts_back and autocast_dtype(x) not in (None, dtype):
-        return None
     prepared = specs.prepare(spec, x, probed)
-    return None if specs.needs_laying_out(spec, probed, prepared.call, prepared.x) else prepared
+    if specs.needs_laying_out(spec, probed, prepared.call, prepared.x):
+        return None
+    return prepared, stock_of(norm, spec, x, dtype)
 
 
 def why_unfusible(spec: NormSpec) -> str:
@@ -162,22 +198,18 @@ def _spec_for(norm: Any, x: Tensor, dtype: torch.dtype) -> NormSpec | str:
         return "it was changed after surgery; apply surgery again"
     spec: Any = spec_of(norm)
     probed, weight = Probed(*norm.low_precision_probed), spec.weight
-    if dtype not in DTYPES or (probed.output and dtype is torch.float64):
+    if dtype not in DTYPES or (probed.has_own_dtype and dtype is torch.float64):
         return "no kernel takes its input's dtype; use bfloat16, float16 or float32"
     if not _was_confirmed(spec, probed.ranks, x):
         return "its class was not confirmed for input of this shape; reshape the input"
     if isinstance(norm, INSTANCE_NORMS) and (x.shape[1] != norm.num_features or math.prod(x.shape[2:]) < 2):
         return "torch's InstanceNorm has its own answer to other channel counts, and to a single position"
-    # Each class has its own rule for the output's dtype when input and weight differ, and later layers
-    # rely on it. Under autocast they do not.
     others = [p.dtype for p in (weight, spec.bias) if isinstance(p, Tensor) and p.dtype is not dtype]
-    if not others:
-        return spec
     if any([other not in DTYPES for other in others]):
         return "no kernel takes its weight's dtype; keep the norms' weights in 16 bits or more"
-    if probed.output or autocast_dtype(x) is not None:
-        return spec
-    return "its input and weight differ in dtype outside autocast; use autocast, or give them one dtype"
+    if others and torch.float64 in (dtype, *others):
+        return "its input or its weight is float64; use bfloat16, float16 or float32"
+    return spec
 
 
 def _was_confirmed(spec: NormSpec, ranks: tuple[int, ...], x: Tensor) -> bool:

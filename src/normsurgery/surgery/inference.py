@@ -27,7 +27,7 @@ from normsurgery.surgery.classes import original_class
 from normsurgery.surgery.methods import functions_of, names_in
 from normsurgery.surgery.probe import Trial, agree, converted, input_shapes, possible_shapes, undisturbed
 from normsurgery.surgery.registry import forward_owner
-from normsurgery.surgery.specs import Description, Probed, described, has_heads, row_shape
+from normsurgery.surgery.specs import Description, Probed, described, fixed_dims, has_heads, row_shape
 from normsurgery.surgery.watch import LARGEST_TENSOR, Refusal, Watch
 
 NORMALISES = re.compile("norm|rms|sqrt|var|std|mean|pow|sum", re.IGNORECASE)
@@ -309,9 +309,7 @@ class _Search:
 
     def _at_any_length(self, spec: Any, shape: tuple[int, ...]) -> str:
         """A `Watch` raises if the module computes or decides anything by a size that may change."""
-        by_channel = spec.kind == "groupnorm" or spec.channels_first
-        row_dims = len(row_shape(spec) or (0,)) + has_heads(spec)
-        kept = [1] if by_channel else range(len(shape) - row_dims, len(shape))
+        kept = fixed_dims(spec, len(shape))
         inputs = self.trial.inputs(spec, tuple(size if dim in kept else 1 for dim, size in enumerate(shape)))
         # Without a weight, a GroupNorm may get any number of channels.
         self.watch.hidden_sizes = {1, shape[1]} if spec.kind == "groupnorm" and not self.tensors else {1}

@@ -18,9 +18,11 @@ import torch
 from torch import fx, nn
 
 from normsurgery import _compat
+from normsurgery.core import sites
 from normsurgery.core.recompute import releasing
 from normsurgery.core.routes import is_exporting
 from normsurgery.modules import LowPrecision
+from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_unedited
 from normsurgery.surgery import wrappers
 from normsurgery.surgery.fusion.chains import Edit, edits_of
@@ -67,19 +69,24 @@ class StandIn:
             _compat.pin_tensors_of_exported_root()
         # A wrapper may hold this method from before a change. Then it runs what a stock method would: its own function.
         if not is_current or self.fused is None or exports:
-            return releasing(self.own, module, *args, **kwargs)
-        start = Run(self.functions).start
-        if self.releases:
-            return releasing(start, self.fused, module, args, kwargs)
-        return start(self.fused, module, args, kwargs)
+            forward = functools.partial(self.own, module, *args, **kwargs)
+        else:
+            forward = functools.partial(Run(self.functions).start, self.fused, module, args, kwargs)
+        if is_traced or exports:
+            return forward()
+        releases = self.releases or not is_current
+        return sites.within(
+            module, args, kwargs, functools.partial(releasing, forward) if releases else forward
+        )
 
 
 _compat.eager_unless_inlined(StandIn.enter, with_callees=False)
 
 
 def equip(module: nn.Module, even_if_idle: bool = False) -> None:
-    """A module with nothing to fuse and nothing to release is normally left alone."""
-    releases = _recomputes(module)
+    """A module with nothing to fuse, release or try is normally left alone."""
+    norms = _options_within(module)
+    releases = any(options.recompute_output for options in norms)
     if is_wrapped(module):
         # Ours stays under another library's, or else goes around it without fusing.
         wrapper, running = vars(module)["forward"], running_stand_in(module)
@@ -87,7 +94,7 @@ def equip(module: nn.Module, even_if_idle: bool = False) -> None:
             vars(module)["forward"] = functools.update_wrapper(functools.partial(releasing, wrapper), wrapper)
     elif not why_unequippable(module):
         edits = edits_of(chains_of(module))
-        if edits or releases or even_if_idle:
+        if edits or releases or even_if_idle or any(options.output_dtype == "auto" for options in norms):
             stand_in = _shared_stand_in(type(module).forward, edits, releases)
             for name, function in {"forward": stand_in.forward, **_COPIERS}.items():
                 vars(module)[name] = MethodType(function, module)
@@ -100,10 +107,11 @@ def _shared_stand_in(own: Any, edits: tuple[Edit, ...], releases: bool) -> Stand
     return _stand_ins.get(key) or _stand_ins.setdefault(key, StandIn(own, edits, releases))
 
 
-def _recomputes(module: Any) -> bool:
+def _options_within(module: Any) -> list[ComputeOptions]:
     if isinstance(module, LowPrecision):
-        return module.low_precision.recompute_output
-    return module is not None and any(map(_recomputes, children_of(module).values()))
+        return [module.low_precision]
+    children = [] if module is None else children_of(module).values()
+    return [options for child in children for options in _options_within(child)]
 
 
 def unequip(module: nn.Module) -> None:

@@ -179,29 +179,19 @@ class Trial:
             return "its output differs from a norm's on zeros"
         return self._habits(spec, self.inputs(spec, shapes[0]), tuple(sorted(map(len, shapes))), keeps_casts)
 
-    def _habits(
-        self, spec: NormSpec, inputs: Inputs, ranks: tuple[int, ...], keeps_casts: bool
-    ) -> Probed | str:
+    def _habits(self, spec: NormSpec, inputs: Inputs, ranks: tuple[int, ...], keeps_casts: bool) -> Probed:
         """Its rules for dtype and layout."""
         with Operators() as calls:
             y = self.module.forward(*[tensor for tensor in inputs if tensor is not None])
         norms = [name for name in calls.operators if name in TORCHS_NORMS]
         is_elementwise = not norms and spec.kind == "layernorm"
-        probed = Probed(ranks, "", spec.channels_first and y.is_contiguous(), is_elementwise)
-        narrow = converted(inputs, torch.bfloat16)
-        if len(norms) == 1 and CASTS & set(calls.operators) and keeps_casts:
-            # It has a rule of its own only if that does not depend on its weight's dtype.
-            outputs = set()
-            for of_weights in (torch.float32, torch.bfloat16):
-                with self.in_dtype(of_weights), contextlib.suppress(RuntimeError):  # torch may refuse the mix
-                    outputs.add({torch.bfloat16: "input", torch.float32: "float32"}[self.own(narrow).dtype])
-            if len(outputs) == 1:
-                return probed._replace(output=outputs.pop())
-        with self.in_dtype(torch.bfloat16):
-            dtype = self.own(narrow).dtype
-        if dtype is torch.float32 and self.watch is not None:
-            return probed._replace(output="float32")
-        return probed if dtype is torch.bfloat16 else "it does not keep a 16-bit input's dtype"
+        probed = Probed(ranks, False, spec.channels_first and y.is_contiguous(), is_elementwise)
+        with self.in_dtype(torch.bfloat16), contextlib.suppress(RuntimeError):  # torch may refuse a mix
+            if self.own(converted(inputs, torch.bfloat16)).dtype is not torch.bfloat16:
+                return probed._replace(has_own_dtype=True)
+        return probed._replace(
+            has_own_dtype=keeps_casts and len(norms) == 1 and bool(CASTS & set(calls.operators))
+        )
 
     @contextlib.contextmanager
     def in_dtype(self, dtype: torch.dtype) -> Iterator[None]:

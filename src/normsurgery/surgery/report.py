@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 
 from normsurgery import modules
 from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
+from normsurgery.core.sites import record_of
 from normsurgery.spec import Spec
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.surgery import adapters, parents, specs, wrappers
@@ -37,9 +39,13 @@ class _Fields(NamedTuple):
 
 
 class NormEntry(_Fields):
-    """It unpacks to five fields. `fused_with` has the name of each step that its kernel takes over, in order."""
+    """It unpacks to five fields. `fused_with` has the name of each step that its kernel takes over, in order.
+
+    `output` says what its trials have shown, and is empty until there has been one.
+    """
 
     fused_with: tuple[str, ...] = ()
+    output = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,9 +80,10 @@ class Summary:
         """Norms that fare alike share a row, and the skipped ones come first."""
         alike = defaultdict(list)
         for entry in sorted(self.entries, key=lambda entry: entry.status != "skipped"):
-            alike[entry.type, entry.status, entry.reason].append(entry.name)
+            alike[entry.type, entry.status, entry.reason, entry.output].append(entry.name)
         rows = [(group_name(names), *shared) for shared, names in alike.items()]
-        return Table(("norm", "class", "status", "note"), rows)
+        columns = 5 if any(entry.output for entry in self.entries) else 4
+        return Table(("norm", "class", "status", "note", "output")[:columns], [row[:columns] for row in rows])
 
     def __repr__(self) -> str:
         return f"{self._table()}\n{self.headline()}"
@@ -102,11 +109,6 @@ class _Reader:
                 parent, parents.running_edits(parent), _why_parent_does_not_fuse(parent)
             ):
                 self.outcomes.setdefault(id(norm), []).append(outcome)
-        sizes: Counter[Any] = Counter()
-        for parameter in model.parameters():
-            if not nn.parameter.is_lazy(parameter) and parameter.dim() > 1 and parameter.dtype in DTYPES:
-                sizes[parameter.dtype] += parameter.numel()
-        self.usual_dtype = max(sizes, key=sizes.__getitem__, default=None)
 
     def entry(self, norm: LocatedNorm) -> NormEntry:
         module = norm.module
@@ -122,7 +124,7 @@ class _Reader:
             ]
         name = original_class(module).__name__
         entry = NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
-        entry.fused_with = fused_with
+        entry.fused_with, entry.output = fused_with, "" if status == "skipped" else _output(module)
         return entry
 
     def _fallback(self, norm: Any) -> str:
@@ -133,15 +135,6 @@ class _Reader:
         dtype = str(weight.dtype).removeprefix("torch.")
         if weight.dtype not in DTYPES:
             return f"falls back to its own forward while its weight is {dtype}"
-        if (
-            spec is not None
-            and not specs.Probed(*norm.low_precision_probed).output
-            and self.usual_dtype not in (None, weight.dtype)
-        ):
-            usual = str(self.usual_dtype).removeprefix("torch.")
-            return (
-                f"falls back to its own forward for {usual} input outside autocast, as its weight is {dtype}"
-            )
         return ""
 
     def _fusion(self, located: LocatedNorm) -> Outcome:
@@ -168,6 +161,21 @@ class _Reader:
                     return f"the source of {cls.__name__}.forward is not available, or is not what runs"
                 return "its output does not go straight to an activation" if is_grouped else ""
         return "it has no parent" if is_grouped else ""
+
+
+def _output(norm: Any) -> str:
+    """Sites that fare differently are listed by mode."""
+    options, modes = norm.low_precision, defaultdict(set)
+    if options.output_dtype == "autocast":
+        return ""
+    for (_, is_training, autocast), site in record_of(options).sites.items():
+        for steps, form in site.outputs.items() if autocast is not None else ():
+            is_16_bit = form.is_narrow or steps.stock_dtype is not torch.float32
+            text = "16 bits" if is_16_bit else f"fp32, for {form.reader}"
+            modes[text].add("with gradients" if is_training else "without gradients")
+    if len(modes) == 1:
+        return next(iter(modes))
+    return "; ".join(f"{text} ({' or '.join(sorted(which))})" for text, which in modes.items())
 
 
 def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[Spec, str, str]]) -> str:

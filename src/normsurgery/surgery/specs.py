@@ -26,7 +26,7 @@ class NormSpec(NamedTuple):
         unit_offset: A LayerNorm or RMSNorm scales by 1 + weight.
         channels_first: A LayerNorm or RMSNorm is over dimension 1. Its weight may be (C, 1, ...).
         then: Modules that the result goes through.
-        casts_back: Under autocast too, the result has the input's dtype.
+        casts_back: With `output_dtype="autocast"` too, the result has the dtype that the class gives it.
         factor: A constant that multiplies the weight.
         gate_activation: "silu" or "sigmoid".
         gate_first: The gate multiplies the input, and not the result.
@@ -85,7 +85,9 @@ class Probed(NamedTuple):
     """What the probe found out about one module, which holds it as a plain tuple."""
 
     ranks: tuple[int, ...] = ()  # of the inputs that the description holds for; empty for 0.1.0's rule
-    output: str = ""  # "input" or "float32" for a class that computes in fp32, and returns that dtype
+    has_own_dtype: bool = (
+        False  # it casts around the norm, and so keeps its dtype with `output_dtype="autocast"` too
+    )
     keeps_layout: bool = False  # a channels-first norm returns contiguous output for contiguous input
     is_elementwise: bool = False  # a LayerNorm keeps a permuted layout, as every RMSNorm class does
     may_lack_gate: bool = False  # without its gate, it is the plain norm
@@ -120,8 +122,6 @@ def prepare(spec: NormSpec, x: Tensor, probed: Probed) -> Prepared:
         spec.eps,
         unit_offset=spec.unit_offset,
         channels_first=planar,
-        out_dtype=torch.float32 if probed.output == "float32" else None,
-        in_fp32=bool(probed.output),
         gate_activation=spec.gate_activation or "silu",
         gate_first=spec.gate_first,
         row_groups=1 if spec.kind == "groupnorm" else spec.num_groups,
@@ -164,8 +164,6 @@ def run_spec(
         laid_out = torch.empty_like(rows, dtype=y.dtype)
         y = y if laid_out.is_contiguous() else laid_out.copy_(y)
     y = y if dims is None else y.permute(dims)
-    if spec.casts_back:
-        y = y.to(inputs.x.dtype)
     for module in spec.then if activation is None else ():
         y = module(y)
     return y
@@ -195,6 +193,13 @@ def row_shape(spec: NormSpec) -> tuple[int, ...]:
     if spec.weight is None:
         return ()
     return (spec.weight.numel(),) if spec.channels_first else tuple(spec.weight.shape)
+
+
+def fixed_dims(spec: NormSpec, rank: int) -> Sequence[int]:
+    """The dimensions of the input whose sizes the module settles."""
+    if spec.kind == "groupnorm" or spec.channels_first:
+        return [1]
+    return range(rank - len(row_shape(spec) or (0,)) - has_heads(spec), rank)
 
 
 def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[Activation | None, str]:

@@ -54,8 +54,7 @@ def apply_low_precision_norm(model: Model, **options: Unpack[SurgeryKeywords]) -
             skip_reasons[module] = decision.obstacle
             continue
         set_class(module, decision.replacement)
-        # recompute_output tells a norm by its options. Otherwise norms share them, and so share their routes.
-        vars(module)["low_precision"] = copy.copy(compute) if compute.recompute_output else compute
+        vars(module)["low_precision"] = copy.copy(compute)  # since they hold the norm's own record
         if decision.description is not None:
             vars(module)["low_precision_description"] = decision.description
             vars(module)["low_precision_probed"] = decision.probed
@@ -87,9 +86,10 @@ def _nothing_taken(target: nn.Module, decisions: list[Verdict]) -> list[str]:
 
 
 def _equip_parents(module: nn.Module) -> bool:
-    """Returns whether `module` is or holds a norm that may fuse or recompute."""
+    """Returns whether `module` is or holds a norm that may fuse, recompute or need a trial."""
     if isinstance(module, LowPrecision):
-        return module.low_precision.fuse_activation or module.low_precision.recompute_output
+        options = module.low_precision
+        return options.fuse_activation or options.recompute_output or options.output_dtype == "auto"
     if isinstance(module, ScriptModule) or not any([_equip_parents(child) for child in module.children()]):
         return False
     # A container is never called, and a wrapper has its own rules for attributes.

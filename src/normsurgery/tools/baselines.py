@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import has_autocast_rule
+from normsurgery._compat import has_autocast_rule, tree_map
 from normsurgery.core.arguments import autocast_dtype
 from normsurgery.modules import SWAPS, LowPrecision, call_of
 from normsurgery.spec import Call, Parameters, operators
 
 _WIDENS_RMS_NORM = has_autocast_rule("rms_norm", "CUDA")
+_WIDENED = ("group_norm", "layer_norm", *["rms_norm"] * _WIDENS_RMS_NORM)
+_HALVES = (torch.bfloat16, torch.float16)
 Method = operators.PlainNorm
 
 
@@ -27,6 +29,25 @@ def stock_autocast(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
         if widens
         else operators.stock(call, x, parameters)
     )
+
+
+class CudaNorms(torch.overrides.TorchFunctionMode):
+    """Inside, torch's norms on a CPU return the dtype and the layout that they would on CUDA. Swapped ones follow."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in _WIDENED and torch.is_autocast_enabled("cpu"):
+            args, kwargs = tree_map(widened, (args, kwargs))
+        if name == "group_norm" and args:
+            args = (args[0].contiguous(), *args[1:])
+        return function(*args, **kwargs)
+
+
+def widened(value: Any) -> Any:
+    """A 16-bit tensor or dtype becomes fp32, and anything else stays as it is."""
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
 
 def composers_method(call: Call, x: Tensor, parameters: Parameters) -> Tensor:

@@ -108,7 +108,8 @@ class Reversed(nn.Sequential):
 def test_a_parent_with_nothing_to_fuse_is_left_alone():
     model = swapped_copy(randomised(Reversed(nn.GroupNorm(2, 8), nn.SiLU())))
     assert fused_in_kernels(model, images()) == ["none"]
-    assert "not go straight to an activation" in summary(model)[0].reason and "forward" not in vars(model)
+    assert "not go straight to an activation" in summary(model)[0].reason
+    assert "forward" not in vars(apply_low_precision_norm(model, output_dtype="autocast"))
 
 
 @pytest.fixture

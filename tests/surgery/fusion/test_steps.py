@@ -212,6 +212,7 @@ def test_modulation_for_every_token_keeps_only_what_the_next_layer_does(gain, bu
     model, stock = build(f"return self.linear(self.a(x) * {gain} + t)")
     x = torch.randn(2, 64, 8, device=DEVICE, requires_grad=True)
     s, t, _ = torch.randn(2, 64, 3, 8, device=DEVICE, requires_grad=True).unbind(2)
+    step(model, x, s, t)  # the first step keeps copies
     with recording() as launches:
         assert_same(step(model, x, s, t), step(stock, x, s, t))
     assert launches[0].operands["gate_ptr"] is s and launches[0].operands["shift_ptr"] is t
@@ -229,6 +230,7 @@ def test_rounding_that_the_model_asks_for_is_kept(build):
 def test_a_widened_input_is_read_in_16_bits(build):
     model, _ = build(WIDENED)
     x = inputs(BF16)[0]
+    model(x, *inputs()[1:])  # the first call keeps a copy
     with recording() as launches:
         assert model(x, *inputs()[1:]).dtype == BF16
     assert launches[0].operands["x_ptr"] is x and launches[0].operands["y_ptr"].dtype == BF16

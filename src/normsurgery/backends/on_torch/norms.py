@@ -25,7 +25,7 @@ from normsurgery.spec.activations import GATES, activate, gated, through_activat
 class OnOperators(GroupStages):
     def __init__(self, spec: Spec, device: torch.device, piece: int | None = None) -> None:
         """`piece` is how many elements to add up at once, in place of the device's usual number."""
-        self.spec, self.new, self._piece = spec, Allocator.on(spec, device), piece
+        self.spec, self.device, self.new, self._piece = spec, device, Allocator.on(spec, device), piece
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = None if inputs.residual is None else inputs.x + inputs.residual

@@ -10,11 +10,11 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from normsurgery import _compat
 from normsurgery._compat import eager_unless_inlined, version_of
@@ -22,13 +22,14 @@ from normsurgery.backends.contract import Backend
 from normsurgery.core.function import differentiable
 from normsurgery.core.recompute import checks, steps
 from normsurgery.core.recompute.sources import IS_DERIVED, Replay, Source
+from normsurgery.core.results import tensors_within
+from normsurgery.core.sites import unobserved
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
 
 _VISITED = "normsurgery"  # in a node's metadata
-_DEEPEST_RESULT = 4  # levels of containers around a tensor
 
 
 class _Scope:
@@ -58,7 +59,7 @@ def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     try:
         _state.scope = before or _Scope()
         result = function(*args, **kwargs)
-        release(_tensors_in(result))
+        release(tensors_within(result))
         return result
     finally:
         _state.scope = before
@@ -99,7 +100,7 @@ class _Results(torch.overrides.TorchFunctionMode):
 
     @eager_unless_inlined
     def note(self, result: Any) -> None:
-        self.waiting.extend(map(weakref.ref, _tensors_in(result)))
+        self.waiting.extend(map(weakref.ref, tensors_within(result)))
         if self.waiting and torch.is_grad_enabled():
             self.release()
 
@@ -130,10 +131,11 @@ def release(results: list[Tensor]) -> None:
     scope = _state.scope
     if scope is None or not scope.turns or _compat.is_transforming():
         return
-    for consumer in _new_consumers(results):
-        for slot, tensor in _compat.saved_by(consumer):
-            if (remake := _way_to_rebuild(tensor, consumer, scope)) is not None:
-                slot.register_hooks(lambda _, remake=remake: remake, _unpack)
+    with unobserved():
+        for consumer in _new_consumers(results):
+            for slot, tensor in _compat.saved_by(consumer):
+                if (remake := _way_to_rebuild(tensor, consumer, scope)) is not None:
+                    slot.register_hooks(lambda _, remake=remake: remake, _unpack)
 
 
 def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
@@ -169,17 +171,6 @@ def _follow(trail: Any, consumers: dict[Any, None]) -> None:
         # A norm's own output is rebuilt from what it has saved.
         if reader.metadata.get(IS_DERIVED) is None:
             consumers[reader] = None
-
-
-def _tensors_in(value: Any, depth: int = _DEEPEST_RESULT) -> list[Tensor]:
-    """A model may return them in any object, such as a distribution."""
-    if isinstance(value, Tensor):
-        return [value]
-    if depth == 0 or isinstance(value, nn.Module | type | torch.fx.Proxy):
-        return []
-    if not isinstance(value, tuple | list):
-        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
-    return [tensor for item in value for tensor in _tensors_in(item, depth - 1)]
 
 
 def _way_to_rebuild(tensor: Any, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:

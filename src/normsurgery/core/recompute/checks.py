@@ -1,6 +1,6 @@
-"""Checking a rebuild against the tensor that it replaces, the first time that each site is met.
+"""Checking a rebuild against the tensor that it replaces, in the trial at each site.
 
-A site is one way of getting from one call of a norm to one kind of consumer. Only that first time waits for the device.
+Each way from the norm to a kind of consumer is checked once. Only that first time waits for the device.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ PIECES = 8  # that are compared in turn, so that the check needs little memory
 
 def verdict(replay: Replay, tensor: Tensor, consumer: Any) -> bool | None:
     """Whether `replay` makes `tensor` at this site. None if that cannot be told in this step."""
-    verdicts, site = replay.kept_by[0].source.history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
-    if site in verdicts:
-        return verdicts[site]
+    verdicts, way = replay.kept_by[0].source.history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
+    if way in verdicts:
+        return verdicts[way]
     if not has_values(tensor):
         return True
     if not can_compare(tensor):
@@ -39,7 +39,7 @@ def verdict(replay: Replay, tensor: Tensor, consumer: Any) -> bool | None:
     allowed = max(errors) * (1 + ROUNDING if is_conclusive else 2)
     agrees = math.isfinite(allowed) and _agree(replay, tensor, allowed)
     if agrees or is_conclusive:
-        return verdicts.setdefault(site, agrees)
+        return verdicts.setdefault(way, agrees)
     for source in sources:  # those errors were of an earlier step, so the next one measures again
         source.history.errors.clear()
     return None

@@ -15,6 +15,7 @@ from normsurgery.backends import settings
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
 from normsurgery.core.placeholders import version_counter
+from normsurgery.core.sites import record_of
 from normsurgery.spec import Inputs, Parameters, Saved, layouts, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
@@ -65,7 +66,8 @@ class Source:
         if offers_input:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), version_counter(x)
             self._offer_input(node.next_functions[0], None)
-        self.history = self.options.histories.get(turn) or self.options.histories.setdefault(turn, History())
+        rebuilds = record_of(self.options).site(x).rebuilds
+        self.history = rebuilds.get(turn) or rebuilds.setdefault(turn, History())
         # Where the input itself is kept, a rebuild is exact.
         self.is_measured = self.spec.keep == "input"
         if not (self.is_measured or self.history.errors) and can_compare(y):
@@ -103,7 +105,10 @@ class Source:
         node, index = edge
         node.metadata[_INPUT, index] = weakref.ref(self), dims
         node.metadata.setdefault(IS_DERIVED, None)
-        if dims is None and NODE_KINDS.get(type(node)) == "Permute" and node.next_functions[0][0] is not None:
+        kind = NODE_KINDS.get(type(node))
+        if kind == "Clone" and node.next_functions[0][0] is not None:
+            self._offer_input(node.next_functions[0], dims)
+        elif kind == "Permute" and dims is None and node.next_functions[0][0] is not None:
             order = [dim % len(self.spec.shape) for dim in saved_attribute(node, "dims")]
             self._offer_input(node.next_functions[0], [order.index(dim) for dim in range(len(order))])
 
@@ -163,15 +168,8 @@ class Kept:
     def input(self) -> Tensor:
         """x̂ / rstd + mean."""
         spec, mean = self.source.spec, self.source.mean
-        # With the narrower dtype on one side still, since that decides how the codes lie.
-        narrow = spec.in_dtype if spec.in_dtype.itemsize == spec.itemsize else spec.out_dtype
         plain = spec._replace(
-            activation=None,
-            unit_offset=False,
-            weight_dtype=None,
-            bias_dtype=None,
-            in_dtype=narrow,
-            out_dtype=spec.in_dtype,
+            activation=None, unit_offset=False, weight_dtype=None, bias_dtype=None, out_dtype=spec.in_dtype
         )
         codes = layouts.dense_saved(spec, self.saved)._replace(weight=None, bias=None)
         if isinstance(codes.values, FakeTensor):

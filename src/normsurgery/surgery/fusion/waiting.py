@@ -14,6 +14,8 @@ from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
 from normsurgery.core.modulation import by_sample
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.dispatch import dispatch
+from normsurgery.outputs import run_as_stock
+from normsurgery.outputs.stock import Stock
 from normsurgery.patches import is_forward_of
 from normsurgery.spec import Call, Inputs, Parameters, changed, is_per_element
 from normsurgery.surgery import adapters
@@ -93,9 +95,12 @@ class WaitingNorm(Waiting):
     negative_slope: Any = 0.01
     scale_offset = was_narrowed = is_contiguous = False
 
-    def __init__(self, norm: Any, call: Call, x: Tensor, parameters: Parameters, dims: Any = None) -> None:
-        super().__init__(x, call.out_dtype)  # which is None until a step changes it
-        self.call, self.dims, self.options = call, dims, norm.low_precision
+    def __init__(
+        self, norm: Any, stock: Stock | None, call: Call, x: Tensor, parameters: Parameters, dims: Any = None
+    ) -> None:
+        """Without `stock`, the output has the autocast dtype until a step changes that."""
+        super().__init__(x, None if stock is None else stock.dtype)
+        self.norm, self.stock, self.call, self.dims = norm, stock, call, dims
         self.parameters: Any = parameters
         self.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
 
@@ -108,9 +113,16 @@ class WaitingNorm(Waiting):
             activation=self.activation,
             negative_slope=self.negative_slope,
             scale_offset=self.scale_offset,
-            out_dtype=self.dtype,
+            out_dtype=self.dtype if self.stock is None else None,
         )
-        y, total = dispatch(call, Inputs(x, residual, self.scale, self.shift), self.parameters, self.options)
+        inputs, options = Inputs(x, residual, self.scale, self.shift), self.norm.low_precision
+        if self.stock is None:
+            y, total = dispatch(call, inputs, self.parameters, options)
+        else:
+            stock = Stock(
+                self._dtype(), self.stock.drops_layout, self.stock.keeps_input and self.scale is None
+            )
+            y, total = run_as_stock(self.norm, stock, call, inputs, self.parameters, options)
         if residual is not None:
             self.total.settle(total)
         self.total = self.scale = self.shift = self.parameters = None
@@ -211,7 +223,7 @@ class WaitingNorm(Waiting):
 
     def _dtype(self) -> torch.dtype:
         in_dtype = self.x.dtype if self.total is None else self.total.dtype
-        return self.dtype or (in_dtype if self.call.in_fp32 else autocast_dtype(self.x) or in_dtype)
+        return self.dtype or autocast_dtype(self.x) or in_dtype
 
     def _become(self, dtype: torch.dtype) -> bool:
         """A model that rounds to 16 bits and then widens again gets that rounding."""
@@ -244,9 +256,11 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
         return None
     if not adapters.is_adapted(norm):
         call, parameters = modules.call_of(norm)
-        waiting = WaitingNorm(norm, call, x, parameters)
+        follows_stock = modules.follows_stock(norm.low_precision, x)
+        stock = modules.stock_of(norm, call, x, dtype or x.dtype) if follows_stock else None
+        waiting = WaitingNorm(norm, stock, call, x, parameters)
     elif not routes.is_dtensor(x) and (prepared := adapters.prepared_for_fusion(norm, x, dtype or x.dtype)):
-        waiting = WaitingNorm(norm, *prepared)
+        waiting = WaitingNorm(norm, prepared[1], *prepared[0])
     else:
         return None
     if before is None:
@@ -255,8 +269,7 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
         waiting.total, waiting.version = before, before.version
     elif type(before) is Widened and waiting.has_kernels():
         before.settle(x)  # nothing else has the widened input, so it need never exist
-        by_autocast = None if waiting.call.in_fp32 else autocast_dtype(x)
-        waiting.dtype = waiting.dtype or by_autocast or torch.float32
+        waiting.dtype = waiting.dtype or autocast_dtype(x) or torch.float32
     else:
         return start_norm(norm, before.result())
     return waiting

@@ -15,7 +15,8 @@ from normsurgery.notices import NormSurgeryWarning
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.tools import baselines
 from normsurgery.tools.arguments import require_scalar
-from normsurgery.tools.auditing.sandbox import Sandbox, true_fp32
+from normsurgery.tools.auditing.sandbox import NothingRounded, Sandbox, true_fp32
+from normsurgery.tools.backward import backward_into
 from normsurgery.tools.memory import live_bytes
 from normsurgery.tools.progress import Progress
 
@@ -69,16 +70,9 @@ class Runner:
             for parameter in self.parameters:
                 direction = torch.randn(parameter.shape, generator=generator, device="cpu")
                 parameter.data += NUDGE * direction.to(parameter.device)
-        with true_fp32():
-            try:
-                return self._run(watching, autocast=False)
-            except RuntimeError as error:
-                if not self.sandbox.has_16_bit_tensors or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                raise RuntimeError(
-                    f"{error}\nThe audit widens a 16-bit model to fp32 for its reference, so loss_fn must cast its "
-                    "inputs to the model's present dtype."
-                ) from error
+        # Under autocast a layer keeps a cast of its input, and so the model may change the original.
+        with true_fp32(), torch.autograd.graph.allow_mutation_on_saved_tensors():
+            return self._run(watching, autocast=False)
 
     def in_autocast(
         self,
@@ -94,8 +88,7 @@ class Runner:
                 warnings.simplefilter("ignore", NormSurgeryWarning)
                 patterns = [*self.options.get("exclude", ()), *map(glob.escape, exclude)]
                 apply_low_precision_norm(self.model, **{**self.options, "exclude": patterns})
-        with baselines.running_as(self.model, baselines.stock_autocast):
-            return self._run(watching or contextlib.nullcontext(), autocast=True)
+        return self._run(watching or contextlib.nullcontext(), autocast=True)
 
     def _begin(self, label: str, in_fp32: bool) -> None:
         self.progress.step(label)
@@ -110,14 +103,19 @@ class Runner:
                 return self.loss_fn(self.model)
 
         scale = self.loss_scale if autocast else 1.0
-        with torch.enable_grad(), torch.autocast(self.device, enabled=False):
+        rules = baselines.CudaNorms() if autocast else NothingRounded()
+        if autocast and self.device != "cpu":
+            rules = contextlib.nullcontext()  # type: ignore[assignment]
+        with torch.enable_grad(), torch.autocast(self.device, enabled=False), rules:
             loss, alive = live_bytes(forward)
             require_scalar(loss)
             if not loss.requires_grad:
                 raise ValueError(
                     "the loss has no gradient: loss_fn must compute it from the model, without detaching."
                 )
-            gradients = torch.autograd.grad(loss.float() * scale, self.parameters, allow_unused=True)
+            own = set(self.parameters)
+            backward_into(loss.float() * scale, own.__contains__)
+        gradients = [parameter.grad for parameter in self.parameters]
         return Pass(loss.item(), [g if g is None else g.to_dense().float() / scale for g in gradients], alive)
 
 

@@ -137,7 +137,7 @@ class AuditReport(Printed):
         return [
             f"Audit in {self.autocast_dtype} autocast on {self.device}, {self.passes} passes.",
             Table(("model", "loss", "gradient error", "cosine", "alive after forward"), model_rows),
-            f"The {len(shown)} of {len(self.norms)} norms whose 16-bit output has the largest estimated effect:",
+            f"The {len(shown)} of {len(self.norms)} norms where a 16-bit output has the largest estimated effect:",
             Table(
                 ("norm", "output error", "on loss", "on gradient", "input range", "mean/spread", "saves"),
                 norm_rows,

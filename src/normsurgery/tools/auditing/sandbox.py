@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normsurgery._compat import tree_map
+from normsurgery.tools.baselines import widened
 from normsurgery.tools.snapshot import Snapshot
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -26,10 +28,6 @@ class Sandbox(Snapshot):
         # Any other may share its memory with a view or belong to a graph, so its values are written back instead.
         others = set(self.held_tensors) - set(weights)
         self.values = [(t, t.detach().clone()) for t in others if t.layout == torch.strided and not t.is_meta]
-
-    @property
-    def has_16_bit_tensors(self) -> bool:
-        return any(data.dtype in _HALVES for _, data, _ in self.tensors)
 
     def begin_pass(self, in_fp32: bool) -> None:
         """Every pass starts from the same weights, buffers and random state, without dropout."""
@@ -54,6 +52,24 @@ class Sandbox(Snapshot):
             tensor.grad = None
             tensor.data = data
             tensor.grad = gradient
+
+
+class NothingRounded(torch.overrides.TorchFunctionMode):
+    """Inside, the model's own casts to 16 bits do nothing, and 16-bit inputs are widened."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if hasattr(
+            function, "overloadpacket"
+        ):  # autograd's own operators, which a dispatch mode is handing on
+            return function(*args, **(kwargs or {}))
+        if name in ("half", "bfloat16") or (
+            name in ("to", "type") and any(arg is half for arg in args for half in _HALVES)
+        ):
+            return args[0].to(torch.float32, copy=True)
+        # A tensor that is asked about, or changed, has to be the very one.
+        kept = int(name.endswith("_") and "matmul" not in name)
+        return function(*args[:kept], *tree_map(widened, args[kept:]), **tree_map(widened, kwargs or {}))
 
 
 @contextlib.contextmanager

@@ -75,11 +75,11 @@ def _audit(runner: Runner) -> AuditReport:
             label = f"surgery on {len(norms) - len(key)} of {len(norms)} norms"
             try:
                 measured[key] = deviation(runner.in_autocast(label, excluded), reference)
-            except RuntimeError as error:
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
                 if isinstance(error, torch.OutOfMemoryError) or len(key) == len(norms):
                     raise
                 # Stock autocast ran, so this is code that relies on a norm's fp32 output or its copy of the input.
-                failures.append(str(error).splitlines()[0])
+                failures.append(str(error).partition("\n")[0] or type(error).__name__)
                 measured[key] = Deviation(math.nan, size * math.nan, math.nan, 0)
         return measured[key]
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import without_dispatch_modes
+from normsurgery._compat import outside_function_modes, without_dispatch_modes
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.surgery import NormEntry, adapters, specs
 from normsurgery.tools.auditing.passes import NUDGE
@@ -39,7 +39,9 @@ class WatchedNorm:
     def __init__(self, entry: NormEntry, module: Any) -> None:
         """Made while `module` is swapped. The twin stays so, and shares its parameters."""
         self.entry, self.module, self.twin = entry, module, copy.copy(module)
-        self.twin.low_precision = dataclasses.replace(module.low_precision, recompute_output=False)
+        self.twin.low_precision = dataclasses.replace(
+            module.low_precision, recompute_output=False, output_dtype="autocast"
+        )
         self.calls: list[_Call] = []
         self.low, self.high, self.mean_over_spread = math.inf, -math.inf, 0.0
         self.squared_error = self.squared_output = 0.0
@@ -60,7 +62,7 @@ class WatchedNorm:
         return math.sqrt(on_loss), math.sqrt(on_gradient)
 
     def in_reference(self, inputs: list[Tensor], y: Tensor, dtype: torch.dtype) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), outside_function_modes():
             with torch.autocast(y.device.type, dtype):
                 error = self.twin.forward(*inputs).float() - y
             self.squared_error += float(error.square().sum())

@@ -66,13 +66,13 @@ def transformer_job(device: str) -> Job:
 
 
 @contextlib.contextmanager
-def using(model: nn.Module, method: str, backend: Any) -> Iterator[None]:
-    """Inside, the model's norms run by one of `BASELINES` or `OUR_MODES`."""
+def using(model: nn.Module, method: str, backend: Any, **options: Any) -> Iterator[None]:
+    """Inside, the model's norms run by one of `BASELINES`, or one of `OUR_MODES` with those further options."""
     if method in BASELINES:
         with baselines.running_as(model, BASELINES[method]):
             yield
         return
-    apply_low_precision_norm(model, backend=backend, **OUR_MODES[method])
+    apply_low_precision_norm(model, backend=backend, **OUR_MODES[method], **options)
     try:
         yield
     finally:
@@ -103,6 +103,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
                 model = torch.compile(model)
                 loss = forward(model)
             else:
+                step(model)  # with its trials
                 loss, result["activation_bytes"] = live_bytes(functools.partial(forward, model))
             result["loss"] = loss.item()
             del loss
@@ -120,7 +121,8 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
     def each_of_our_modes() -> None:
         for method in OUR_MODES:
             with using(job.model, method, "triton"):
-                forward(job.model).backward()
+                for _ in ("the trials", "any later step"):
+                    forward(job.model).backward()
             optimizer.zero_grad()
 
     if on_gpu:

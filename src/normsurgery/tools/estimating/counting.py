@@ -15,7 +15,9 @@ from normsurgery.notices import warn_once
 from normsurgery.options import Options
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms, summary
 from normsurgery.surgery.selection import find_norms, is_distributed
+from normsurgery.surgery.trials import restore_trial_results, trial_results
 from normsurgery.tools.arguments import require_scalar
+from normsurgery.tools.backward import backward_into
 from normsurgery.tools.estimating import values
 from normsurgery.tools.estimating.faking import Faking, naming_the_line
 from normsurgery.tools.estimating.tally import Tally
@@ -47,13 +49,18 @@ class Steps:
         return tally
 
     def ours(self, loss_fn: LossFunction, options: dict[str, Any]) -> Tally:
+        """Count a later step, and the peak of the first one, in which each site has its trial."""
         if self._opaque_classes:
             # Their twins are plain tensors, but every norm that they reach would run torch's own function.
             name = min(self._opaque_classes)
             warn_once(
                 f"The loss uses a {name}, which computes norms in its own way. So none is counted as ours."
             )
-        return self._count(loss_fn, None if self._opaque_classes else options)
+            return self._count(loss_fn, None)
+        first = self._count(loss_fn, options)
+        later = self._count(loss_fn, options, first.trial_results)
+        later.first_peak = first.peak
+        return later
 
     @contextlib.contextmanager
     def operated(self, options: dict[str, Any] | None) -> Iterator[nn.Module]:
@@ -72,17 +79,22 @@ class Steps:
         with self.operated({**options, "instancenorm": True}) as model:
             return any(entry.kind == "instancenorm" and entry.status != "skipped" for entry in summary(model))
 
-    def _count(self, loss_fn: LossFunction, options: dict[str, Any] | None) -> Tally:
+    def _count(self, loss_fn: LossFunction, options: dict[str, Any] | None, tried: Any = ()) -> Tally:
+        """With the results of an earlier count's trials in `tried`, this is a later step."""
         tally, dtype = Tally(), self.autocast_dtype
         faking = Faking(tally.on_torchs_norm, values.Values(self._coin))
         with self.operated(options) as model:
+            restore_trial_results(model, tried)
             with naming_the_line(), faking.running(model), tally.listening(model):
                 with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None):
                     loss = loss_fn(model)
                 torch.clear_autocast_cache()
                 tally.end_forward()
                 if not isinstance(loss, Tensor) or loss.requires_grad:
-                    _backward(loss)
+                    require_scalar(loss)
+                    # A custom autograd Function may have put one of the user's own tensors into the graph.
+                    backward_into(loss, lambda leaf: isinstance(leaf, _compat.FakeTensor))
+            tally.trial_results = trial_results(model)
             self.assumptions |= faking.values.assumed
             if self.snapshot.random.has_drawn_outside_torch():
                 self.assumptions[values.ONE_DRAW] = None
@@ -111,25 +123,3 @@ def _require_local_weights(model: nn.Module) -> None:
 def _opaque_classes(tensors: list[Tensor]) -> set[str]:
     subclassed = [t for t in tensors if type(t) not in (Tensor, nn.Parameter, _compat.FakeTensor)]
     return {type(t).__name__ for t in subclassed if t.is_floating_point() and not only_carries_metadata(t)}
-
-
-def _backward(loss: Tensor) -> None:
-    require_scalar(loss)
-    with contextlib.ExitStack() as hooks:
-        for node in _nodes_of_real_leaves(loss):
-            hooks.enter_context(node.register_prehook(lambda gradients: (None,)))
-        # From an edge, as a tensor would hand the call to our function mode, which turns that off inside.
-        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
-
-
-def _nodes_of_real_leaves(loss: Tensor) -> list[Any]:
-    """A custom autograd Function may have put one of the user's own tensors into the graph."""
-    nodes: list[Any] = [loss.grad_fn]
-    seen, real = set(), []
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable") and not isinstance(node.variable, _compat.FakeTensor):
-                real.append(node)
-    return real

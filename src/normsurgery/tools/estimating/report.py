@@ -57,7 +57,9 @@ class EstimateReport(Printed):
     options: dict[str, Any]
     weight_bytes: int  # parameters and buffers, which no other figure includes
     kept_bytes: dict[str, int]  # alive after forward
-    peak_bytes: dict[str, int]  # over forward and backward, with the weights' gradients
+    peak_bytes: dict[
+        str, int
+    ]  # over forward and backward, with the weights' gradients; of the first step or a later one
     moved_bytes: dict[str, int]  # read and written by the norms and their neighbours
     other_moved_bytes: int  # by the rest of the step, under any method
     norms: list[NormCalls]
@@ -65,11 +67,8 @@ class EstimateReport(Printed):
     notes: list[str]  # the warnings that surgery would give
     # This splits `kept_bytes` by kind of layer, the largest first.
     kept_by_layer: dict[str, dict[str, int]] = field(default_factory=dict)
+    later_peak_bytes: dict[str, int] = field(default_factory=dict)  # once the first step's trials are over
     assumptions: list[str] = field(default_factory=list)  # made where the step needed a tensor's values
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of format 2 lacks the last two fields."""
-        vars(self).update({"kept_by_layer": {}, "assumptions": [], **state})
 
     @property
     def best_method(self) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -33,7 +32,8 @@ class Tally(Allocations):
 
     def __init__(self) -> None:
         super().__init__()
-        self.kept = self.all_moved = self.norms_moved = 0
+        self.kept = self.all_moved = self.norms_moved = self.first_peak = 0
+        self.trial_results: list[dict[str, Any]] = []
         self.is_forward = True  # a checkpoint repeats calls in backward
         self.calls: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         self.reasons: dict[str, dict[str, None]] = collections.defaultdict(dict)
@@ -50,7 +50,6 @@ class Tally(Allocations):
         for module, _, (name, *_) in find_norms(model):
             self.keepers.norms.add(module)
             if isinstance(module, LowPrecision):
-                module.low_precision = dataclasses.replace(module.low_precision)
                 self._names[id(module.low_precision)] = name
             else:
                 module.register_forward_pre_hook(functools.partial(self._enter_norm, name))
@@ -61,6 +60,10 @@ class Tally(Allocations):
                 yield
         finally:
             LISTENERS.remove(self)
+
+    @property
+    def largest_peak(self) -> int:
+        return max(self.peak, self.first_peak)
 
     def end_forward(self) -> None:
         self.kept, self.is_forward = self.alive(), False

@@ -141,5 +141,5 @@ class _Search:
         own = {id(tensor) for tensor in (*self.steps.model.parameters(), *self.steps.model.buffers())}
         outside = sum(tensor.nbytes for tensor in tally.given if id(tensor) not in own)
         # The activations are gone when the optimizer runs, so its step and the model's do not add up.
-        total = self.fixed.resident + outside + max(tally.peak, self.fixed.in_optimizer_step)
-        return SizeCount(size, total, tally.peak, outside, tally.keepers.bytes_by_kind())
+        total = self.fixed.resident + outside + max(tally.largest_peak, self.fixed.in_optimizer_step)
+        return SizeCount(size, total, tally.largest_peak, outside, tally.keepers.bytes_by_kind())
