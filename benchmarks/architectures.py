@@ -6,14 +6,17 @@ PYTHONPATH=tests python -m ptx_machine benchmarks/architectures.py --backend tri
 
 The last runs the compiled kernels without a GPU.
 Each gets random norm weights. Its outputs and gradients are compared in three precisions, with the defaults and with
-int8 and recompute. The exit status is 1 if any differs.
+int8 and recompute. Norms follow CUDA's rules on both sides, and under autocast the third call counts too.
+The exit status is 1 if any differs.
 """
 
 import argparse
 import copy
 import functools
 import logging
+import math
 import os
+import statistics
 import sys
 import warnings
 from collections import Counter
@@ -26,6 +29,7 @@ import shrunk_models
 from normsurgery import apply_low_precision_norm, summary
 from normsurgery.tables import Table
 from normsurgery.tools.accuracy import relative_error
+from normsurgery.tools.baselines import CudaNorms
 
 PRECISIONS = ("fp32", "bf16", "autocast")
 # The options, and the relative error that they may add to the gradient in any precision.
@@ -37,36 +41,46 @@ LEAST_ERROR = {"fp32": 1e-4, "bf16": 0.02, "autocast": 0.02}
 # A random network can amplify any rounding, so the bound is a multiple of what rounding does to stock.
 TIMES_STOCKS_ERROR = 4
 
-# These scatter a norm's output into an fp32 tensor, so they need the `exclude` that docs/compatibility.md prescribes.
-NEED_FP32_OUTPUTS = {"higgs_audio_v2": ["*layernorm"]}
+WORTH_A_LOOK = 1.5  # times stock's error under autocast
 
 
 class Outcome(NamedTuple):
     norms: Counter  # by status
     differences: list[str]
+    # Under autocast with the defaults: the errors of output and gradient over stock's, on calls 1 and 3.
+    ratios: tuple[float, ...] = ()
 
 
 def step(model, inputs, precision, nudge=0.0):
-    """All outputs, and all gradients, of a copy of the model whose weights are off by about `nudge`."""
+    return steps(model, inputs, precision, nudge, calls=1)[0]
+
+
+def steps(model, inputs, precision, nudge=0.0, calls=3):
+    """Each call's outputs, gradients and output dtypes, for a copy whose weights are off by about `nudge`."""
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(int(nudge * 2**30))
     for parameter in model.parameters() if nudge else ():
         parameter.data *= 1 + nudge * torch.randn(parameter.shape, generator=generator)
     if precision == "bf16":
         model = model.bfloat16()
         inputs = tree_map_only(torch.Tensor, lambda t: t.bfloat16() if t.is_floating_point() else t, inputs)
+    return [_one_call(model, inputs, precision) for _ in range(calls)]
+
+
+def _one_call(model, inputs, precision):
     torch.manual_seed(0)
-    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"), CudaNorms():
         result = model(**copy.deepcopy(inputs))
     leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     outputs = torch.cat([leaf.float().flatten() for leaf in leaves])
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = torch.arange(len(outputs)).cos()
     gradients = torch.autograd.grad(outputs, parameters, weights, materialize_grads=True)
-    return outputs.detach(), torch.cat([gradient.to_dense().float().flatten() for gradient in gradients])
+    flat = torch.cat([gradient.to_dense().float().flatten() for gradient in gradients])
+    return outputs.detach(), flat, [leaf.dtype for leaf in leaves]
 
 
 def errors(results, exact):
-    return [relative_error(result, right) for result, right in zip(results, exact)]
+    return [relative_error(result, right) for result, right in zip(results[:2], exact)]
 
 
 def stock_errors(stock, inputs, precision, exact, nudges):
@@ -87,13 +101,9 @@ def bounds(stock, inputs, precision, exact):
             yield [max(TIMES_STOCKS_ERROR * error, LEAST_ERROR[precision]) for error in of_stock]
 
 
-def difference(model, stock, inputs, precision, exact, allowance):
-    """How the model differs from stock, or nothing."""
-    problem = ""
-    try:
-        output, gradient = errors(step(model, inputs, precision), exact)
-    except Exception as error:
-        return "" if stock_errors(stock, inputs, precision, exact, [0.0]) is None else repr(error)
+def difference(results, stock, inputs, precision, exact, allowance):
+    """How one call's results differ from stock's, or nothing."""
+    problem, (output, gradient) = "", errors(results, exact)
     if output <= LEAST_ERROR[precision] and gradient <= LEAST_ERROR[precision] + allowance:
         return ""
     for of_output, of_gradient in bounds(stock, inputs, precision, exact):
@@ -111,33 +121,47 @@ def compare(build, operate=apply_low_precision_norm, precisions=PRECISIONS):
             exact = step(stock, inputs, "fp32")
         except Exception:
             continue
-        if all(part.isfinite().all() and part.any() for part in exact):
+        if all(part.isfinite().all() and part.any() for part in exact[:2]):
             break
     else:
         return None
-    differences = []
-    for mode, (options, allowance) in MODES.items():
-        model = operate(copy.deepcopy(stock), **options)
-        for precision in precisions:
-            if problem := difference(model, stock, inputs, precision, exact, allowance):
-                differences.append(f"{precision}, {mode}: {problem}")
-    return Outcome(summary(operate(stock)).counts, differences)
+    differences, ratios = [], []
+    for precision in precisions:
+        try:
+            of_stock = step(stock, inputs, precision)
+        except Exception:  # then surgery need not run either
+            continue
+        for mode, (options, allowance) in MODES.items():
+            model, is_tried = operate(copy.deepcopy(stock), **options), precision == "autocast"
+            try:
+                calls = steps(model, inputs, precision, calls=3 if is_tried else 1)[::2]
+            except Exception as error:
+                differences.append(f"{precision}, {mode}: {error!r}")
+                continue
+            problems = [difference(results, stock, inputs, precision, exact, allowance) for results in calls]
+            problems += ["other dtypes" for results in calls if results[2] != of_stock[2]]
+            differences += [f"{precision}, {mode}: {problem}" for problem in filter(None, problems)][:1]
+            if is_tried and not options and all(0 < error < math.inf for error in errors(of_stock, exact)):
+                ratios += [
+                    a / b for each in calls for a, b in zip(errors(each, exact), errors(of_stock, exact))
+                ]
+    return Outcome(summary(operate(stock)).counts, differences, tuple(ratios))
 
 
 def main(chosen, backend, precisions):
     os.environ["HF_HUB_OFFLINE"] = "1"  # some configs would fetch that of a backbone
     logging.disable()
     warnings.simplefilter("ignore")
-    rows, any_differs = [], False
+    rows, ratios, any_differs = [], [], False
     for library, builders in shrunk_models.LIBRARIES.items():
         outcomes = []
         for name, build in builders().items():
-            operate = functools.partial(
-                apply_low_precision_norm, backend=backend, exclude=NEED_FP32_OUTPUTS.get(name, [])
-            )
+            operate = functools.partial(apply_low_precision_norm, backend=backend)
             if (not chosen or {library, name} & chosen) and (outcome := compare(build, operate, precisions)):
                 outcomes.append(outcome)
-                print(library, name, dict(outcome.norms), *outcome.differences, sep="  ", flush=True)
+                odd = [f"{ratio:.2f}" for ratio in outcome.ratios if max(outcome.ratios) > WORTH_A_LOOK]
+                print(library, name, dict(outcome.norms), *odd, *outcome.differences, sep="  ", flush=True)
+                ratios += [outcome.ratios] if outcome.ratios else []
         norms = sum((outcome.norms for outcome in outcomes), Counter())
         whole = sum(not outcome.norms["skipped"] for outcome in outcomes)
         differing = sum(bool(outcome.differences) for outcome in outcomes)
@@ -148,6 +172,9 @@ def main(chosen, backend, precisions):
             ("library", "architectures", "differ", "with every norm taken", "norms", "taken", "fused"), rows
         )
     )
+    if ratios:
+        means = ", ".join(f"{statistics.geometric_mean(column):.3f}" for column in zip(*ratios))
+        print(f"Under autocast, error over stock's (output and gradient, on calls 1 and 3): {means}")
     return int(any_differs or not any(row[1] for row in rows))
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from normsurgery import compile_options
 from normsurgery.tables import Table
+from normsurgery.tools.baselines import CudaNorms
 from normsurgery.tools.bench import peers
 from normsurgery.tools.bench.models import Transformer, UNet
 from normsurgery.tools.bench.run import environment
@@ -149,14 +150,17 @@ def train(task, method, seed, backend):
     optimizer = torch.optim.AdamW(model.parameters(), task.rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps)
     scaler = torch.amp.GradScaler(DEVICE, 2.0**12, enabled=dtype == torch.float16)
-    curve = []
+    curve, rules = (
+        [],
+        CudaNorms() if norms.startswith(peers.OURS) and method != COMPILED else contextlib.nullcontext(),
+    )
     with using(model, norms, backend):
         running = (
             torch.compile(model, fullgraph=True, options=compile_options()) if method == COMPILED else model
         )
         for _ in range(task.steps):
             rows = torch.randint(split, (task.batch,), generator=generator)
-            with torch.autocast(DEVICE, dtype) if dtype else contextlib.nullcontext():
+            with torch.autocast(DEVICE, dtype) if dtype else contextlib.nullcontext(), rules:
                 loss = task.loss(running, [tensor[rows] for tensor in data], generator)
             optimizer.zero_grad()
             scaler.scale(loss).backward()

@@ -13,11 +13,19 @@ from torch.nn import functional
 
 from normsurgery.tables import Table
 from normsurgery.tools.accuracy import relative_error
+from normsurgery.tools.baselines import CudaNorms
 from normsurgery.tools.bench.peers import COMPOSER, OURS, STOCK
 from normsurgery.tools.bench.steps import OUR_MODES, using
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOPICS = ("objects", "naming", "exceptions", "compound", "function", "class", "import", "types")
+COLUMNS = {
+    STOCK: {"method": STOCK},
+    COMPOSER: {"method": COMPOSER},
+    OURS: {"method": OURS},
+    "its third call": {"method": OURS, "calls": 3},
+    'output_dtype="autocast"': {"method": OURS, "output_dtype": "autocast"},
+}
 
 
 def unet(batch=2):
@@ -73,21 +81,22 @@ def smollm2(length=96):
     return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, length)
 
 
-def loss_and_gradient(model, loss_fn, method=STOCK, dtype=None, backend="auto"):
-    with using(model, method, backend):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype is not None):
-            loss = loss_fn(model)
-        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+def loss_and_gradient(model, loss_fn, method=STOCK, dtype=None, backend="auto", calls=1, **options):
+    """Those of the last of that many calls. Norms follow CUDA's rules on any device."""
+    with using(model, method, backend, **options):
+        for _ in range(calls):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype is not None), CudaNorms():
+                loss = loss_fn(model)
+            gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
-def bf16_errors(model, loss_fn, exact):
-    """Relative L2 error of the whole gradient against `exact`, by method."""
+def bf16_errors(model, loss_fn, exact, columns=COLUMNS):
+    """Relative L2 error of the whole gradient against `exact`, by column."""
     runs = (
-        (method, loss_and_gradient(model, loss_fn, method, torch.bfloat16))
-        for method in (STOCK, COMPOSER, OURS)
+        (name, loss_and_gradient(model, loss_fn, dtype=torch.bfloat16, **COLUMNS[name])) for name in columns
     )
-    return {method: relative_error(gradient, exact) for method, (_, gradient) in runs}
+    return {name: relative_error(gradient, exact) for name, (_, gradient) in runs}
 
 
 if __name__ == "__main__":
@@ -103,11 +112,11 @@ if __name__ == "__main__":
                 *(f"{e:.2%}" for e in bf16_errors(model, loss_fn, exact).values()),
             )
         )
-    print(Table(("model", f"{OURS}, fp32", STOCK, COMPOSER, OURS), rows))
+    print(Table(("model", f"{OURS}, fp32", *COLUMNS), rows))
     model, loss_fn = unet()
     exact = loss_and_gradient(model, loss_fn)[1]
     errors = {
-        mode: relative_error(loss_and_gradient(model, loss_fn, mode, torch.bfloat16)[1], exact)
+        mode: relative_error(loss_and_gradient(model, loss_fn, mode, torch.bfloat16, calls=2)[1], exact)
         for mode in OUR_MODES
     }
     print(Table(("the UNet in bf16", "error"), [(mode, f"{error:.2%}") for mode, error in errors.items()]))

@@ -1,4 +1,4 @@
-"""Count what surgery saves in a dozen real models and three ways to train, and beside torch.compile in three blocks.
+"""Count what surgery saves in a dozen real models and four ways to train, and beside torch.compile in three blocks.
 
 Usage: python benchmarks/where_it_pays.py [FOLDER]. It prints two tables, and draws the first into FOLDER.
 """
@@ -48,19 +48,24 @@ def with_lora(model):
     return torch.bfloat16
 
 
-# Each prepares a model, and returns the autocast dtype.
-WAYS = {"bf16 autocast": under_autocast, "pure bf16": in_bf16, "LoRA + checkpointing": with_lora}
+# Each has a function that prepares a model and returns the autocast dtype, and surgery's options.
+WAYS = {
+    "bf16 autocast": (under_autocast, {}),
+    'the same, output_dtype="autocast"': (under_autocast, {"output_dtype": "autocast"}),
+    "pure bf16": (in_bf16, {}),
+    "LoRA + checkpointing": (with_lora, {}),
+}
 
 
-def savings(factory, way):
+def savings(factory, prepare, options):
     """Shares of stock's step: memory by default, memory with int8 and recompute, and bytes moved by default."""
     model, loss_fn = factory()
-    report = estimate(model, loss_fn, way(model), progress=False)
+    report = estimate(model, loss_fn, prepare(model), progress=False, **options)
     return report.memory_saving(), report.memory_saving(LEANEST), report.traffic_saving()
 
 
 def plot(results, path):
-    figure = new_figure(10, 4.5)
+    figure = new_figure(13, 4.5)
     for axes, way in zip(figure.subplots(1, len(WAYS), sharex=True, sharey=True), WAYS):
         for index, label, color in (
             (1, "with int8 and recompute", "#a9cbe8"),
@@ -127,7 +132,7 @@ if __name__ == "__main__":
     results = {}
     for label, factory in real_models.MODELS.items():
         print(f"Counting {label}", file=sys.stderr)
-        results[label] = {name: savings(factory, way) for name, way in WAYS.items()}
+        results[label] = {name: savings(factory, *way) for name, way in WAYS.items()}
     rows = [
         (label, *(" / ".join(str(round(100 * share)) for share in shares) for shares in ways.values()))
         for label, ways in results.items()

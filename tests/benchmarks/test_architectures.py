@@ -24,7 +24,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::normsurgery.
     ],
 )
 def test_a_sample_matches_stock(library, name, norms):
-    assert architectures.compare(shrunk_models.LIBRARIES[library]()[name]) == (norms, [])
+    outcome = architectures.compare(shrunk_models.LIBRARIES[library]()[name])
+    assert outcome[:2] == (norms, []) and len(outcome.ratios) == 4 and max(outcome.ratios) < 1.3
 
 
 def test_a_wrong_norm_is_found_in_every_precision():

@@ -36,15 +36,15 @@ def test_every_norm_is_taken_and_the_function_is_kept(name, size, norms, backend
     assert relative_error(our_loss, loss) < 1e-5 and relative_error(ours, exact) < 2e-4
     if name != "t5":  # see the next test
         with QuickBf16():
-            errors = pretrained.bf16_errors(model, loss_fn, exact)
-        assert errors["normsurgery"] < 2 * errors["stock autocast"], errors
+            errors = pretrained.bf16_errors(model, loss_fn, exact, ["stock autocast", "normsurgery"])
+        assert errors["normsurgery"] < 1.5 * errors["stock autocast"], errors
     report = summary(apply_low_precision_norm(model))
     assert len(report) == norms and not report.counts["skipped"]
 
 
 def error_in_bf16(norm, x, change=lambda norm: None):
     """The largest of its output's and its gradients', against its own `forward` in fp32."""
-    ours, results = apply_low_precision_norm(copy.deepcopy(norm)), []
+    ours, results = apply_low_precision_norm(copy.deepcopy(norm), output_dtype="autocast"), []
     change(ours)
     for each, dtype in ((ours, torch.bfloat16), (norm, None)):
         with autocast(dtype):

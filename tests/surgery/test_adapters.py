@@ -294,12 +294,12 @@ def test_llm_foundrys_norms(tmp_path, monkeypatch, kernels):
     foundry = runpy.run_path(
         tmp_path / "llmfoundry/models/layers/norm.py", run_name="llmfoundry.models.layers.norm"
     )
-    for name, dtype in (("LPLayerNorm", torch.bfloat16), ("LPRMSNorm", torch.float32)):
+    for name in ("LPLayerNorm", "LPRMSNorm"):
         stock, x = randomised(foundry[name](16)), torch.randn(ROWS, device=DEVICE)
         model = apply_low_precision_norm(copy.deepcopy(stock), backend="triton")
         assert_same(step(model, x), step(stock, x))
         found = step(model, x, dtype=torch.bfloat16)
-        assert found[0].dtype == dtype
+        assert found[0].dtype == step(stock, x, dtype=torch.bfloat16)[0].dtype
         assert_same(found, step(stock, x), 0.01)
     assert kernels.count("row_forward") == 4
 

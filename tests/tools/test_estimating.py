@@ -263,7 +263,12 @@ def test_frozen_weights_and_no_grad():
     with torch.no_grad():
         inferred = estimate(model, lambda model: model(x))
     assert set(inferred.kept_bytes.values()) == {4 * 128 * 64 * 2}
-    assert 0 < inferred.peak_bytes["normsurgery"] < inferred.peak_bytes["stock"] < trained.peak_bytes["stock"]
+    assert (
+        0
+        < inferred.later_peak_bytes["normsurgery"]
+        < inferred.peak_bytes["stock"]
+        < trained.peak_bytes["stock"]
+    )
     model[1:].requires_grad_(False)
     with baselines.running_as(model, baselines.stock_autocast):
         kept = real_step(model, x, torch.bfloat16)[0]
@@ -326,10 +331,10 @@ def test_the_calls_of_each_norm():
         "left": (0, 0, 1),
         "idle": (0, 0, 0),
         "wide": (0, 0, 1),
-        "own": (1, 0, 1),
+        "own": (2, 0, 0),
     }
     assert "excluded" in norms["left"].reason and "float64" in norms["wide"].reason
-    assert "differ in dtype" in norms["own"].reason and "never calls it" in str(report)
+    assert "never calls it" in str(report)
     (site,) = report.functional_calls
     assert (site.function, site.line, site.calls) == ("layer_norm", line_with(Mixed, "out of reach"), 3)
 
