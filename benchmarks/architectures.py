@@ -80,6 +80,8 @@ def _one_call(model, inputs, precision):
 
 
 def errors(results, exact):
+    if results[0].shape != exact[0].shape:  # a speech model rounds its own output's length
+        return [math.inf, math.inf]
     return [relative_error(result, right) for result, right in zip(results[:2], exact)]
 
 

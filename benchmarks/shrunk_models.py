@@ -8,7 +8,7 @@ import re
 
 import torch
 
-from normsurgery.surgery.selection import find_norms
+from normsurgery.surgery.swap.selection import find_norms
 
 BATCH, TOKENS, WIDTH = 2, 8, 64
 MOST_PARAMETERS = 30_000_000

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -139,3 +140,40 @@ torch.testing.assert_close(apply_low_precision_norm(model)(x), expected)
 print(summary(model)[0].reason)
 """
     assert "GroupNorm.forward is patched" in python("-c", script)
+
+
+def halving(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) / 2
+
+
+class HalvingNorms(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_norm = getattr(function, "__name__", "") in ("layer_norm", "group_norm", "rms_norm")
+        return (halving(function) if is_norm else function)(*args, **(kwargs or {}))
+
+
+@pytest.mark.both_stacks("each torch keeps its function modes in its own way")
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm", "rms_norm", "a mode"])
+def test_whoever_intercepts_torchs_functions_still_runs(name):
+    stock, x = net(), small_images()
+    model = apply_low_precision_norm(copy.deepcopy(stock), backend="triton")
+    plain = step(model, x)
+    function = getattr(nn.functional, name, None)
+    with mock.patch.object(nn.functional, name, halving(function)) if function else HalvingNorms():
+        assert_same(step(model, x), step(stock, x))
+        assert not torch.allclose(model(x), plain[0])
+    with kernels_run() as launched:
+        assert_same(step(model, x), plain)
+    assert launched.count("row_forward") == 4
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_child_that_is_compiled_on_its_own_runs_compiled(index):
+    stock, x = net(), small_images()
+    model = apply_low_precision_norm(copy.deepcopy(stock))
+    model[index].compile(backend="eager")
+    with mock.patch.object(
+        model[index], "_compiled_call_impl", wraps=model[index]._compiled_call_impl
+    ) as call:
+        assert_same(step(model, x), step(stock, x))
+    assert call.call_count == 1

@@ -3,20 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normsurgery import _released, functional
+from normsurgery import functional, pickles
 from normsurgery._version import __version__ as __version__
 from normsurgery.core.compiled import compile_options
-from normsurgery.core.recompute import recomputing
 from normsurgery.modules import LowPrecisionGroupNorm, LowPrecisionLayerNorm, LowPrecisionRMSNorm
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import OptionError
-from normsurgery.surgery import (
-    NormSpec,
-    apply_low_precision_norm,
-    register_norm,
-    restore_torch_norms,
-    summary,
-)
+from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
+from normsurgery.surgery.recognition.description import NormSpec
+from normsurgery.surgery.recognition.registry import register_norm
+from normsurgery.surgery.recompute.release import recomputing
+from normsurgery.surgery.report import summary
 
 if TYPE_CHECKING:
     from normsurgery.integrations.composer import LowPrecisionNorm as LowPrecisionNorm
@@ -57,10 +54,10 @@ _LAZY = {
     "what_fits": "tools.fitting",
 }
 
+pickles.provide_released_names()
+
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(f"normsurgery.{_LAZY[name]}"), name)
-    if name in _released.MOVED:
-        return importlib.import_module(f"normsurgery.{name}")
     raise AttributeError(f"module 'normsurgery' has no attribute {name!r}")

@@ -92,6 +92,9 @@ def is_faking() -> bool:
 count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer")
 _SEES_FUNCTION_MODES = count_function_modes is not None
 count_function_modes = count_function_modes or (lambda: 1)
+function_modes = _find(
+    "torch.overrides:_get_current_function_mode_stack", "a function mode misses the norms", list
+)
 _is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.jit.is_tracing)
 
 
@@ -428,6 +431,11 @@ def has_hooks(module: nn.Module) -> bool:
         or _GLOBAL_HOOKS[2]
         or _GLOBAL_HOOKS[3]
     )
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether its `compile` method has been called."""
+    return getattr(module, "_compiled_call_impl", None) is not None
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

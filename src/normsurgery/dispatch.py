@@ -9,14 +9,15 @@ from typing import Any
 from normsurgery import _compat
 from normsurgery.backends import settings
 from normsurgery.backends.contract import PLAIN_TYPES
-from normsurgery.core import routes
+from normsurgery.core import rearranging, routes
 from normsurgery.core.arguments import autocast_dtype, is_training, refusal
+from normsurgery.core.rearranging import Route
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, changed, layouts, operators, row_of
 
 MOST_ROUTES = 4096
 _facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-known_routes: dict[tuple | None, routes.Route] = {}
+known_routes: dict[tuple | None, Route] = {}
 
 
 @_compat.eager_unless_inlined
@@ -36,7 +37,7 @@ def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
 
 
 def in_groups(
-    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, run: routes.Route = dispatch
+    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, run: Route = dispatch
 ) -> Outputs:
     """As `dispatch`, where the `row_groups` are parts of the last dimension. It gives them a dimension of their own."""
     groups, (width,) = call.row_groups, row_of(call)
@@ -60,7 +61,7 @@ def in_groups(
 
 def _choose(
     call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, key: tuple | None
-) -> routes.Route:
+) -> Route:
     if (
         type(inputs.x) not in PLAIN_TYPES
         and routes.is_dtensor(inputs.x)
@@ -69,7 +70,7 @@ def _choose(
         from normsurgery.distributed.dtensor import run_on_dtensor
 
         return functools.partial(
-            run_on_dtensor if operators.is_plain(call, inputs) else routes.unfused, dispatch
+            run_on_dtensor if operators.is_plain(call, inputs) else rearranging.unfused, dispatch
         )
     route = routes.choose(call, inputs, parameters, options, dispatch)
     # A refused argument may be a tensor, which the key would keep alive.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normsurgery import pickles
 from normsurgery._compat import is_watched
 from normsurgery.core.arguments import DTYPES, autocast_dtype, dtype_of
 from normsurgery.core.routes import is_exporting, note_fallback
@@ -16,7 +17,7 @@ from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
 from normsurgery.outputs import run_as_stock
 from normsurgery.outputs.stock import Stock, of_torchs_norm
-from normsurgery.patches import computes_as
+from normsurgery.patches import INTERCEPTED, computes_as, is_intercepted
 from normsurgery.spec import Call, Inputs, Parameters
 from normsurgery.spec.geometry import is_channels_last
 
@@ -26,7 +27,7 @@ __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNor
 class LowPrecision:
     """The mark of a norm that surgery has taken. `low_precision` holds its options."""
 
-    __jit_ignored_attributes__ = ("low_precision", "low_precision_description", "low_precision_probed")
+    __jit_ignored_attributes__ = ("low_precision", "low_precision_recognition")
     low_precision = ComputeOptions()
 
 
@@ -44,6 +45,16 @@ class _TakesOptions(LowPrecision):
 
     def __prepare_scriptable__(self) -> Any:
         return ready_to_script(self, is_patched(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return reduce_swapped(self, protocol, SWAPS[self.low_precision_stock], self.low_precision_stock)
+
+
+def reduce_swapped(norm: Any, protocol: Any, swapped: type, original: Any) -> Any:
+    """As `__reduce_ex__`, with our loader and the original class in place of the swapped class."""
+    reduced = original.__reduce_ex__(norm, protocol)
+    names_us = type(norm) is swapped and any(part is swapped for part in (reduced[0], *reduced[1][:1]))
+    return (*pickles.reduced("norm", original), *reduced[2:]) if names_us and len(reduced) > 2 else reduced
 
 
 def ready_to_script(norm: Any, patched: bool) -> Any:
@@ -108,8 +119,10 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     if not isinstance(norm, LowPrecision):
         return type(norm).forward(norm, x)
     if is_patched(norm):
-        return _run_patch(norm, x)
+        return _run_stock(norm, x, "its class was patched after surgery; undo the patch")
     call, parameters = call_of(norm)
+    if is_intercepted(call.kind):
+        return _run_stock(norm, x, INTERCEPTED)
     if not follows_stock(norm.low_precision, x):
         return dispatch(call, Inputs(x), parameters, norm.low_precision).y
     return run_as_stock(
@@ -140,8 +153,8 @@ def stock_of(norm: Any, call: Call, x: Tensor, dtype: torch.dtype) -> Stock:
     return Stock(*answer, call.kind != "rmsnorm" and answer[0] is x.dtype and not answer[1])
 
 
-def _run_patch(norm: Any, x: Tensor) -> Tensor:
-    note_fallback(norm.low_precision, "its class was patched after surgery; undo the patch", [x, norm.weight])
+def _run_stock(norm: Any, x: Tensor, obstacle: str) -> Tensor:
+    note_fallback(norm.low_precision, obstacle, [x, norm.weight])
     return norm.low_precision_base.forward(norm, x)
 
 

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
+from normsurgery import pickles
 from normsurgery._compat import constant_while_compiling
 from normsurgery.spec.formats import EIGHT_BIT
 
@@ -46,7 +47,7 @@ class OptionError(ValueError):
 
 @dataclass(frozen=True)
 class ComputeOptions:
-    """How one norm runs. Each swapped module holds one, so pickled models name this class."""
+    """How one norm runs. Each swapped module holds one."""
 
     backend: str = "auto"
     save_format: str = "half"
@@ -60,13 +61,13 @@ class ComputeOptions:
         for name in self.__dataclass_fields__:
             object.__setattr__(self, name, _checked(name, getattr(self, name)))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+    def __reduce__(self) -> Any:
+        return pickles.reduced("options", dataclasses.asdict(self))
 
     @functools.cached_property
     def identity(self) -> int:
         """Equal options have the same, and it is quicker to hash than they are."""
-        return _identities.setdefault(tuple(self.__getstate__().values()), len(_identities))
+        return _identities.setdefault(dataclasses.astuple(self), len(_identities))
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ class Options(ComputeOptions):
             for name, value in values.items()
             if value != getattr(Options, name)
         }
+
+
+def options_from(fields: dict[str, Any]) -> ComputeOptions:
+    return Options(**fields) if "enabled" in fields else ComputeOptions(**fields)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -1,14 +1,19 @@
-"""Telling a class's own method from one that other code has put in its place."""
+"""Telling a function or a method from one that other code has put in its place."""
 
 from __future__ import annotations
 
 import re
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn import functional
 
-from normsurgery._compat import constant_while_compiling
+from normsurgery._compat import constant_while_compiling, count_function_modes, function_modes
+
+INTERCEPTED = "torch's own function is patched, or a TorchFunctionMode is active; undo that"
+_FUNCTION_NAMES = {"groupnorm": "group_norm", "layernorm": "layer_norm", "rmsnorm": "rms_norm"}
 
 # Composer's own low-precision classes: the stock norm after a cast.
 COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
@@ -51,6 +56,29 @@ def computes_as(function: object, stock: type) -> bool:
 def is_unedited(function: Any, code: Any, defaults: Any) -> bool:
     """A notebook's autoreload gives a function other code, and leaves it the same object."""
     return function.__code__ is code and function.__defaults__ == defaults
+
+
+@constant_while_compiling
+def is_torchs(function: Any) -> bool:
+    """Whether it is one of torch's own functions, and not a wrapper that has copied its name."""
+    if isinstance(function, BuiltinFunctionType):
+        return str(function.__module__).partition(".")[0] == "torch"
+    return isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(
+        "torch."
+    )
+
+
+def is_intercepted(kind: str) -> bool:
+    """Whether other code is waiting for torch's function for that kind of norm, or for any function."""
+    name = _FUNCTION_NAMES[kind]
+    if not (is_torchs(getattr(functional, name)) and is_torchs(getattr(torch, name))):
+        return True
+    return count_function_modes() > 0 and not all([_only_looks(type(mode)) for mode in function_modes()])
+
+
+@constant_while_compiling
+def _only_looks(mode: type) -> bool:
+    return mode.__module__.startswith(("torch.", "normsurgery."))
 
 
 def has_own_call(module: nn.Module) -> bool:

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 import ptx_machine
-from normsurgery import check, recomputing
+from normsurgery import recomputing
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.settings import override
+from normsurgery.tools import check
 from normsurgery.tools.inspection.driver import compile_only
 from normsurgery.tools.inspection.work import trips
 

@@ -41,3 +41,12 @@ def test_imports_point_down_the_table():
 def test_no_modules_import_each_other():
     order = graphlib.TopologicalSorter({module: imports(module) for module in MODULES}).static_order()
     assert len(list(order)) == len(MODULES) > 100
+
+
+def test_swap_and_recognition_need_neither_of_the_other_passes():
+    first = [module for module in MODULES if re.match(r"normsurgery\.surgery\.(swap|recognition)", module)]
+    for module in first:
+        first += imports(module) - {*first}
+    assert len(first) > 10 and not [
+        module for module in first if re.search(r"surgery\.(fuse|recompute)", module)
+    ]

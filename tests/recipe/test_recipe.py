@@ -140,6 +140,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ),
         ("#" * 300_000, "limit of 256 KiB"),
         (LAUGHS, "limit of 100,000 values"),
+        (f"a: &a {'x' * 1000}\nbackend: [{'*a,' * 2000}]", "limit of 1,048,576 characters"),
+        (f"a: &a [{'x' * 1000}]\nbackend: [{'*a,' * 2000}]", "limit of 1,048,576 characters"),
         ("a: &a [*a]", "limit of 100,000 values"),
         ("[" * 5000, "limit of 64 levels"),
         ("\x00\x01\x02", "not a YAML text file"),
@@ -171,7 +173,7 @@ def test_no_code_runs(load, tmp_path):
     ],
 )
 def test_an_option_that_has_lost_its_indent(load, text, line):
-    with pytest.warns(NormSurgeryWarning, match=f"line {line}: .* is ignored.* indent it"):
+    with pytest.raises(RecipeError, match=f"line {line}: .* is an option of .* Indent it"):
         load(text)
 
 

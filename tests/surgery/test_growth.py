@@ -35,6 +35,23 @@ def summarising(size, folder):
     return lambda: summary(apply_low_precision_norm(model))
 
 
+class Indexed(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(2) for _ in range(size))
+        self.acts = nn.ModuleList(nn.SiLU() for _ in range(size))
+
+    def forward(self, x):
+        for i in range(len(self.norms)):
+            x = x + self.acts[i](self.norms[i](x))
+        return x
+
+
+def indexing_lists(size, folder):
+    model = Indexed(size)
+    return lambda: summary(apply_low_precision_norm(model))
+
+
 def merging(size, folder):
     pytest.importorskip("charset_normalizer")
     from normsurgery import load_recipe
@@ -44,6 +61,6 @@ def merging(size, folder):
     return lambda: load_recipe(folder / "train.yaml")
 
 
-@pytest.mark.parametrize("task", [excluding_half, summarising, merging])
+@pytest.mark.parametrize("task", [excluding_half, summarising, indexing_lists, merging])
 def test_twice_the_size_is_twice_the_work(task, tmp_path):
     assert events(task(200, tmp_path)) < 2.1 * events(task(100, tmp_path))

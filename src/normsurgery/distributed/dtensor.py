@@ -13,8 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from normsurgery._compat import eager_unless_inlined
-from normsurgery.core import recompute, routes
+from normsurgery.core import rebuilding
 from normsurgery.core.arguments import checked
+from normsurgery.core.rearranging import Route
 from normsurgery.distributed.exchange import sum_over_ranks
 from normsurgery.distributed.sharded import run_sharded
 from normsurgery.options import ComputeOptions
@@ -26,12 +27,12 @@ _joined: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.We
 
 @torch.compiler.disable
 def run_on_dtensor(
-    again: routes.Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     # From the global shape, so that every rank raises or none does.
     spec = checked(call, inputs, parameters, options)
     if options.recompute_output:
-        recompute.step_aside("to DTensors")
+        rebuilding.warn_not_applied("to DTensors")
         options = dataclasses.replace(options, recompute_output=False)
     grouped = call.kind == "groupnorm"
     x = _settled(inputs.x, len(spec.shape) - (0 if grouped else spec.size))

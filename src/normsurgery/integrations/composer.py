@@ -12,9 +12,10 @@ from torch import nn
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import AlgorithmKeywords, Options
-from normsurgery.surgery import apply_low_precision_norm, summary
-from normsurgery.surgery.recognise import is_composers
-from normsurgery.surgery.selection import Selector, find_norms, resolve
+from normsurgery.surgery import apply_low_precision_norm
+from normsurgery.surgery.recognition import is_composers
+from normsurgery.surgery.report import summary
+from normsurgery.surgery.swap.selection import Selector, find_norms, resolve
 from normsurgery.surgery.trials import restore_trial_results, trial_results
 
 try:

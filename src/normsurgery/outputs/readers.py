@@ -79,7 +79,7 @@ class Readers:
     def note_call(self, name: str, args: tuple, kwargs: dict[str, Any], result: Any) -> list[Tensor]:
         """Return the results that hold values of an output."""
         read = self.among((args, kwargs))
-        is_in_place = _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None
+        is_in_place = changes_in_place(name, kwargs)
         name, results = name.strip("_"), tensors_in(result)
         if name in _LIKE_ANOTHER:
             read = [(tensor, followed) for tensor, followed in read if tensor is args[0]]
@@ -102,6 +102,10 @@ class Readers:
         for finding in findings:
             finding.is_read |= is_narrow
         return [tensor for tensor, _ in self.among(results)]
+
+
+def changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    return bool(_IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None)
 
 
 def note_other_reader(followed: Followed, name: str) -> None:

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from normsurgery import _compat
 from normsurgery.core.function import NormFunction, with_gradient_in
-from normsurgery.core.recompute.sources import IS_DERIVED
 from normsurgery.core.results import tensors_within
 from normsurgery.core.sites import OutputForm, Pass, Site, Steps
 from normsurgery.outputs.readers import CALLER, Finding, Followed, Readers, note_other_reader, storage_of
@@ -104,7 +103,8 @@ class Trials(torch.overrides.TorchFunctionMode):
             site.outputs[steps] = _stricter(finding.form, site.outputs.get(steps, finding.form))
         for site, steps, finding, node in self._calls:
             if node is not None and site.outputs[steps].is_narrow:
-                _narrow_backward(node, finding.narrow)
+                # The trial's own backward pass can already use the kernels of later steps.
+                node.backend = with_gradient_in(finding.narrow, node.backend, node.options)
         # Only the caches are watched from here on.
         cached = {finding for followed in caches.values() for finding in followed.findings}
         self._calls = [call._replace(node=None) for call in self._calls if call.finding in cached]
@@ -175,13 +175,6 @@ def _node_of_norm(output: Tensor) -> Any:
     while _compat.NODE_KINDS.get(type(node)) in _BETWEEN_KERNEL_AND_OUTPUT:
         node = node.next_functions[0][0]
     return node if type(node).__name__ == f"{NormFunction.__name__}Backward" else None
-
-
-def _narrow_backward(node: Any, dtype: torch.dtype) -> None:
-    """The trial's own backward pass can already use the kernels of later steps."""
-    node.backend = with_gradient_in(dtype, node.backend, node.options)
-    if (source := node.metadata.get(IS_DERIVED)) is not None:
-        source.backend = node.backend
 
 
 def _is_asked_by_torchs_layer() -> bool:

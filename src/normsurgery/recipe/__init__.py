@@ -55,11 +55,10 @@ def _options(root: Node | None, path: object) -> dict[str, Any]:
     if not entries:
         _fail(block, f"`algorithms` has no `{OURS}` entry. Add `{OURS}: {{}}` to it.")
     for key in _strays(root, block, entries):
-        warnings.warn(
-            f"{path}, line {_line(key)}: `{key.value}` is ignored. If it is an option of `{next(iter(entries))}`, "
-            "indent it under that entry.",
-            NormSurgeryWarning,
-            stacklevel=3,
+        entry = next(iter(entries))
+        _fail(
+            key,
+            f"`{key.value}` is an option of `{entry}`. Indent it under that entry, or else move it above.",
         )
     if OURS not in entries:
         return _from_composers(entries)

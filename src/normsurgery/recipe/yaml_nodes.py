@@ -10,6 +10,7 @@ import yaml
 
 LARGEST_FILE = 256 << 10  # bytes
 MOST_VALUES = 100_000  # with aliases expanded
+MOST_CHARACTERS = 1 << 20  # likewise
 DEEPEST_NESTING = 64
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
@@ -48,24 +49,23 @@ def _line(mark: Any) -> int | None:
 
 def _check_size(text: str) -> None:
     """Count values from the parser's events, so that a runaway file is refused before it is built."""
-    total, sizes, unfinished = 0, {}, []
+    values, characters, sizes, unfinished = 0, 0, {}, []
     for event in yaml.parse(text, yaml.SafeLoader):
-        line = _line(event.start_mark)
+        line, more = _line(event.start_mark), (0, 0)
         if isinstance(event, yaml.CollectionStartEvent):
-            unfinished.append((event.anchor, total))
-            sizes[event.anchor] = MOST_VALUES  # an alias inside its own anchor never ends
-            total += 1
+            unfinished.append((event.anchor, values, characters))
+            sizes[event.anchor], more = (MOST_VALUES, 0), (1, 0)  # an alias inside its own anchor never ends
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unfinished.pop()
-            sizes[anchor] = total - before
+            anchor, values_before, characters_before = unfinished.pop()
+            sizes[anchor] = values - values_before, characters - characters_before
         elif isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor, 1)
+            more = sizes.get(event.anchor, (1, 0))
         elif isinstance(event, yaml.ScalarEvent):
-            total += 1
-        if total > MOST_VALUES:
-            raise UnreadableYaml(
-                f"with aliases expanded, it holds more than the limit of {MOST_VALUES:,} values.", line
-            )
+            sizes[event.anchor] = more = 1, len(event.value)
+        values, characters = values + more[0], characters + more[1]
+        if values > MOST_VALUES or characters > MOST_CHARACTERS:
+            limit = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_CHARACTERS:,} characters"
+            raise UnreadableYaml(f"with aliases expanded, it holds more than the limit of {limit}.", line)
         if len(unfinished) > DEEPEST_NESTING:
             raise UnreadableYaml(f"it nests deeper than the limit of {DEEPEST_NESTING} levels.", line)
 

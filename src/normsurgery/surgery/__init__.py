@@ -1,16 +1,39 @@
-"""Walking a model, swapping its norms, and putting them back."""
+"""Surgery is three passes over a model: swap, fuse and recompute. The first needs nothing of the other two."""
 
-from normsurgery.surgery.registry import register_norm
-from normsurgery.surgery.report import NormEntry, Summary, summary
-from normsurgery.surgery.specs import NormSpec
-from normsurgery.surgery.swap import apply_low_precision_norm, restore_torch_norms
+from __future__ import annotations
 
-__all__ = [
-    "NormEntry",
-    "NormSpec",
-    "Summary",
-    "apply_low_precision_norm",
-    "register_norm",
-    "restore_torch_norms",
-    "summary",
-]
+from typing import TYPE_CHECKING, TypeVar
+
+from torch import nn
+
+from normsurgery.options import Options, SurgeryKeywords
+from normsurgery.surgery.fuse import fuse_parent, fuse_steps
+from normsurgery.surgery.recompute import recompute_in_parent, recompute_outputs
+from normsurgery.surgery.swap import parents, restore_norms, swap_norms
+from normsurgery.surgery.swap.selection import require_module, resolve
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Model = TypeVar("Model", bound=nn.Module)
+parents.LATER_PASSES += [fuse_parent, recompute_in_parent]
+
+
+def apply_low_precision_norm(model: Model, **options: Unpack[SurgeryKeywords]) -> Model:
+    """Swap the model's norms for low-precision ones, in place, and return it.
+
+    Parameters, hooks and optimizers stay valid. Applying again replaces the options. docs/options.md describes
+    them; a bad one is refused before anything changes.
+    """
+    parsed = Options.parse(options)
+    target = resolve(require_module(model), parsed.attribute)
+    swap_norms(target, parsed)
+    fuse_steps(target)
+    recompute_outputs(target)
+    return model
+
+
+def restore_torch_norms(model: Model) -> Model:
+    """Undo surgery, and nothing that other libraries have done, in place, and return the model."""
+    restore_norms(require_module(model))
+    return model

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from normsurgery._compat import constant_while_compiling, has_hooks
+from normsurgery._compat import constant_while_compiling, has_hooks, is_compiled_in_place
 from normsurgery.options import ComputeOptions
-from normsurgery.patches import has_own_call, is_forward_of
+from normsurgery.patches import has_own_call, is_forward_of, is_torchs
 from normsurgery.spec.activations import ACTIVATIONS
 
 # Each function's activation, and its parameters after the input with their defaults.
@@ -43,6 +43,8 @@ def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activati
             if type(callee) is cls and (approximate is None or callee.approximate == approximate):
                 if args or kwargs or not is_forward_of(cls.forward, cls):
                     return None
+                if not is_torchs(getattr(functional, name.removesuffix("_tanh"))):
+                    return None
                 slope = callee.negative_slope if name == "leaky_relu" else 0.01
                 return _checked(
                     name, slope, name in ("silu", "relu", "mish", "leaky_relu") and callee.inplace
@@ -67,7 +69,7 @@ def _checked(name: str, slope: Any, in_place: Any) -> Activation | None:
 
 @constant_while_compiling
 def _function_index(callee: Any) -> int:
-    return next((index for index, row in enumerate(_FUNCTIONS) if row[0] is callee), -1)
+    return next((index for index, row in enumerate(_FUNCTIONS) if row[0] is callee and is_torchs(callee)), -1)
 
 
 def is_sigmoid(callee: Any) -> bool:
@@ -106,4 +108,9 @@ def _is_stock(module: Any, cls: Any) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's `forward`."""
-    return has_hooks(module) or "forward" in module.__dict__ or has_own_call(module)
+    return (
+        has_hooks(module)
+        or "forward" in module.__dict__
+        or has_own_call(module)
+        or is_compiled_in_place(module)
+    )

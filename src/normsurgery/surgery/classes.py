@@ -1,8 +1,4 @@
-"""Changing a norm's class and changing it back, which leaves every other thing about it alone.
-
-A *derivation* is a function from a class to a subclass of it. Pickles name the original class and the derivation,
-so a derivation's name and module are a stored format.
-"""
+"""Changing a norm's class and changing it back, which leaves every other thing about it alone."""
 
 from __future__ import annotations
 
@@ -10,15 +6,13 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from normsurgery._compat import own_annotations
-from normsurgery.modules import SWAPS
+from normsurgery.modules import SWAPS, reduce_swapped
 
-Derivation = Callable[[type], type]
 _STOCK = {ours: stock for stock, ours in SWAPS.items()}
 # By a wrapper's name and bases. Equal modules must share a class, or torch.compile compiles each anew.
 _wrappers: weakref.WeakValueDictionary[tuple, type] = weakref.WeakValueDictionary()
@@ -31,43 +25,26 @@ class _Unannounced:
         pass
 
 
-def subclass(base: type, derivation: Derivation, *mixins: type, **members: Any) -> type:
-    """A subclass that passes for `base` by name, since libraries save and look up classes that way."""
+def subclass(base: type, *mixins: type, **members: Any) -> type:
+    """Return a subclass that passes for `base` by name, since libraries save and look up classes that way."""
 
     def reduce(self: Any, protocol: int) -> Any:
-        reduced: Any = base.__reduce_ex__(self, protocol)  # type: ignore[call-arg, arg-type]
-        names_us = type(self) is derived and any(part is derived for part in (reduced[0], *reduced[1][:1]))
-        return (revive, _lineage(derived), *reduced[2:]) if names_us and len(reduced) > 2 else reduced
+        return reduce_swapped(self, protocol, derived, base)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     # TorchScript reads `Final` and the like from the nearest class with annotations, which would be a mixin.
     members["__annotations__"] = next(filter(None, map(own_annotations, base.__mro__)), {})
-    members = {**names, "_derived_by": (derivation, base), "__reduce_ex__": reduce, **members}
+    members = {**names, "_derived_from": base, "__reduce_ex__": reduce, **members}
     if not issubclass(base, _Unannounced):
         mixins = (_Unannounced, *mixins)
     derived = type(base)(base.__name__, (*mixins, base), members)  # type: ignore[misc]
     return derived
 
 
-def revive(base: type, *derivations: Derivation) -> Any:
-    """An empty instance for pickle to fill."""
-    made: Any = base
-    for derivation in derivations:
-        made = derivation(made)
-    return object.__new__(made) if isinstance(made, type) else made()  # see `_released.fusing`
-
-
-def _lineage(cls: type) -> tuple:
-    if "_derived_by" not in vars(cls):
-        return (cls,)
-    derivation, base = vars(cls)["_derived_by"]
-    return (*_lineage(base), derivation)
-
-
 def original_class(module: nn.Module) -> type:
     """Its class before surgery, and before FSDP2 or a parametrization subclassed it."""
-    cls = _lineage(_unwrapped(type(module)))[0]
-    return _STOCK.get(cls, cls)
+    cls = _unwrapped(type(module))
+    return _STOCK.get(cls) or vars(cls).get("_derived_from", cls)
 
 
 def set_class(module: nn.Module, cls: type) -> None:

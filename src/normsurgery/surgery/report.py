@@ -16,15 +16,18 @@ from normsurgery import modules
 from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
 from normsurgery.core.sites import record_of
+from normsurgery.patches import INTERCEPTED, is_intercepted
 from normsurgery.spec import Spec
 from normsurgery.spec.activations import ACTIVATIONS
-from normsurgery.surgery import adapters, parents, specs, wrappers
+from normsurgery.surgery import wrappers
 from normsurgery.surgery.classes import original_class
-from normsurgery.surgery.fusion.outcomes import Outcome, in_words, outcomes
-from normsurgery.surgery.fusion.source import source_of
-from normsurgery.surgery.recognise import Verdict, recognise, replaced
-from normsurgery.surgery.selection import LocatedNorm, find_norms, require_module
-from normsurgery.surgery.swap import skip_reasons
+from normsurgery.surgery.fuse import running_edits
+from normsurgery.surgery.fuse.outcomes import Outcome, in_words, outcomes
+from normsurgery.surgery.fuse.source import source_of
+from normsurgery.surgery.recognition import replaced
+from normsurgery.surgery.recognition.description import fused_activation
+from normsurgery.surgery.swap import adapted, parents, skip_reasons
+from normsurgery.surgery.swap.selection import LocatedNorm, find_norms, require_module
 from normsurgery.tables import Table, group_name
 
 FALLS_BACK = "falls back to the torch backend"
@@ -102,18 +105,15 @@ class _Reader:
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.fallen = fallbacks()
-        self.known: dict[Any, Verdict] = {}
         self.outcomes: dict[int, list[Outcome]] = {}
         for parent in (module for module in model.modules() if not isinstance(module, ScriptModule)):
-            for norm, outcome in outcomes(
-                parent, parents.running_edits(parent), _why_parent_does_not_fuse(parent)
-            ):
+            for norm, outcome in outcomes(parent, running_edits(parent), _why_parent_does_not_fuse(parent)):
                 self.outcomes.setdefault(id(norm), []).append(outcome)
 
     def entry(self, norm: LocatedNorm) -> NormEntry:
         module = norm.module
         fused_with: tuple[str, ...] = ()
-        status, notes = "skipped", [_why_skipped(module, norm.kind, self.known)]
+        status, notes = "skipped", [_why_skipped(norm)]
         if not notes[0]:
             fused_with, obstacle = self._fusion(norm)
             status = "fused" if fused_with else "taken"
@@ -128,7 +128,7 @@ class _Reader:
         return entry
 
     def _fallback(self, norm: Any) -> str:
-        spec = adapters.spec_of(norm)
+        spec = adapted.spec_of(norm)
         weight: Any = norm.weight if spec is None else spec.weight
         if weight is None:
             return ""
@@ -139,9 +139,9 @@ class _Reader:
 
     def _fusion(self, located: LocatedNorm) -> Outcome:
         norm: Any = located.module
-        spec = adapters.spec_of(norm)
+        spec = adapted.spec_of(norm)
         if spec is not None and spec.then:
-            activation, obstacle = specs.fused_activation(spec, norm.low_precision)
+            activation, obstacle = fused_activation(spec, norm.low_precision)
             return Outcome((activation.name,) if activation else (), obstacle)
         if spec is not None and spec.gate_activation is not None:
             return Outcome(("gate",), "")
@@ -182,7 +182,7 @@ def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[
     """Equal norms share their kernels, so this goes by what the norm computes, and not by who met the failure."""
     if not fallen or norm.low_precision.backend != "auto":
         return ""
-    own = adapters.spec_of(norm)
+    own = adapted.spec_of(norm)
     if own is None:
         call, parameters = modules.call_of(norm)
         kind, eps, weight = call.kind, call.eps, parameters.weight
@@ -199,20 +199,25 @@ def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[
     return ""
 
 
-def _why_skipped(module: nn.Module, kind: str, known: dict[Any, Verdict]) -> str:
+def _why_skipped(norm: LocatedNorm) -> str:
+    module: Any = norm.module
     if not isinstance(module, modules.LowPrecision):
-        return (
-            skip_reasons.get(module)
-            or recognise(module, kind, known).obstacle
-            or "surgery has not selected it"
-        )
-    if "forward" in vars(module) and not wrappers.find(module, lambda value: value is type(module).forward):
-        return replaced(module)
-    is_patched = modules.is_patched if adapters.spec_of(module) is None else adapters.is_patched
-    return f"{original_class(module).__name__} was patched after surgery" if is_patched(module) else ""
+        return skip_reasons.get(module) or norm.recognition.obstacle or "surgery has not selected it"
+    if "forward" in vars(module) and not wrappers.find(
+        norm.module, lambda value: value is type(norm.module).forward
+    ):
+        return replaced(norm.module)
+    if isinstance(module, adapted.Adapted):
+        if not module.low_precision_recognition.reads.hold_for(module):
+            return f"{original_class(norm.module).__name__}, or something that it reads, was patched after surgery"
+    elif modules.is_patched(module):
+        return f"{original_class(norm.module).__name__} was patched after surgery"
+    if is_intercepted(adapted.kind_of_taken(module)):
+        return INTERCEPTED.partition(";")[0]
+    return record_of(module.low_precision).own_code_reason
 
 
 def _why_parent_does_not_fuse(parent: nn.Module) -> str:
-    if parents.is_wrapped(parent) and parents.running_stand_in(parent) is None:
+    if parents.is_wrapped(parent) and parents.running_forward(parent) is None:
         return f"its parent's forward was replaced on the instance, by {wrappers.author(parent)}"
-    return parents.why_unequippable(parent) or "its parent could not be fused when surgery was applied"
+    return parents.why_no_forward(parent) or "its parent could not be fused when surgery was applied"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from normsurgery.surgery.selection import require_module
+from normsurgery.surgery.swap.selection import require_module
 
 
 def check_arguments(

@@ -13,8 +13,8 @@ from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
-from normsurgery.core.recompute import recomputing
 from normsurgery.spec.formats import FORMATS
+from normsurgery.surgery.recompute.release import recomputing
 from normsurgery.tables import Table
 from normsurgery.tools.accuracy import errors, relative_error
 from normsurgery.tools.progress import Progress

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery.options import Options, SurgeryKeywords
-from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms, summary
+from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
+from normsurgery.surgery.report import summary
 from normsurgery.tools.arguments import check_arguments
 from normsurgery.tools.auditing.passes import Deviation, Pass, Runner, deviation, sizes
 from normsurgery.tools.auditing.report import AuditReport, Comparison, NormAudit

@@ -21,7 +21,9 @@ from torch import Tensor, nn
 
 from normsurgery._compat import outside_function_modes, without_dispatch_modes
 from normsurgery.spec.activations import ACTIVATIONS
-from normsurgery.surgery import NormEntry, adapters, specs
+from normsurgery.surgery.recognition.description import NormSpec, row_shape
+from normsurgery.surgery.report import NormEntry
+from normsurgery.surgery.swap import adapted
 from normsurgery.tools.auditing.passes import NUDGE
 
 SAMPLE = 1 << 15
@@ -46,7 +48,7 @@ class WatchedNorm:
         self.low, self.high, self.mean_over_spread = math.inf, -math.inf, 0.0
         self.squared_error = self.squared_output = 0.0
         self.bytes_saved = self.replayed = 0
-        self.spec = adapters.spec_of(module) or specs.NormSpec(entry.kind, 0.0)
+        self.spec = adapted.spec_of(module) or NormSpec(entry.kind, 0.0)
 
     @property
     def output_error(self) -> float:
@@ -95,7 +97,7 @@ class WatchedNorm:
         if self.spec.kind == "groupnorm":
             rows = x.reshape(len(x) * getattr(self.module, "num_groups", self.spec.num_groups), -1)
         else:
-            row = getattr(self.module, "normalized_shape", None) or specs.row_shape(self.spec) or (0,)
+            row = getattr(self.module, "normalized_shape", None) or row_shape(self.spec) or (0,)
             rows = (x.movedim(1, -1) if self.spec.channels_first else x).flatten(-len(row))
         spread, mean = torch.std_mean(rows, -1, correction=0)
         self.mean_over_spread = max(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from normsurgery import functional
 from normsurgery.spec import Call, Parameters
 from normsurgery.surgery import apply_low_precision_norm
-from normsurgery.surgery.selection import find_norms
+from normsurgery.surgery.swap.selection import find_norms
 from normsurgery.tools.bench import peers
 from normsurgery.tools.bench.norms import skipped
 from normsurgery.tools.inspection.driver import LAUNCHES, compile_only, without_checking_operands

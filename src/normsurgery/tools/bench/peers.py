@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.core.recompute import releasing
 from normsurgery.spec import Call, Inputs, Parameters, operators
 from normsurgery.spec.activations import activate
+from normsurgery.surgery.recompute import releasing
 from normsurgery.tools import baselines
 from normsurgery.tools.memory import TorchLaunches
 from normsurgery.tools.workloads import Consumer, Tensors, Workload, as_returned

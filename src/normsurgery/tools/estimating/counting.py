@@ -13,8 +13,9 @@ from normsurgery import _compat
 from normsurgery.core.subclasses import only_carries_metadata
 from normsurgery.notices import warn_once
 from normsurgery.options import Options
-from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms, summary
-from normsurgery.surgery.selection import find_norms, is_distributed
+from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
+from normsurgery.surgery.report import summary
+from normsurgery.surgery.swap.selection import find_norms, is_distributed
 from normsurgery.surgery.trials import restore_trial_results, trial_results
 from normsurgery.tools.arguments import require_scalar
 from normsurgery.tools.backward import backward_into

@@ -9,7 +9,7 @@ from torch import nn
 
 from normsurgery.notices import collected
 from normsurgery.options import Options, SurgeryKeywords
-from normsurgery.surgery import NormEntry, summary
+from normsurgery.surgery.report import NormEntry, summary
 from normsurgery.tools.arguments import check_arguments, dtype_name
 from normsurgery.tools.estimating.counting import LossFunction, Steps, weight_bytes
 from normsurgery.tools.estimating.methods import (

@@ -16,7 +16,7 @@ from normsurgery._compat import without_function_modes
 from normsurgery.listeners import LISTENERS
 from normsurgery.modules import LowPrecision
 from normsurgery.options import ComputeOptions
-from normsurgery.surgery.selection import find_norms
+from normsurgery.surgery.swap.selection import find_norms
 from normsurgery.tools.estimating.faking import users_line
 from normsurgery.tools.estimating.keepers import Keepers
 from normsurgery.tools.memory import Allocations, dense_tensors, launches_work

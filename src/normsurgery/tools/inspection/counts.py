@@ -9,7 +9,7 @@ from typing import Any
 from normsurgery.backends.on_triton.launch import Launch, recording
 from normsurgery.backends.plans import REGISTERS_PER_SM, ceil_div
 from normsurgery.core.function import saved_by_norm
-from normsurgery.core.recompute import recomputing
+from normsurgery.surgery.recompute.release import recomputing
 from normsurgery.tables import Table
 from normsurgery.tools.inspection import machine_code
 from normsurgery.tools.inspection.driver import Target, compile_only

@@ -1,0 +1,144 @@
+"""Routes that only bring a call into a form that the backends take, and then dispatch it `again`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from normsurgery.core.modulation import folded
+from normsurgery.core.subclasses import bare, labelled
+from normsurgery.listeners import LISTENERS
+from normsurgery.options import ComputeOptions
+from normsurgery.spec import (
+    Call,
+    Inputs,
+    Outputs,
+    Parameters,
+    Spec,
+    changed,
+    is_per_element,
+    layouts,
+    operators,
+)
+from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
+
+Route = Callable[[Call, Inputs, Parameters, ComputeOptions], Outputs]
+
+
+def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
+    """Return the route for a gate or a layout that no kernel takes as it is."""
+    has_modulation = is_per_element(inputs.scale, call) or is_per_element(inputs.shift, call)
+    if inputs.gate is not None or call.row_groups > 1 or has_modulation:
+        route = _for_gate(call, inputs, has_kernels)
+        if route is not None:
+            return route
+    return _along_last_dimension if call.channels_first and not _is_planar(inputs.x) else None
+
+
+def for_steps(inputs: Inputs, kernel_adds: bool) -> Callable | None:
+    """Return the route for a modulation or a sum that no kernel takes as it is."""
+    if inputs.gate is None and (inputs.scale is not None or inputs.shift is not None):
+        return _with_modulation_folded
+    if inputs.residual is None:
+        return None
+    if not (kernel_adds and _are_dense_terms(inputs)):
+        return _with_sum_first
+    is_wider = inputs.residual.dtype is torch.float32 and inputs.x.dtype is not torch.float32
+    return _with_terms_swapped if is_wider else None
+
+
+def _for_gate(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
+    """The row kernels take groups, and one gate with a shift for every element. None if that is all there is."""
+    if inputs.residual is not None:
+        return _with_sum_first
+    is_double = any([tensor is not None and tensor.dtype is torch.float64 for tensor in inputs])
+    if not has_kernels or is_double or call.activation is not None or call.channels_first:
+        return unfused
+    if inputs.scale is not None:
+        return _with_scale_as_gate if inputs.gate is None and is_per_element(inputs.scale, call) else unfused
+    takes_shift = inputs.shift is None or (inputs.gate is not None and is_per_element(inputs.shift, call))
+    return None if takes_shift else unfused
+
+
+def _is_planar(x: Tensor) -> bool:
+    """Whether the kernels should walk it as it lies, with a row's elements far apart."""
+    return x.dim() > 2 and x.stride(1) != 1 and 1 < x.shape[1] <= WIDEST_PLANAR_ROW
+
+
+def _are_dense_terms(inputs: Inputs) -> bool:
+    """Whether a kernel can read both terms of the sum in place, and the sum has the dtype of one of them."""
+    x, residual = inputs.x, inputs.residual
+    has_their_dtype = x.dtype is residual.dtype or torch.float32 in (x.dtype, residual.dtype)
+    return (
+        has_their_dtype
+        and residual.dtype is not torch.float64
+        and x.is_contiguous()
+        and residual.is_contiguous()
+    )
+
+
+def unfused(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    return operators.unfused(
+        call, inputs, parameters, lambda plain, x, own: again(plain, Inputs(x), own, options).y
+    )
+
+
+def _along_last_dimension(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    x, residual = inputs.x, inputs.residual
+    rows = changed(inputs, x=x.movedim(1, -1), residual=None if residual is None else residual.movedim(1, -1))
+    y, total = again(changed(call, channels_first=False), rows, parameters, options)
+    y = y.movedim(-1, 1)
+    return Outputs(
+        y.contiguous() if x.is_contiguous() else y, None if total is None else total.movedim(-1, 1)
+    )
+
+
+def _with_modulation_folded(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    for listener in LISTENERS:
+        listener.fusing(options)
+    return again(*folded(call, inputs, parameters), options)
+
+
+def with_metadata(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    y = labelled(again(call, Inputs(bare(inputs.x)), parameters, options).y, call, inputs.x, parameters)
+    return again(call, inputs, parameters, options) if y is None else Outputs(y)
+
+
+def _with_scale_as_gate(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    call = call._replace(gate_activation="one_plus" if call.scale_offset else "identity", gate_first=False)
+    return again(call, inputs._replace(gate=inputs.scale, scale=None), parameters, options)
+
+
+def _with_sum_first(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    total = inputs.x + inputs.residual
+    return Outputs(again(call, changed(inputs, x=total, residual=None), parameters, options).y, total)
+
+
+def _with_terms_swapped(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    """The kernels give the sum the dtype of `x`."""
+    return again(call, inputs._replace(x=inputs.residual, residual=inputs.x), parameters, options)
+
+
+def with_dense_copies(
+    spec: Spec, again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    dense, parameters = layouts.dense_operands(spec, inputs, parameters)
+    if call.copies_input and dense.x is not inputs.x and inputs.gate is None and inputs.residual is None:
+        call = call._replace(copies_input=False)  # this copy will do
+    return again(call, dense, parameters, options)

@@ -1,0 +1,103 @@
+"""What the analysis returns: chains of steps, and the edits to the model's code that each one needs."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from normsurgery.surgery.fuse import flow
+from normsurgery.surgery.fuse.forms import Form
+from normsurgery.surgery.fuse.frames import Frame
+from normsurgery.surgery.fuse.steps import ANYWHERE, BEFORE, Step
+
+MOST_CROSSED = 4
+Condition = tuple[ast.expr, bool, Any]  # the test of an `if`, its outcome, and its `self`
+_SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple, ast.List)
+
+
+class Edit(NamedTuple):
+    """One thing that `emit` does to a node of a function.
+
+    site      it goes through `Run`: as its `form`, or as a call if that is None
+    hand      its value stays waiting, on its way to a site, a variable or the caller
+    lend      likewise, but only a sum may stay waiting, because other code reads this variable too
+    carry     this loop lets a value wait from one trip to the next
+    receive   this parameter may get a waiting norm
+    """
+
+    function: Any
+    action: Literal["site", "hand", "lend", "carry", "receive"]
+    node: ast.AST
+    form: Form | None = None
+
+
+class Chain(NamedTuple):
+    """A norm and the steps that one kernel computes with it, on one path through the code."""
+
+    norm: Any = None  # None while only a step before it has been met
+    names: tuple[str, ...] = ()  # of the steps
+    order: int = BEFORE  # of the last step
+    is_worthwhile: bool = False
+    edits: tuple[Edit, ...] = ()
+    crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are sites too
+    callees: tuple[Any, ...] = ()  # of the steps, and of the calls that lead to them
+    conditions: tuple[Condition, ...] = ()
+
+    def edited(self, frame: Frame, action: Any, node: ast.AST, form: Form | None = None) -> Chain:
+        return self._replace(edits=(*self.edits, Edit(frame.function, action, node, form)))
+
+    def handing(self, frame: Frame, node: ast.AST) -> Chain:
+        is_sum_in_variable = self.norm is None and isinstance(node, ast.Name)
+        return self.edited(frame, "lend" if is_sum_in_variable else "hand", node)
+
+    def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
+        return self._replace(callees=(*self.callees, callee)).edited(frame, "site", call)
+
+    def with_step(self, step: Step, name: str, site: Any, callees: tuple = ()) -> Chain:
+        return self._replace(
+            names=(*self.names, name),
+            order=self.order if step.order == ANYWHERE else step.order,
+            is_worthwhile=self.is_worthwhile or (name != "" and step.is_worthwhile(site)),
+            callees=(*self.callees, *callees),
+        )
+
+    def given(self, frame: Frame, tests: Iterable[tuple[ast.expr, bool]]) -> Chain:
+        owner = next(iter(frame.given.get("self", ())), None)
+        return self._replace(conditions=(*self.conditions, *((test, holds, owner) for test, holds in tests)))
+
+    def is_reachable(self, in_any_mode: bool = False) -> bool:
+        """Only a test of a module's own settings can rule a path out. `in_any_mode` leaves `training` open."""
+        for test, holds, owner in self.conditions:
+            parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
+            is_setting = all(isinstance(part, _SETTINGS) or ast.unparse(part) == "self" for part in parts)
+            if is_setting and not (in_any_mode and "training" in ast.unparse(test)):
+                with contextlib.suppress(Exception):  # the model's own properties may raise anything
+                    if bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"self": owner})) != holds:
+                        return False
+        return True
+
+    def crossing(self, trees: Iterable[ast.AST]) -> Chain | None:
+        """Once that code has run. None if it is sure to end the wait."""
+        barriers = {node for tree in trees for node in ast.walk(tree) if flow.is_barrier(node)}
+        are_calls = all(isinstance(barrier, ast.Call) for barrier in barriers)
+        if not are_calls or len(self.crossed) + len(barriers) > MOST_CROSSED:
+            return None
+        return self._replace(crossed=(*self.crossed, *barriers))
+
+
+def unbroken(chains: list[Chain]) -> list[Chain]:
+    """Those that cross no calls but each other's sites."""
+    sites = {edit.node for chain in chains for edit in chain.edits if edit.action == "site"}
+    kept = [chain for chain in chains if sites.issuperset(chain.crossed)]
+    return kept if len(kept) == len(chains) else unbroken(kept)
+
+
+def edits_of(chains: list[Chain]) -> tuple[Edit, ...]:
+    """Where two chains would make one site two different steps, the first has it."""
+    edits: dict[tuple, Edit] = {}
+    for chain in chains:
+        for edit in chain.edits:
+            edits.setdefault((edit.function, edit.action, edit.node), edit)
+    return tuple(edits.values())

@@ -1,0 +1,163 @@
+"""Code from the analysis. It applies the edits, and by itself keeps everything else from seeing a waiting value.
+
+    h = self.norm(x)                   h = run.call(self.norm, x)
+    h = h * (1 + scale)                h = run.step(n, h, 1 + scale)
+    return self.conv(F.silu(h))        return self.conv(run.flush(run.read(run.call(F.silu, h))))
+
+Two rules do that. A value that may be waiting is read, unless an edit hands it on. And all that waits is flushed before
+any barrier, which is code that could notice. Every expression is still evaluated once, in its place.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from normsurgery.surgery.functions import RUN, function_like
+from normsurgery.surgery.fuse import flow
+from normsurgery.surgery.fuse.chains import Edit
+from normsurgery.surgery.fuse.forms import FORMS
+from normsurgery.surgery.fuse.frames import positional_parameters
+from normsurgery.surgery.fuse.run import Rewritten
+from normsurgery.surgery.fuse.source import source_of
+
+
+def rewritten(function: FunctionType, edits: Iterable[Edit]) -> Rewritten:
+    source: Any = source_of(function)
+    emitter = _Emitter([edit for edit in edits if edit.function is function], source.flow)
+    tree = copy.copy(source.tree)
+    tree.args, tree.body = copy.deepcopy(tree.args), emitter.block(tree.body)
+    tree.args.kwonlyargs.append(ast.arg(RUN))
+    tree.args.kw_defaults.append(None)
+    parameters = positional_parameters(function)
+    receives = tuple(index for index, name in enumerate(parameters) if name in emitter.received)
+    made = function_like(function, tree, source.class_name)
+    return Rewritten(function, function.__code__, function.__defaults__, made, receives)
+
+
+class _Emitter:
+    """It builds a new tree, and leaves the source's alone."""
+
+    def __init__(self, edits: list[Edit], function: flow.Flow) -> None:
+        self.sites = {edit.node: edit.form for edit in edits if edit.action == "site"}
+        self.handed = {edit.node for edit in edits if edit.action == "hand"}
+        self.lent = {edit.node for edit in edits if edit.action == "lend"}
+        self.carrying = {edit.node for edit in edits if edit.action == "carry"}
+        self.received = {edit.node.arg for edit in edits if isinstance(edit.node, ast.arg)}
+        holders = map(function.holder, self.handed | self.lent)
+        self.holders = self.received | set(filter(None, holders))
+
+    def block(self, statements: list[Any]) -> list[ast.stmt]:
+        return [new for statement in statements for new in self.statement(statement)]
+
+    def statement(self, node: Any) -> list[Any]:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            return [_flushing(node), node]  # it names no holder, since other code could read that at any time
+        new, before = self.with_children(node), []
+        if node in self.carrying:
+            return [new]
+        if flow.is_barrier(node) or any(map(flow.is_barrier, _targets(node))):
+            before.append(_flushing(node))
+        if isinstance(node, ast.For | ast.While):
+            new.body.append(_flushing(node))
+        if isinstance(node, ast.AugAssign) and getattr(node.target, "id", None) in self.holders:
+            value = _run("read", node, _like(node.target, ctx=ast.Load()))
+            before.append(ast.copy_location(ast.Assign([node.target], value), node))
+        if any(isinstance(target, ast.Tuple | ast.List) for target in _targets(node)):
+            new.value = _run("vouch", node, new.value)
+        return [*before, new]
+
+    def expression(self, node: Any) -> ast.expr:
+        is_held = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self.holders
+        if node in self.sites or is_held:
+            new = node if is_held else self.site(node)
+            return new if node in self.handed else _run("lend" if node in self.lent else "read", node, new)
+        match node:
+            case ast.Attribute(ast.Name(name), "device", ast.Load()) if name in self.holders:
+                return _run("device", node, node.value)
+            case ast.Lambda() | ast.GeneratorExp():
+                return _flushed_first(node)
+            case ast.Call():
+                return self.call(node)
+        new = self.with_children(node)
+        if isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):
+            new.value = _run("vouch", node, new.value)
+        is_target = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        is_wrappable = not is_target and not isinstance(node, ast.FormattedValue)
+        return _flushed_first(new) if flow.is_barrier(node) and is_wrappable else new
+
+    def site(self, node: Any) -> ast.expr:
+        if (form := self.sites[node]) is None:
+            new = self.with_children(node)
+            return _run("call", node, new.func, *new.args, keywords=new.keywords)
+        match: Any = form.match(node)
+        operands, keywords = map(self.expression, match.operands), map(self.with_children, match.keywords)
+        return _run("step", node, ast.Constant(FORMS.index(form)), *operands, keywords=keywords)
+
+    def call(self, node: ast.Call) -> ast.expr:
+        new = self.with_children(node)
+        if flow.is_barrier(node):
+            # As late as can be, since an argument may hold a site.
+            if new.keywords:
+                new.keywords[-1].value = _run("flush", node, new.keywords[-1].value)
+            elif new.args and isinstance(new.args[-1], ast.Starred):
+                new.args[-1].value = _run("flush", node, new.args[-1].value)
+            elif new.args:
+                new.args[-1] = _run("flush", node, new.args[-1])
+            else:
+                return _flushed_first(new)
+        elif isinstance(new.func, ast.Attribute) and not _is_super(new.func.value):
+            new.func.value = _run("vouch", node, new.func.value)
+        elif isinstance(new.func, ast.Attribute):
+            return _flushed_first(new)
+        elif not _is_super(node):
+            new.func = _run("vouch", node, new.func)
+        return new
+
+    def with_children(self, node: Any) -> Any:
+        def converted(child: Any) -> Any:
+            if isinstance(child, list):
+                is_block = bool(child) and isinstance(child[0], ast.stmt)
+                return self.block(child) if is_block else [converted(item) for item in child]
+            if isinstance(child, ast.expr):
+                return self.expression(child)
+            has_children = isinstance(child, ast.AST) and not isinstance(child, ast.pattern)
+            return self.with_children(child) if has_children else child
+
+        names = [name for name, _ in ast.iter_fields(node) if name not in ("annotation", "format_spec")]
+        return _like(node, **{name: converted(getattr(node, name)) for name in names})
+
+
+def _targets(statement: ast.AST) -> list[ast.AST]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    if isinstance(statement, ast.AnnAssign):
+        targets = [statement.target]
+    return [node for target in targets for node in ast.walk(target)]
+
+
+def _is_super(node: ast.expr) -> bool:
+    """Python and Dynamo both look for this very expression."""
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
+
+
+def _like(node: Any, **fields: Any) -> Any:
+    changed = copy.copy(node)
+    vars(changed).update(fields)
+    return changed
+
+
+def _run(method: str, at: ast.AST, *arguments: ast.expr, keywords: Any = ()) -> ast.expr:
+    """A call of a method of `Run`. It is at the user's line, so that a traceback shows that line."""
+    callee = ast.Attribute(ast.copy_location(ast.Name(RUN, ast.Load()), at), method, ast.Load())
+    return ast.copy_location(ast.Call(ast.copy_location(callee, at), list(arguments), list(keywords)), at)
+
+
+def _flushing(at: ast.AST) -> ast.stmt:
+    return ast.copy_location(ast.Expr(_run("flush", at)), at)
+
+
+def _flushed_first(node: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.BoolOp(ast.Or(), [_run("flush", node), node]), node)

@@ -1,0 +1,229 @@
+"""The analysis. It follows each norm's output through the model's code, and returns the steps that it meets."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import math
+from typing import Any
+
+from torch import nn
+
+from normsurgery.modules import LowPrecision
+from normsurgery.surgery.fuse import flow, names
+from normsurgery.surgery.fuse.chains import Chain, unbroken
+from normsurgery.surgery.fuse.forms import FORMS, STARTS, SUM, Form, Match
+from normsurgery.surgery.fuse.frames import Frame
+from normsurgery.surgery.fuse.run import function_of
+from normsurgery.surgery.fuse.steps import NORM, may_follow
+from normsurgery.surgery.swap import adapted
+
+MOST_STATEMENTS = 150  # that are visited for one value, over all the branches that it may take
+
+
+def chains_of(parent: nn.Module) -> list[Chain]:
+    """Those that are worth fusing, in the `forward` of the parent's class."""
+    frame = Frame.of(type(parent).forward, [[parent]]) if _holds_norms(parent) else None
+    if frame is None:
+        return []
+    follower = _Follower(parent)
+    follower.explore(frame, Chain())
+    return unbroken([chain for chain in follower.chains if chain.is_reachable(in_any_mode=True)])
+
+
+class _Follower:
+    def __init__(self, parent: nn.Module) -> None:
+        self.parent, self.statements_left = parent, 0
+        self.chains: list[Chain] = []
+        self.after_norms: dict[
+            tuple, tuple[Frame, list[Chain]]
+        ] = {}  # with the frame, so that its id stays its own
+
+    def explore(self, frame: Frame, way_in: Chain) -> None:
+        """Start a chain at each norm, and at each step that may come before one."""
+        for node in frame.flow.operations:
+            start = way_in.given(frame, frame.flow.conditions(node))
+            for form in STARTS:
+                if form.match(node):
+                    self.statements_left = MOST_STATEMENTS
+                    started = start.with_step(form.step, form.step.name, node)
+                    self.expression(frame, node, started.edited(frame, "site", node, form))
+            for trip, callee in frame.callees(node):
+                self.statements_left = MOST_STATEMENTS
+                if isinstance(callee, LowPrecision):
+                    self.norm(trip, node, callee, start)
+                elif self.leads_to_norms(trip, node, callee):
+                    if inner := trip.entering(node, callee, math.inf):
+                        self.explore(inner, start.calling(trip, node, callee))
+
+    def leads_to_norms(self, frame: Frame, call: Any, callee: Any) -> bool:
+        """Any other child fuses its own norms."""
+        if isinstance(callee, nn.Module):
+            return function_of(callee)[0] is nn.Sequential.forward and _holds_norms(callee)
+        # The parent and its methods are ways to its norms.
+        given = itertools.chain(*frame.arguments(call.args, callee))
+        return any(function_of(each)[1] is self.parent for each in given)
+
+    # Expressions
+
+    def expression(self, frame: Frame, node: Any, chain: Chain) -> None:
+        """The value of `node` is waiting. See who gets it."""
+        if (chain.norm is not None and self.step(frame, node, chain)) or not _may_hand(frame, [node], chain):
+            return
+        parent, handed = frame.flow.parents[node], chain.handing(frame, node)
+        if isinstance(parent, ast.Call) and node in parent.args:
+            self.argument(frame, parent, node, handed)
+        elif isinstance(parent, ast.Return) and frame.caller is not None and chain.norm is not None:
+            if not frame.flow.is_in_context(parent):
+                self.expression(frame.caller, frame.call, handed)
+        elif (name := frame.flow.holder(node)) and (chain.norm is not None or chain.names == ("sum",)):
+            self.after(frame, {name}, parent, handed)
+
+    def norm(self, frame: Frame, call: Any, norm: Any, chain: Chain) -> None:
+        is_grouped_sum = "sum" in chain.names and adapted.kind_of_taken(norm) == "groupnorm"
+        if len(call.args) == 1 and not call.keywords and not is_grouped_sum:
+            started = chain._replace(norm=norm, order=NORM).edited(frame, "site", call)
+            # `norms[i](x)` may be any of thousands, and the steps after it are the same for each.
+            key = id(frame), call, chain.edits
+            if key not in self.after_norms:
+                first = len(self.chains)
+                self.expression(frame, call, self.noted(started))
+                self.after_norms[key] = frame, self.chains[first:]
+            else:
+                self.chains += [each._replace(norm=norm) for each in self.after_norms[key][1]]
+
+    def step(self, frame: Frame, node: ast.expr, chain: Chain) -> bool:
+        """Returns whether the value goes into a step of the table."""
+        for site in [above for above in frame.flow.ancestors(node) if isinstance(above, ast.expr)][1:]:
+            statement = frame.flow.parents[site]
+            is_in_place = isinstance(statement, ast.Expr) and isinstance(node, ast.Name)
+            for form in FORMS:
+                fits = may_follow(form.step, chain.order) and form.step.in_place == is_in_place
+                if not (fits and (match := form.match(site)) and node in match.subjects):
+                    continue
+                name, callees = _recognised(frame, form, match)
+                others = [each for each in (*match.operands, *match.keywords) if each not in match.subjects]
+                longer = chain.crossing(flow.later_than(node, others))
+                may_take = is_in_place or _may_hand(frame, match.subjects, chain)
+                if name is None or longer is None or not may_take:
+                    continue
+                longer = longer.with_step(form.step, name, site, callees)
+                longer = longer.handing(frame, match.operands[form.subject])
+                longer = self.noted(longer.edited(frame, "site", site, None if form.is_call else form))
+                if is_in_place:
+                    self.after(frame, {ast.unparse(node)}, statement, longer.handing(frame, site))
+                else:
+                    self.expression(frame, site, longer)
+                return True
+        return False
+
+    def argument(self, frame: Frame, call: ast.Call, node: ast.expr, chain: Chain) -> None:
+        """What comes before a norm goes only to a norm. A waiting norm is followed into the callee's code."""
+        earlier = call.args[: call.args.index(node)]
+        crossed = chain.crossing(flow.later_than(node, [*call.args, *call.keywords]))
+        if crossed is None or any(isinstance(argument, ast.Starred) for argument in earlier):
+            return
+        for callee in frame.resolve(call.func):
+            if isinstance(callee, LowPrecision):
+                if chain.norm is None:
+                    self.norm(frame, call, callee, crossed)
+            elif chain.norm is not None and (inner := frame.entering(call, callee)):
+                parameter = inner.parameter(len(frame.arguments(earlier, callee)))
+                if parameter is not None and parameter.arg not in inner.flow.shared:
+                    entered = crossed.calling(frame, call, callee).edited(inner, "receive", parameter)
+                    self.statement(inner, {parameter.arg}, inner.source.tree.body[0], entered)
+
+    def noted(self, chain: Chain) -> Chain:
+        if chain.is_worthwhile and chain.names[-1] != "":
+            self.chains.append(chain)
+        return chain
+
+    # Statements
+
+    def statement(self, frame: Frame, holders: set[str], statement: Any, chain: Chain) -> None:
+        """The value waits in those variables when the statement begins."""
+        head, self.statements_left = flow.head_of(statement), self.statements_left - 1
+        if self.statements_left < 0 or (flow.is_barrier(head) and head is statement):
+            return
+        if readers := flow.reads(holders, head):
+            return self.reading(frame, holders, statement, readers, chain)
+        crossed, holders = chain.crossing([head]), holders - set(flow.assigned(statement))
+        if crossed is None or not holders or isinstance(statement, ast.Return):
+            return
+        if isinstance(statement, ast.For):
+            self.trip(frame, holders, statement, 0, crossed)
+        elif isinstance(statement, ast.If) and flow.branches_matter(statement, holders):
+            self.statement(frame, holders, statement.body[0], crossed.given(frame, [(head, True)]))
+            otherwise = crossed.given(frame, [(head, False)])
+            if statement.orelse:
+                self.statement(frame, holders, statement.orelse[0], otherwise)
+            else:
+                self.after(frame, holders, statement, otherwise)
+        else:
+            self.after(frame, holders, statement, crossed)
+
+    def reading(
+        self, frame: Frame, holders: set[str], statement: ast.stmt, readers: list[ast.Name], chain: Chain
+    ) -> None:
+        first = readers[0]
+        if chain.norm is None and (alias := frame.flow.holder(first)):  # as in `residual = h`
+            return self.after(frame, holders | {alias}, statement, chain.handing(frame, first))
+        match = SUM.match(frame.flow.parents[first])
+        if chain.norm is None and len(readers) > 1 and match and match.subjects == [first]:
+            # In `h + f(norm(h))`, the first `h` is not needed until the norm has made it.
+            chain = chain.handing(frame, first).edited(frame, "site", frame.flow.parents[first], SUM)
+            first = readers[1]
+        if (crossed := chain.crossing(flow.earlier_than(first, statement))) is not None:
+            self.expression(frame, first, crossed)
+
+    def after(self, frame: Frame, holders: set[str], statement: ast.AST, chain: Chain) -> None:
+        above = frame.flow.parents[statement]
+        if rest := frame.flow.rest_of_block(statement):
+            self.statement(frame, holders, rest[0], chain)
+        elif isinstance(above, ast.If):
+            self.after(frame, holders, above, chain)
+        elif frame.trip is not None and frame.trip[0] is above:
+            self.trip(frame, holders, above, frame.trip[1] + 1, chain)
+
+    def trip(self, frame: Frame, holders: set[str], loop: Any, index: int, chain: Chain) -> None:
+        items, chain = frame.loop_items(loop), chain.edited(frame, "carry", loop)
+        if items is not None and index < len(items):
+            self.statement(frame.on_trip(loop, index, items[index]), holders, loop.body[0], chain)
+        elif items is not None:
+            self.after(frame._replace(trip=None), holders, loop, chain)
+
+
+def _holds_norms(module: Any) -> bool:
+    """As children, or in containers that are."""
+    children = names.children_of(module).values()
+    containers = [child for child in children if isinstance(child, names.CONTAINERS)]
+    return any(isinstance(child, LowPrecision) for child in children) or any(map(_holds_norms, containers))
+
+
+def _may_hand(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
+    """A step changes a waiting norm, so nothing else may read its variable. A sum only must not escape."""
+    if not isinstance(subjects[0], ast.Name):
+        return True
+    if chain.norm is None:
+        return not frame.flow.escapes(subjects[0])
+    readers = frame.flow.readers(subjects[0].id, subjects[0])
+    return readers is not None and len(readers) == len(subjects)
+
+
+def _recognised(frame: Frame, form: Form, match: Match) -> tuple[str | None, tuple]:
+    """The step's name and its callees, or None if the callees at this site are not that step's."""
+    if form.step.recognise is None:
+        return form.step.name, ()
+    args, kwargs = [], {}
+    with contextlib.suppress(ValueError):  # at the first that is not a literal
+        for node in match.operands[len(form.names) :]:
+            args.append(ast.literal_eval(node))
+    for keyword in match.keywords:
+        with contextlib.suppress(ValueError):
+            kwargs[str(keyword.arg)] = ast.literal_eval(keyword.value)
+    candidates = [frame.resolve(match.operands[form.names.index(name)]) for name in form.callees]
+    for callees in itertools.product(*candidates):
+        if (name := form.step.recognise(*callees, *args, **kwargs)) is not None:
+            return name, callees
+    return None, ()

@@ -1,0 +1,126 @@
+"""What rewritten code calls.
+
+Each method does just what the expression that it replaces would do, unless a waiting norm can take the step. So the
+analysis only decides where to try, and hooks or modules that were added after surgery are respected.
+"""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from normsurgery._compat import FakeTensor
+from normsurgery.modules import LowPrecision
+from normsurgery.patches import is_unedited
+from normsurgery.surgery.activations import is_observed
+from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
+from normsurgery.surgery.fuse.steps import ANYWHERE, BEFORE, may_follow
+from normsurgery.surgery.fuse.waiting import Sum, Waiting, WaitingNorm, start_norm
+
+_HARMLESS_TYPES = (Tensor, nn.Parameter, FakeTensor, tuple, list, dict, torch.Size)
+
+
+class Rewritten(NamedTuple):
+    """A function of the model, with what it was when it was read, and the copy that runs in its place."""
+
+    original: Any
+    code: Any
+    defaults: tuple | None
+    copy: Any
+    receives: tuple[int, ...]  # the positions of the arguments that may still be waiting
+
+
+class Run:
+    """One call of a fused `forward`, with the helpers that it enters."""
+
+    def __init__(self, functions: tuple[Rewritten, ...]) -> None:
+        self.functions = functions
+        self.waiting: list[Waiting] = []
+
+    def read(self, value: Any) -> Any:
+        return value.result() if isinstance(value, Waiting) else value
+
+    def lend(self, value: Any) -> Any:
+        return value if isinstance(value, Sum) else self.read(value)
+
+    def flush(self, passed: Any = None) -> Any:
+        """Before code that could notice that something waits. It returns its argument, to fit into an expression."""
+        # Last first, so that a norm gets to compute the sum that it was handed.
+        while self.waiting:
+            self.waiting.pop().result()
+        return passed
+
+    def vouch(self, value: Any) -> Any:
+        """For what is unpacked, or has a method called that is harmless on a tensor. Other objects may do anything."""
+        if self.waiting and not (type(value) in _HARMLESS_TYPES or value is torch or value is isinstance):
+            self.flush()
+        return value
+
+    def device(self, value: Any) -> Any:
+        return (value.x if isinstance(value, Waiting) and value.value is None else self.read(value)).device
+
+    def step(self, index: int, /, *operands: Any, **keywords: Any) -> Any:
+        """The expression `FORMS[index]`."""
+        form = FORMS[index]
+        subject = operands[form.subject]
+        others = [self.read(operand) for position, operand in enumerate(operands) if position != form.subject]
+        if form.step.order != BEFORE and _takes(subject, form, others, keywords):
+            return subject
+        if isinstance(subject, Waiting) and subject.value is None:
+            self.flush()  # a norm may be about to compute it
+        subject = self.read(subject)
+        if form.step.order == BEFORE and (started := form.step.take(subject, *others)) is not None:
+            self.waiting.append(started)
+            return started
+        self.flush()
+        return form.as_written(*others[: form.subject], subject, *others[form.subject :], **keywords)
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It may be a norm, a step, a function that was rewritten too, or anything else."""
+        if isinstance(callee, LowPrecision):
+            if len(args) == 1 and not kwargs and (norm := start_norm(callee, args[0])) is not None:
+                self.waiting.append(norm)
+                return norm
+        elif args and isinstance(args[0], WaitingNorm):
+            others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
+            for form in CALLS:
+                if form.takes(args, kwargs) and _takes(args[0], form, others, kwargs):
+                    return args[0]
+        function, owner = function_of(callee)
+        for each in self.functions:
+            if each.original is function and _may_enter(each, callee):
+                given = list(args) if owner is None else [owner, *args]
+                for index, value in enumerate(given):
+                    if index not in each.receives or isinstance(value, Sum):
+                        given[index] = self.read(value)
+                return each.copy(*given, **kwargs, _normsurgery=self)
+        self.flush()
+        return callee(*[self.read(value) for value in args], **kwargs)
+
+
+def function_of(callee: Any) -> tuple[Any, Any]:
+    """The function that a call runs, and what that is bound to, if anything."""
+    if isinstance(callee, nn.Module):
+        return None if isinstance(callee, torch.jit.ScriptModule) else type(callee).forward, callee
+    return (callee.__func__, callee.__self__) if isinstance(callee, MethodType) else (callee, None)
+
+
+def _may_enter(rewritten: Rewritten, callee: Any) -> bool:
+    is_hidden = isinstance(callee, nn.Module) and is_observed(callee)
+    return not is_hidden and is_unedited(rewritten.original, rewritten.code, rewritten.defaults)
+
+
+def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -> bool:
+    step = form.step
+    if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
+        return False
+    for callee in others[: len(form.callees)]:
+        if isinstance(callee, nn.Module) and is_observed(callee):
+            return False
+    is_taken = step.take(norm, *others, **keywords)
+    if is_taken and step.order != ANYWHERE:
+        norm.order = step.order
+    return is_taken

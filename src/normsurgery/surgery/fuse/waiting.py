@@ -1,0 +1,293 @@
+"""Values that have not been computed yet. Each method of a waiting norm takes a step over if it can."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normsurgery import modules
+from normsurgery._compat import FakeTensor, version_if_known
+from normsurgery.core import routes
+from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
+from normsurgery.core.modulation import by_sample
+from normsurgery.core.subclasses import may_carry_metadata
+from normsurgery.dispatch import dispatch
+from normsurgery.outputs import run_as_stock
+from normsurgery.outputs.stock import Stock
+from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
+from normsurgery.spec import Call, Inputs, Parameters, changed, is_per_element
+from normsurgery.surgery.activations import is_observed
+from normsurgery.surgery.recognition.description import NormSpec, needs_laying_out, prepare
+from normsurgery.surgery.recognition.real_call import confirmed_call
+from normsurgery.surgery.swap import adapted
+
+_TYPES = (Tensor, nn.Parameter, FakeTensor)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_fusible_tensor(value: Any) -> bool:
+    is_plain = type(value) in _TYPES and value.layout == torch.strided and not value.is_nested
+    return is_plain and value.dtype in _DTYPES
+
+
+def _is_fusible_subclass(value: Any) -> bool:
+    return (routes.is_dtensor(value) or may_carry_metadata(value)) and value.dtype in _DTYPES
+
+
+class Waiting:
+    """It drops its tensors once it has a value, so that nothing lives longer than it would unfused."""
+
+    value: Any = None
+    other: Any = None  # the second term of a sum
+
+    def __init__(self, x: Tensor, dtype: torch.dtype | None) -> None:
+        self.x: Any = x
+        self.dtype, self.version = dtype, version_if_known(x)
+
+    def result(self) -> Tensor:
+        if self.value is None:
+            if self.version is not None and version_if_known(self.x) not in (self.version, None):
+                raise RuntimeError(
+                    "a property or an operator changed a norm's input in place, between the norm and a step that is "
+                    "fused with it. Move that change, or set fuse_activation=False."
+                )
+            self.settle(self.compute())
+        return self.value
+
+    def settle(self, value: Tensor) -> None:
+        self.value, self.x, self.other = value, None, None
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+
+class Sum(Waiting):
+    def compute(self) -> Tensor:
+        return self.x + self.other
+
+
+class Widened(Waiting):
+    def compute(self) -> Tensor:
+        return self.x.float()
+
+
+def start_sum(left: Any, right: Any) -> Sum | None:
+    are_plain = is_fusible_tensor(left) and is_fusible_tensor(right)
+    if not are_plain or left.shape != right.shape or left.device != right.device:
+        return None
+    total = Sum(left, left.dtype if left.dtype is right.dtype else torch.float32)
+    total.other = right
+    return total
+
+
+def start_widening(x: Any, dtype: Any = torch.float32) -> Widened | None:
+    is_widened = dtype is torch.float32 and is_fusible_tensor(x) and x.dtype is not torch.float32
+    return Widened(x, torch.float32) if is_widened else None
+
+
+class WaitingNorm(Waiting):
+    order = 0  # of the last step that it took
+    total: Any = None  # the `Sum` that it normalises
+    scale: Any = None
+    shift: Any = None
+    activation: str | None = None
+    negative_slope: Any = 0.01
+    scale_offset = was_narrowed = is_contiguous = False
+
+    def __init__(
+        self, norm: Any, stock: Stock | None, call: Call, x: Tensor, parameters: Parameters, dims: Any = None
+    ) -> None:
+        """Without `stock`, the output has the autocast dtype until a step changes that."""
+        super().__init__(x, None if stock is None else stock.dtype)
+        self.norm, self.stock, self.call, self.dims = norm, stock, call, dims
+        self.parameters: Any = parameters
+        self.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
+
+    def compute(self) -> Tensor:
+        x, residual = self.x, None
+        if self.total is not None:
+            x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
+        call = changed(
+            self.call,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
+            scale_offset=self.scale_offset,
+            out_dtype=self.dtype if self.stock is None else None,
+        )
+        inputs, options = Inputs(x, residual, self.scale, self.shift), self.norm.low_precision
+        if self.stock is None:
+            y, total = dispatch(call, inputs, self.parameters, options)
+        else:
+            stock = Stock(
+                self._dtype(), self.stock.drops_layout, self.stock.keeps_input and self.scale is None
+            )
+            y, total = run_as_stock(self.norm, stock, call, inputs, self.parameters, options)
+        if residual is not None:
+            self.total.settle(total)
+        self.total = self.scale = self.shift = self.parameters = None
+        y = y if self.dims is None else y.permute(self.dims)
+        return y.contiguous() if self.is_contiguous else y
+
+    def activate(self, name: str, negative_slope: float = 0.01) -> bool:
+        self.activation, self.negative_slope = name, negative_slope
+        return True
+
+    def multiply(self, value: Any) -> bool:
+        self.scale = value if self._takes_every_element(value) else self._modulation(value)
+        return self.scale is not None
+
+    def multiply_by_one_plus(self, value: Any) -> bool:
+        """With a value for every element, that sum would be as large as the input."""
+        if self._takes_every_element(value):
+            self.scale, self.scale_offset = value, True
+            return True
+        return is_fusible_tensor(value) and value.numel() < self.x.numel() and self.multiply(1 + value)
+
+    def add(self, value: Any) -> bool:
+        if is_per_element(self.scale, self.call):
+            self.shift = value if self._takes_every_element(value) else None
+        elif (shift := self._modulation(value)) is not None:
+            # A copy, because a stock sum saves nothing, and so the model is free to change its tensor afterwards.
+            self.shift = shift.clone(memory_format=torch.contiguous_format)
+        return self.shift is not None
+
+    def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
+        """With the arguments of `Tensor.to`."""
+        if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
+            return False
+        if is_fusible_tensor(target) and target.device == self.x.device:
+            target = target.dtype
+        dtype = dtype if target is None else target
+        narrows = dtype is not self._dtype() and dtype is not torch.float32
+        if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES or not self._become(dtype):
+            return False
+        self.was_narrowed = self.was_narrowed or narrows
+        return True
+
+    def make_contiguous(self) -> bool:
+        self.is_contiguous = True
+        return True
+
+    def permute(self, *dims: Any, **keywords: Any) -> bool:
+        order = self._dims(dims[0] if len(dims) == 1 and isinstance(dims[0], (tuple, list)) else dims)
+        if keywords or order is None or sorted(order) != list(range(self.x.dim())):
+            return False
+        self.dims = tuple(order if self.dims is None else [self.dims[dim] for dim in order])
+        return True
+
+    def transpose(self, first: Any, second: Any) -> bool:
+        pair, order = self._dims((first, second)), list(range(self.x.dim()))
+        if pair is not None:
+            order[pair[0]], order[pair[1]] = pair[1], pair[0]
+        return pair is not None and self.permute(order)
+
+    def move_dim(self, source: Any, destination: Any) -> bool:
+        pair, order = self._dims((source, destination)), list(range(self.x.dim()))
+        if pair is not None:
+            order.insert(pair[1], order.pop(pair[0]))
+        return pair is not None and self.permute(order)
+
+    def _dims(self, given: Any) -> list[int] | None:
+        """Counted from the front. None unless they are valid, and the output's layout is still open."""
+        rank = self.x.dim()
+        are_valid = all([type(dim) is int and -rank <= dim < rank for dim in given])
+        return [dim % rank for dim in given] if are_valid and not self.is_contiguous else None
+
+    def _takes_every_element(self, value: Any) -> bool:
+        """A compiler fuses such a scale or shift by itself."""
+        x, is_over_rows = self.x, self.dims is None and not self.call.channels_first and self.has_kernels()
+        if torch.compiler.is_compiling() or not (is_over_rows and is_fusible_tensor(value)):
+            return False
+        # The product would take the layout of a permuted operand.
+        fits = value.shape == x.shape and value.device == x.device and is_per_element(value, self.call)
+        return fits and _is_in_order(value) and self._become(torch.promote_types(self._dtype(), value.dtype))
+
+    def _modulation(self, value: Any) -> Tensor | None:
+        x = self.x
+        if not self.has_kernels() or not is_fusible_tensor(value) or value.device != x.device:
+            return None
+        if not 0 < value.dim() <= x.dim() or value.numel() >= x.numel():
+            return None
+        if self.dims is not None:
+            order = [self.dims.index(dim) for dim in range(x.dim())]
+            value = value[(None,) * (x.dim() - value.dim())].permute(order)
+        compact = by_sample(value, self.call, x.shape, self.channels)
+        is_taken = compact is not None and self._become(torch.promote_types(self._dtype(), value.dtype))
+        return compact if is_taken else None
+
+    def has_kernels(self) -> bool:
+        """Otherwise it goes to torch's own norm or to the sharded kernels, with nothing but an activation."""
+        are_plain = all([tensor is None or type(tensor) in _TYPES for tensor in [self.x, *self.parameters]])
+        return are_plain and refusal(self.call, self.x, self.parameters) is None
+
+    def _dtype(self) -> torch.dtype:
+        in_dtype = self.x.dtype if self.total is None else self.total.dtype
+        return self.dtype or autocast_dtype(self.x) or in_dtype
+
+    def _become(self, dtype: torch.dtype) -> bool:
+        """A model that rounds to 16 bits and then widens again gets that rounding."""
+        if self.was_narrowed and dtype is not self.dtype:
+            return False
+        self.dtype = dtype
+        return True
+
+
+def _is_in_order(x: Tensor) -> bool:
+    """Whether it is contiguous, or a slice of something that is."""
+    strides = [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
+    return all(strides[index] >= strides[index + 1] > 0 for index in range(len(strides) - 1))
+
+
+def why_unfusible(spec: NormSpec) -> str:
+    if spec.gate_activation is not None or (spec.kind != "groupnorm" and spec.num_groups > 1):
+        return "its kernel has a gate or groups already"
+    return "other modules come between" if spec.then else ""
+
+
+def obstacle(norm: Any) -> str:
+    """Why nothing can be fused with this taken norm right now, or nothing."""
+    if not norm.low_precision.fuse_activation:
+        return "fuse_activation is off"
+    if is_observed(norm):
+        return "it has hooks or is wrapped"
+    if is_intercepted(adapted.kind_of_taken(norm)):
+        return INTERCEPTED.partition(";")[0]
+    if isinstance(norm, adapted.Adapted):
+        is_ours = type(norm).forward is norm.low_precision_forward[0]
+    else:
+        ours = modules.SWAPS[norm.low_precision_stock]
+        is_ours = is_forward_of(type(norm).forward, ours) and not modules.is_patched(norm)
+    return "" if is_ours else "its class has a forward of its own"
+
+
+def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
+    """The call `norm(source)`, not yet run. None if it has to run as it is."""
+    before = source if type(source) in (Sum, Widened) and source.value is None else None
+    x = source.result() if before is None and isinstance(source, Waiting) else source
+    x, dtype = (x, None) if before is None else (before.x, before.dtype)
+    if not (before is not None or is_fusible_tensor(x) or _is_fusible_subclass(x)) or obstacle(norm):
+        return None
+    if not isinstance(norm, adapted.Adapted):
+        call, parameters = modules.call_of(norm)
+        follows_stock = modules.follows_stock(norm.low_precision, x)
+        stock = modules.stock_of(norm, call, x, dtype or x.dtype) if follows_stock else None
+        waiting = WaitingNorm(norm, stock, call, x, parameters)
+    else:
+        spec: Any = adapted.spec_of(norm)
+        may_wait = not (routes.is_dtensor(x) or routes.is_exporting(x) or why_unfusible(spec))
+        confirmed = confirmed_call(norm, x, dtype or x.dtype, ()) if may_wait else ""
+        if isinstance(confirmed, str) or needs_laying_out(spec, confirmed.order):
+            return None
+        waiting = WaitingNorm(norm, confirmed.stock, *prepare(spec, x, confirmed.order))
+    if before is None:
+        return waiting
+    if type(before) is Sum and waiting.call.kind != "groupnorm" and waiting.x is x:
+        waiting.total, waiting.version = before, before.version
+    elif type(before) is Widened and waiting.has_kernels():
+        before.settle(x)  # nothing else has the widened input, so it need never exist
+        waiting.dtype = waiting.dtype or autocast_dtype(x) or torch.float32
+    else:
+        return start_norm(norm, before.result())
+    return waiting

@@ -1,0 +1,212 @@
+"""Replacing what autograd has saved of a norm's output with a way to rebuild it.
+
+`release` walks the autograd graph back from some result, and replaces the saved tensors that can be rebuilt. It
+looks at no other, and visits each node once. Nothing here has a finaliser, which would swallow a KeyboardInterrupt.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normsurgery import _compat
+from normsurgery._compat import eager_unless_inlined, version_of
+from normsurgery.backends.contract import Backend
+from normsurgery.core.function import differentiable
+from normsurgery.core.rebuilding import state, warn_not_applied
+from normsurgery.core.results import tensors_within
+from normsurgery.core.sites import unobserved
+from normsurgery.core.subclasses import may_carry_metadata
+from normsurgery.options import ComputeOptions
+from normsurgery.spec import Inputs, Outputs, Parameters
+from normsurgery.surgery.recompute import checks, steps
+from normsurgery.surgery.recompute.sources import IS_DERIVED, Replay, Source
+
+_VISITED = "normsurgery"  # in a node's metadata
+
+
+class _Scope:
+    """The stretch of a forward pass whose result will be released."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[int, Source] = {}  # by the id of their storage
+        self.turns: dict[int, int] = {}  # how often each norm has been called, by the id of its options
+
+    def run(
+        self, backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+    ) -> Outputs:
+        # Otherwise a long `forward` would hold every output until it returns.
+        release([inputs.x] if inputs.residual is None else [inputs.x, inputs.residual])
+        outputs = differentiable(backend, inputs, parameters, options)
+        if outputs.y.numel():
+            turn = self.turns[id(options)] = self.turns.get(id(options), 0) + 1
+            self.outputs = {
+                key: source for key, source in self.outputs.items() if source.storage() is not None
+            }
+            self.outputs[id(outputs.y.untyped_storage())] = Source(outputs.y, inputs, parameters, turn)
+        return outputs
+
+
+def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, and release what its result was computed from."""
+    if torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    before = state.scope
+    try:
+        state.scope = before or _Scope()
+        result = function(*args, **kwargs)
+        release(tensors_within(result))
+        return result
+    finally:
+        state.scope = before
+
+
+eager_unless_inlined(releasing, with_callees=False)
+
+
+@contextlib.contextmanager
+def recomputing() -> Iterator[None]:
+    """Lets `recompute_output` act on calls of `normsurgery.functional`, and on norms without a parent.
+
+    Open it around them and the layers that consume their results. A model needs none after surgery.
+    """
+    before = state.scope
+    try:
+        state.scope = before or _Scope()
+        with _Results() as results:
+            yield
+        results.release()
+    finally:
+        state.scope = before
+
+
+class _Results(torch.overrides.TorchFunctionMode):
+    """Releases from each operator's result, since a `with` block has none of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # What a custom Function makes joins the graph only when that Function returns.
+        self.waiting: collections.deque[weakref.ref] = collections.deque(maxlen=256)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            self.note(result)
+        return result
+
+    @eager_unless_inlined
+    def note(self, result: Any) -> None:
+        self.waiting.extend(map(weakref.ref, tensors_within(result)))
+        if self.waiting and torch.is_grad_enabled():
+            self.release()
+
+    def release(self) -> None:
+        release([tensor for reference in self.waiting if (tensor := reference()) is not None])
+        self.waiting.clear()
+
+
+@eager_unless_inlined
+def release(results: list[Tensor]) -> None:
+    scope: Any = state.scope
+    if scope is None or not scope.turns or _compat.is_transforming():
+        return
+    with unobserved():
+        for consumer in _new_consumers(results):
+            for slot, tensor in _compat.saved_by(consumer):
+                if (remake := _way_to_rebuild(tensor, consumer, scope)) is not None:
+                    slot.register_hooks(lambda _, remake=remake: remake, _unpack)
+
+
+def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
+    """Of the nodes that lead to these and are new, those that read a norm's output or a cheap copy of it."""
+    consumers: dict[Any, None] = {}
+    # A node comes with its trail: the node that reads it, and if that one is cheap, its own trail.
+    pending: list[tuple[Any, Any]] = [(result.grad_fn, None) for result in results]
+    while pending:
+        node, trail = pending.pop()
+        if node is None or not (edges := node.next_functions):
+            continue
+        marks = node.metadata
+        if IS_DERIVED in marks:
+            if (source := marks[IS_DERIVED]) is not None and not source.is_output_unchanged:
+                warn_not_applied("to an output that is changed in place")
+            _follow(trail, consumers)
+        if _VISITED not in marks:
+            marks[_VISITED] = True
+            trail = (node, trail) if type(node) in steps.CHEAP_NODES else (node, None)
+            for earlier, _ in edges:
+                pending.append((earlier, trail))
+    return consumers
+
+
+def _follow(trail: Any, consumers: dict[Any, None]) -> None:
+    """Each node on the trail reads something that can be rebuilt, and so can the results of the cheap ones."""
+    while trail is not None:
+        reader, trail = trail
+        if reader in consumers:
+            return
+        if type(reader) in steps.CHEAP_NODES:
+            reader.metadata.setdefault(IS_DERIVED, None)
+        # A norm's own output is rebuilt from what it has saved.
+        if reader.metadata.get(IS_DERIVED) is None:
+            consumers[reader] = None
+
+
+def _way_to_rebuild(tensor: Any, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+    if (node := tensor.grad_fn) is None or IS_DERIVED not in node.metadata:
+        return None
+    if type(tensor) in (Tensor, _compat.FakeTensor):
+        return _checked_rebuild(tensor, consumer, scope)
+    if may_carry_metadata(tensor):
+        with _compat.without_function_modes():  # so that what is made of it is plain
+            return _checked_rebuild(tensor, consumer, scope)
+    return None
+
+
+def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_nested
+        or tensor.is_neg()
+        or not _compat.has_storage(tensor)
+    ):
+        return None
+    storage, layout = tensor.untyped_storage(), (tensor.shape, tensor.stride(), tensor.storage_offset())
+    source = scope.outputs.get(id(storage))
+    is_output = source is not None and source.storage() is storage
+    replay = (
+        _view_of(source, tensor.dtype, layout)
+        if source and is_output
+        else steps.way_to_rebuild(tensor, consumer)
+    )
+    if replay is None or replay.version != version_of(tensor):
+        return None
+    if steps.reads_only_the_shape(consumer):
+        return steps.blank_like(tensor)
+    verdict = checks.verdict(replay, tensor, consumer)
+    if verdict is False:
+        warn_not_applied(
+            "where a rebuilt tensor differs from the real one, which has been changed behind autograd's back"
+        )
+    if not verdict or not is_output:
+        return replay.make if verdict else None
+    (kept,) = replay.kept_by
+    kept.consumers += 1
+    return lambda: kept.shared_output().as_strided(*layout)
+
+
+def _view_of(source: Source, dtype: torch.dtype, layout: tuple) -> Replay | None:
+    if dtype != source.spec.out_dtype or (kept := source.kept()) is None:
+        return None
+    return Replay(lambda: kept.output().as_strided(*layout), source.version, (kept,), ("output",))
+
+
+@eager_unless_inlined
+def _unpack(remake: Callable[[], Tensor]) -> Tensor:
+    return remake()

@@ -1,0 +1,55 @@
+"""The first pass: finding the norms, changing their classes, and changing them back."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+
+from torch import nn
+
+from normsurgery.notices import NormSurgeryWarning
+from normsurgery.options import ComputeOptions, Options
+from normsurgery.surgery.classes import original_class, set_class
+from normsurgery.surgery.swap import parents
+from normsurgery.surgery.swap.adapted import swapped_class
+from normsurgery.surgery.swap.selection import Selector, find_norms
+
+# Why the last surgery left a norm alone. Kept here, so that such a norm carries no trace of it.
+skip_reasons: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+def swap_norms(model: nn.Module, options: Options) -> None:
+    selector, norms = Selector(model, options), find_norms(model)
+    obstacles = [selector.objection(norm) or norm.recognition.obstacle for norm in norms]
+    if options.enabled:
+        for message in [*selector.idle_patterns(norms), *_nothing_taken(model, obstacles)]:
+            warnings.warn(message, NormSurgeryWarning, stacklevel=3)
+
+    restore_norms(model)
+    for norm, obstacle in zip(norms, obstacles):
+        if obstacle:
+            skip_reasons[norm.module] = obstacle
+            continue
+        set_class(norm.module, swapped_class(original_class(norm.module)))
+        vars(norm.module)["low_precision"] = options.compute()  # a copy, since it holds the norm's own record
+        if norm.recognition.describe is not None:
+            vars(norm.module)["low_precision_recognition"] = norm.recognition
+    for parent in parents.parents_within(model):
+        parents.open_to_trials(parent)
+
+
+def restore_norms(model: nn.Module) -> None:
+    for module in model.modules():
+        set_class(module, original_class(module))
+        parents.remove_forward(module)
+        skip_reasons.pop(module, None)
+        if isinstance(vars(module).get("low_precision"), ComputeOptions):
+            del module.low_precision
+            vars(module).pop("low_precision_recognition", None)
+
+
+def _nothing_taken(model: nn.Module, obstacles: list[str]) -> list[str]:
+    if not all(obstacles):
+        return []
+    reasons = "; ".join(dict.fromkeys(obstacles)) or "it has no GroupNorm, LayerNorm or RMSNorm"
+    return [f"No norm in {type(model).__name__} was swapped: {reasons}."]
