@@ -34,7 +34,10 @@ def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
         route = _for_gate(call, inputs, has_kernels)
         if route is not None:
             return route
-    return _along_last_dimension if call.channels_first and not _is_planar(inputs.x) else None
+    x = inputs.x
+    if call.channels_first and x.dim() == 5 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous():
+        return _frame_by_frame if all([tensor is None for tensor in inputs[1:]]) else unfused
+    return _along_last_dimension if call.channels_first and not _is_planar(x) else None
 
 
 def for_steps(inputs: Inputs, kernel_adds: bool) -> Callable | None:
@@ -97,6 +100,15 @@ def _along_last_dimension(
     return Outputs(
         y.contiguous() if x.is_contiguous() else y, None if total is None else total.movedim(-1, 1)
     )
+
+
+def _frame_by_frame(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    """A video model leaves its frames before its channels in memory, so each frame counts as a sample."""
+    frames = inputs.x.transpose(1, 2)
+    y = again(call, Inputs(frames.flatten(0, 1)), parameters, options).y
+    return Outputs(y.view(frames.shape).transpose(1, 2))
 
 
 def _with_modulation_folded(

@@ -22,7 +22,7 @@ from helpers.norm_classes import IMAGES, LOG, ROWS, TOTAL, VARIABLE, globals_of,
 from helpers.results import assert_same
 from normsurgery import NormSurgeryWarning, apply_low_precision_norm, audit, summary
 from normsurgery.surgery.recognition import guessing, operators
-from normsurgery.tools.memory import live_bytes
+from normsurgery.tools.memory import TorchLaunches, live_bytes
 
 NORMS = {
     "Llama's": ("return self.w * rms(x.float(), self.eps).to(x.dtype)", "rmsnorm", ROWS),
@@ -70,6 +70,17 @@ def test_a_norm_of_any_name_is_taken(name):
     with autocast():
         assert model(x).dtype == stock(x).dtype and model(x.bfloat16()).dtype == stock(x.bfloat16()).dtype
         assert apply_low_precision_norm(model, output_dtype="autocast")(x).dtype == torch.bfloat16
+
+
+def test_a_clip_that_lies_frame_by_frame_is_read_in_place_and_keeps_its_layout(kernels):
+    stock = nn.Sequential(module_of("return F.normalize(x, dim=1) * self.w.view(-1, 1, 1, 1)"), nn.SiLU())
+    model, x = swapped(stock), torch.randn(2, 3, 16, 4, 5, device=DEVICE, requires_grad=True).transpose(1, 2)
+    assert_same(step(model, x), step(stock, x))
+    with TorchLaunches() as launched:
+        y = model(x)
+    assert y.stride() == stock(x).stride() == x.stride() and not {"clone.default", "silu.default"} & {
+        *launched.names
+    }
 
 
 GATED = {

@@ -15,6 +15,7 @@ from normsurgery.spec import Call, Inputs, Parameters, changed
 from normsurgery.surgery.activations import Activation, activation_of, is_identity, is_observed, why_unfusible
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_FRAMES_FIRST = (0, 2, 1, 3, 4)  # the order in memory of a clip that was made frame by frame
 
 
 class NormSpec(NamedTuple):
@@ -63,9 +64,12 @@ def prepare(spec: NormSpec, x: Tensor, order: tuple[int, ...] | None) -> tuple[C
     walked, dims, is_planar = _walked_order(spec, x.dim(), order), None, False
     if walked is not None:
         is_planar = walked[-1] != (1 if spec.channels_first else x.dim() - 1)
-        if walked != tuple(range(x.dim())):
-            x, dims = x.permute(walked), tuple([walked.index(dim) for dim in range(x.dim())])
-        x = x.contiguous() if is_planar else x
+        if spec.channels_first and walked == _FRAMES_FIRST:
+            x = x.transpose(1, 2).contiguous().transpose(1, 2)
+        else:
+            if walked != tuple(range(x.dim())):
+                x, dims = x.permute(walked), tuple([walked.index(dim) for dim in range(x.dim())])
+            x = x.contiguous() if is_planar else x
     call = Call(
         spec.kind,
         spec.num_groups if spec.kind == "groupnorm" else over,
@@ -91,6 +95,8 @@ def _walked_order(spec: NormSpec, rank: int, order: tuple[int, ...] | None) -> t
         return None
     along = 1 if spec.channels_first else rank - 1
     if order is not None and (order[-1] == along or (rank > 2 and order[1] == along)):
+        return order
+    if spec.channels_first and order == _FRAMES_FIRST:
         return order
     return (*[dim for dim in range(rank) if dim != along], along)
 

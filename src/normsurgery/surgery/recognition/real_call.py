@@ -85,7 +85,7 @@ def confirmed_call(norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[An
         return answer
     keeps_own = norm.low_precision.output_dtype == "auto" or found.has_own_dtype or spec.casts_back
     stock = Stock(answer[0], answer[1]) if keeps_own or autocast_dtype(x) is None else None
-    return Confirmed(spec, stock, answer[2])
+    return Confirmed(spec, stock, (*answer[2],))  # Dynamo 2.7 cannot compare the constant itself
 
 
 def _has_confirmed_shape(norm: Any, spec: NormSpec, x: Tensor) -> bool:
