@@ -6,41 +6,40 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 from torch import nn
 from torch._functorch import config
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 import real_models
-from normsurgery import compile_options, estimate
+from normsurgery import apply_low_precision_norm, compile_options, estimate
 from normsurgery.tables import Table
+from normsurgery.tools.backward import backward_into
 from normsurgery.tools.bench.peers import OURS, STOCK
 from normsurgery.tools.bench.steps import using
+from normsurgery.tools.estimating.faking import Faking
+from normsurgery.tools.estimating.methods import added_options
 
 LEANEST = f"{OURS} int8 recompute"
 
 
 def eager(factory, checkpointing, batch=8):
     """For each method: the peak of one step in bytes, and its floating-point operations in products."""
-    model, loss_fn = factory(batch)
-    if checkpointing:
-        real_models.with_checkpointing(model)
-    counts = []
 
-    def counted(model):
-        counts.append(0)
-        return loss_fn(model)
+    def built():
+        model, loss_fn = factory(batch)
+        if checkpointing:
+            real_models.with_checkpointing(model)
+        return model, loss_fn
 
-    class Counter(TorchDispatchMode):
-        """torch's FlopCounterMode keeps tensors alive, which would change the peaks."""
+    peaks = estimate(*built(), progress=False).peak_bytes
+    return peaks, {method: operations(*built(), added_options(method)) for method in peaks}
 
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **(kwargs or {}))
-            if counts and (formula := flop_registry.get(operator.overloadpacket)):
-                counts[-1] += formula(*args, **(kwargs or {}), out_val=result)
-            return result
 
-    with Counter():
-        peaks = estimate(model, counted, progress=False).peak_bytes
-    return peaks, dict(zip(peaks, counts, strict=True))
+def operations(model, loss_fn, options):
+    apply_low_precision_norm(model, **options)
+    with Faking().running(model), FlopCounterMode(display=False) as counter:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_fn(model)
+        backward_into(loss, lambda leaf: True)
+    return counter.get_total_flops()
 
 
 def compiled(method, budget):

@@ -1,5 +1,6 @@
 """One suite for both places: the kernels run on a GPU if there is one, and otherwise in the interpreter."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from hypothesis import HealthCheck, settings
 from helpers import selection
 from helpers.launches import kernels_run, without_cpu_kernels
 from helpers.models import DEVICE
+from helpers.processes import counting_in_forks
 from helpers.ranks import Ranks
 from normsurgery import notices
 
@@ -64,6 +66,21 @@ def pytest_collection_finish():
 def _fresh_state():
     torch.manual_seed(0)
     notices._given.clear()
+
+
+@pytest.fixture
+def counting_in_new_processes():
+    """As users do. Other tests count in a fork, which is quicker."""
+
+
+@pytest.fixture(autouse=True)
+def _quick_counts(request):
+    with (
+        contextlib.nullcontext()
+        if "counting_in_new_processes" in request.fixturenames
+        else counting_in_forks()
+    ):
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

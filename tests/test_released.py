@@ -138,7 +138,7 @@ def test_benchmark_results_give_the_same_report():
 def test_an_audit_has_the_same_json(release):
     stored = json.loads((STORED / f"audit-{release}.json").read_text())
     today = json.loads(stored_models.audited().to_json())
-    assert today.keys() == stored.keys() and today["format"] == stored["format"] == 1
+    assert today.keys() >= stored.keys() and today["format"] == stored["format"] == 1
     assert [norm.keys() for norm in today["norms"]] == [norm.keys() for norm in stored["norms"]]
     assert (
         today["comparisons"].keys() == stored["comparisons"].keys() and today["exclude"] == stored["exclude"]

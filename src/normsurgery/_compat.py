@@ -438,6 +438,16 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None
 
 
+def before_compiling(function: Function) -> Function:
+    """Return the function that `torch.compile` was given, if this is its result."""
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
+def is_marked_for_fsdp(module: nn.Module) -> bool:
+    """Composer makes a unit of such a module."""
+    return getattr(module, "_fsdp_wrap", False) is True
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return not _SEES_HOOKS or bool(module._forward_hooks or _GLOBAL_HOOKS[0])
 

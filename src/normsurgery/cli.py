@@ -124,12 +124,16 @@ def _parser() -> argparse.ArgumentParser:
     add = command("what-fits", _what_fits)
     describe_model(add)
     add("--sizes", type=_sizes, required=True, help="for loss_fn(model, size): 1,2,4 or 1..64 or 5..129:4")
-    add("--budget", nargs="+", required=True, help="the GPU's memory, such as 24GiB")
     add(
-        "--margin",
-        default="10%",
-        help="left for the allocator and workspaces: 10%% (default), or such as 2GiB",
+        "--budget",
+        nargs="+",
+        required=True,
+        help="a card such as L4, cuda for this one, or an amount such as 24GiB",
     )
+    add("--margin", default="5%", help="left free: 5%% (default), or such as 2GiB")
+    add("--micro-batches", type=int, default=1, help="over which gradients are accumulated")
+    add("--weight-copies", type=int, default=0, help="further copies of the trained weights, as for EMA")
+    add("--shards", type=int, default=1, help="devices over which FSDP divides the weights")
     add("--optimizer", type=_optimizer, default="AdamW", help="one of torch.optim (default: AdamW), or none")
     return parser
 
@@ -252,7 +256,8 @@ def _estimate(arguments: argparse.Namespace) -> int:
 
 def _what_fits(arguments: argparse.Namespace) -> int:
     """Find the largest batch, side or clip that trains in a GPU's memory. It needs no GPU."""
-    keywords = {name: getattr(arguments, name) for name in ("sizes", "margin", "optimizer")}
+    names = "sizes", "margin", "optimizer", "micro_batches", "weight_copies", "shards"
+    keywords = {name: getattr(arguments, name) for name in names}
     return _report(
         functools.partial(normsurgery.what_fits, budget=" ".join(arguments.budget), **keywords), arguments
     )

@@ -1,9 +1,17 @@
 """Running Python in another process."""
 
+import contextlib
+import importlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+import torch
+
+from normsurgery.tools.estimating import process
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,3 +39,29 @@ def python(*arguments, cwd=None, status=0, minutes=15, **environment):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+@contextlib.contextmanager
+def _forked():
+    importlib.import_module("torch._dynamo")  # or each fork would
+    (requests, to_child), (from_child, answers) = os.pipe(), os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)
+            torch.set_grad_enabled(True)
+            process.serve(open(requests, "rb"), open(answers, "wb"))
+        finally:
+            os._exit(1)
+    os.close(requests), os.close(answers)
+    with open(to_child, "wb") as writing, open(from_child, "rb") as reading:
+        try:
+            yield writing, reading
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+
+
+def counting_in_forks():
+    """A new process takes seconds to import torch. Without a GPU, a fork can serve the same requests."""
+    is_possible = not torch.cuda.is_available()
+    return mock.patch.object(process, "started", _forked if is_possible else process.started)

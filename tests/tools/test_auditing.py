@@ -222,7 +222,7 @@ def test_a_bf16_model_gets_an_fp32_reference():
     ("loss", "settings", "message"),
     [
         (lambda model: model(small_images()), {}, "scalar tensor, not a tensor of shape"),
-        (lambda model: net_loss(model).detach(), {}, "no gradient"),
+        (lambda model: net_loss(model).item(), {}, "scalar tensor, not float"),
         (lambda model: net_loss(model) / 0, {}, "finite loss"),
         (net_loss, {"autocast_dtype": torch.float32}, "autocast_dtype must be"),
         (net_loss, {"layernrom": False}, "Did you mean"),
@@ -278,3 +278,15 @@ def test_a_model_that_sets_cudnn_flags():
         before = switches()
         assert len(audit(small_net(), loss, progress=False).norms) == 3
         assert switches() == before
+
+
+@pytest.mark.parametrize("output_dtype", ["auto", "autocast"])
+def test_inference_is_judged_by_its_outputs(output_dtype):
+    """The second norm takes away an offset that leaves a 16-bit output no digits."""
+    model = nn.Sequential(nn.LayerNorm(32), nn.LayerNorm(32)).requires_grad_(False)
+    model[0].bias += 300
+    x = torch.randn(8, 32)
+    report = audit(model, lambda model: {"sample": model(x)}, progress=False, output_dtype=output_dtype)
+    assert report.exclude == ["0"] * (output_dtype == "autocast") and "output error" in str(
+        report.sections()[1]
+    )

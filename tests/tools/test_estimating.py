@@ -163,6 +163,15 @@ STEPS = {
     "mse_loss": lambda x: functional.mse_loss(x, x * 2),
     "cross_entropy": lambda x: functional.cross_entropy(x.flatten(0, 2), x.new_zeros(256, dtype=torch.long)),
     "matmul": lambda x: x.float() @ x,
+    "einsum": lambda x: torch.einsum("abcd,abcd->abcd", x.float(), x),
+    "mv": lambda x: torch.mv(x.float().flatten(1), x[0].flatten()),
+    "addcmul": lambda x: torch.addcmul(x, x, x.float()),
+    "addcmul in 16 bits": lambda x: torch.addcmul(x, x, x),
+    "atan2": lambda x: torch.atan2(x, x.float()),
+    "grid_sample": lambda x: functional.grid_sample(x, x[..., :2] * 1, align_corners=False),
+    "grid_sample on a wide grid": lambda x: functional.grid_sample(
+        x, x[..., :2].float(), align_corners=False
+    ),
 }
 
 
@@ -208,6 +217,68 @@ def test_attention_keeps_no_matrix_even_with_dropout_and_inside_torchs_own_layer
     for method, kept in long.kept_bytes.items():
         assert kept == pytest.approx(2 * short.kept_bytes[method], rel=0.01)
     assert long.peak_bytes["stock"] < 2 * 4 * 8192**2 / 4
+
+
+def test_attention_keeps_its_matrix_where_the_last_stride_is_not_1():
+    def kept(arrange):
+        def loss_fn(model):
+            x = arrange(model(torch.empty(1, 1, 16, 2048)).transpose(2, 3))
+            return functional.scaled_dot_product_attention(x, x, x).sum()
+
+        return estimate(nn.LayerNorm(2048), loss_fn).kept_bytes["stock"]
+
+    assert kept(lambda x: x) > 2 * 2048**2 > 10 * kept(torch.Tensor.contiguous)
+
+
+class Islands(nn.Module):
+    """Upstream Wan has the second of these."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+
+    @torch.autocast("cuda", enabled=False)
+    def decorated(self, x):
+        return self.linear(x)
+
+    def forward(self, x):
+        assert torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16
+        with torch.autocast("cuda", enabled=False):
+            assert self.linear(x).dtype == torch.float32
+        with torch.amp.autocast("cuda", dtype=torch.float32):
+            assert self.linear(self.norm(x).bfloat16()).dtype == torch.float32
+        with torch.autocast("cuda", torch.float16):
+            assert (x @ x.T).dtype == torch.float16
+        assert self.decorated(x).dtype == torch.float32 and self.linear(x).dtype == torch.bfloat16
+        return self.norm(self.linear(x))
+
+
+@pytest.mark.both_stacks("each torch has its own autocast class")
+def test_regions_of_cudas_autocast_act_as_on_a_gpu():
+    assert estimate(Islands(), loss_on(torch.randn(4, 8))).norms[0].on_kernels == 2
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "dtype", "message"),
+    [
+        (lambda norm, x: norm(x.bfloat16()).sum(), None, "native_layer_norm refuses a mix"),
+        (lambda norm, x: (norm(x) @ x.T.bfloat16()).sum(), None, "a mix|dtype"),
+        (
+            lambda norm, x: functional.binary_cross_entropy(norm(x).sigmoid(), x),
+            torch.bfloat16,
+            "with logits",
+        ),
+    ],
+)
+def test_a_step_that_a_gpu_refuses_gets_no_count(loss_fn, dtype, message):
+    with pytest.raises(RuntimeError, match=message):
+        estimate(nn.LayerNorm(8), lambda norm: loss_fn(norm, torch.rand(4, 8)), dtype)
+
+
+def test_an_option_that_is_given_stays_in_the_best_options():
+    model, x = convolutions()
+    report = estimate(model, loss_on(x), save_format="half")
+    assert report.best_options == {"save_format": "half", "recompute_output": True}
 
 
 @pytest.mark.both_stacks("each torch has its own autocast rules")
@@ -260,8 +331,7 @@ def test_checkpointing(reentrant):
 def test_frozen_weights_and_no_grad():
     model, x = rows()
     trained = estimate(model, loss_on(x))
-    with torch.no_grad():
-        inferred = estimate(model, lambda model: model(x))
+    inferred = estimate(model, torch.no_grad()(lambda model: model(x)))
     assert set(inferred.kept_bytes.values()) == {4 * 128 * 64 * 2}
     assert (
         0

@@ -77,16 +77,13 @@ class Experts(nn.Module):
         chosen, total = self.router(x).topk(2).indices, 0
         for index, expert in enumerate(self.experts):
             tokens, _ = torch.where(chosen == index)
-            self.report_load(len(tokens))
+            assert len(tokens) == 32
             total = total + expert(x[tokens]).sum()
         return total
 
 
-def test_a_router_is_taken_to_spread_its_tokens_evenly(capsys):
-    model = Experts()
-    model.report_load = print
-    report = estimate(model, loss_on(torch.randn(64, 16)))
-    assert set(capsys.readouterr().out.split()) == {"32"}
+def test_a_router_is_taken_to_spread_its_tokens_evenly():
+    report = estimate(Experts(), loss_on(torch.randn(64, 16)))
     assert report.assumptions == [ROUTER] and [norm.on_kernels for norm in report.norms] == [1] * 4
 
 

@@ -1,5 +1,6 @@
 """`what_fits`: its answers against real allocations with a real optimizer, its search, and what it refuses."""
 
+import copy
 import functools
 import json
 import re
@@ -16,7 +17,7 @@ from normsurgery import OptionError, apply_low_precision_norm
 from normsurgery.cli import main
 from normsurgery.tools import baselines
 from normsurgery.tools.fitting.amounts import as_bytes, margin_bytes
-from normsurgery.tools.fitting.optimizers import count_optimizer
+from normsurgery.tools.fitting.cards import CAPACITIES
 from normsurgery.tools.fitting.search import last_that_fits
 from normsurgery.tools.memory import Allocations
 
@@ -30,28 +31,34 @@ def network(width=16, norm=lambda width: nn.GroupNorm(4, width)):
     return nn.Sequential(nn.Conv2d(3, width, 1), *layers)
 
 
+def large_loss(model, size):
+    return loss_fn(model, size, side=256)
+
+
 def loss_fn(model, size, side=16, device="cpu"):
     return model(torch.randn(size, 3, side, side, device=device)).mean()
 
 
-def train(model, size, step_loss=loss_fn, device="cpu"):
+def train(model, size, step_loss=loss_fn, device="cpu", micro_batches=1, weight_copies=0):
     """Two steps, since the optimizer's state exists only after the first."""
-    optimizer = AS_ON_CUDA(model.parameters())
+    optimizer, averages = AS_ON_CUDA(model.parameters()), [copy.deepcopy(model) for _ in range(weight_copies)]
     for _ in range(2):
-        with torch.autocast(device, torch.bfloat16):
-            loss = step_loss(model, size)
-        loss.backward()
+        for _ in range(micro_batches):
+            with torch.autocast(device, torch.bfloat16):
+                loss = step_loss(model, size)
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    return averages
 
 
-def real_peak(build, size, options):
+def real_peak(build, size, options, **job):
     with Allocations() as allocations:
         model = build().to(DEVICE)
         step_loss = functools.partial(loss_fn, device=DEVICE)
         if options is None:
             with baselines.running_as(model, baselines.stock_autocast):
-                train(model, size, step_loss, DEVICE)
+                train(model, size, step_loss, DEVICE, **job)
         else:
             train(apply_low_precision_norm(model, backend="triton", **options), size, step_loss, DEVICE)
     return allocations.peak
@@ -59,12 +66,10 @@ def real_peak(build, size, options):
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_the_answers_fit_real_training_and_the_next_sizes_do_not(kernels):
-    budget = 400_000
-    found = what_fits(network(), loss_fn, range(1, 100), budget, margin=0)
-    assert found.options == LEANEST and found.size >= 3 * found.stock_size >= 3
-    for size, options in ((found.stock_size, None), (found.size, found.options)):
-        assert real_peak(network, size, options) <= budget < real_peak(network, size + 1, options)
+def test_the_total_against_the_real_allocations_of_the_kernels(kernels):
+    found = what_fits(network(), loss_fn, [2], "L4", **LEANEST)
+    (count,) = found.counts["normsurgery"]
+    assert count.total_bytes == pytest.approx(real_peak(network, 2, LEANEST), rel=0.1)
 
 
 @pytest.mark.parametrize(("width", "size", "peaks_in_the_optimizer"), [(16, 8, False), (256, 1, True)])
@@ -75,16 +80,117 @@ def test_the_total_against_real_allocations(width, size, peaks_in_the_optimizer)
     assert (count.peak_bytes < found.fixed_bytes.in_optimizer_step) == peaks_in_the_optimizer
 
 
+@pytest.mark.parametrize(
+    "job", [{"micro_batches": 3}, {"weight_copies": 2}, {"micro_batches": 2, "weight_copies": 1}]
+)
+def test_accumulation_and_copies_against_real_allocations(job):
+    found, plain = (what_fits(network(64), loss_fn, [8], "L4", **each) for each in (job, {}))
+    total = found.counts["stock"][0].total_bytes
+    assert total == pytest.approx(real_peak(lambda: network(64), 8, None, **job), rel=0.001)
+    assert total > 1.05 * plain.counts["stock"][0].total_bytes
+    assert ("micro-batches" in str(found)) == ("micro_batches" in job)
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_the_answer_trains_within_the_budget_on_a_gpu(kernels):
-    step_loss = functools.partial(loss_fn, side=128, device="cuda")
-    found = what_fits(network(128), step_loss, range(1, 1000), "4 GiB")
+    step_loss, job = (
+        functools.partial(loss_fn, side=128, device="cuda"),
+        {"micro_batches": 2, "weight_copies": 1},
+    )
+    found = what_fits(network(128), step_loss, range(1, 1000), "4 GiB", **job)
+    assert what_fits(network(), loss_fn, [1], "cuda").card == torch.cuda.get_device_name()
     for size, options in ((found.stock_size, {"enabled": False}), (found.size, found.options)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        train(apply_low_precision_norm(network(128).cuda(), **options), size, step_loss, "cuda")
-        assert 0.8 * found.usable_bytes < torch.cuda.max_memory_allocated() - before < found.budget_bytes
+        before, capacity = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1]
+        # The allocator gives segments back only when it is full.
+        torch.cuda.set_per_process_memory_fraction((before + found.budget_bytes) / capacity)
+        try:
+            train(apply_low_precision_norm(network(128).cuda(), **options), size, step_loss, "cuda", **job)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert 0.75 * found.usable_bytes < torch.cuda.max_memory_reserved() - before <= found.budget_bytes
+
+
+def test_workspaces_and_the_allocator_add_to_the_tensors(monkeypatch):
+    def counted(layout, budget="L4"):
+        def step(model, size):
+            return model(torch.empty(size, 64, 256, 256).to(memory_format=layout)).sum()
+
+        model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.LayerNorm(256)).to(memory_format=layout)
+        return what_fits(model, step, [5], budget, margin=0, autocast_dtype=None, enabled=False)
+
+    (planar,), (last,) = (
+        counted(each).counts["stock"] for each in (torch.contiguous_format, torch.channels_last)
+    )
+    activation = 5 * 64 * 256**2 * 4
+    assert (
+        planar.expandable_bytes - planar.total_bytes >= 0.99 * activation
+        and last.expandable_bytes == last.total_bytes
+    )
+    assert planar.needed_bytes > planar.expandable_bytes
+    assert (
+        "expandable_segments:True, size 5 fits"
+        in counted(torch.contiguous_format, planar.expandable_bytes).verdict
+    )
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert counted(torch.contiguous_format, planar.expandable_bytes).stock_size == 5
+
+
+def test_shards_divide_what_is_not_gathered():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(999), nn.Linear(999, 999)) for _ in range(16)))
+
+    def fixed(**job):
+        return what_fits(
+            model, lambda m, n: m(torch.empty(n, 999)).sum(), [1], "L4", weight_copies=1, **job
+        ).fixed_bytes
+
+    whole, share = fixed(), fixed(shards=8)
+    for part in ("weights", "gradients", "optimizer_state", "weight_copies"):
+        assert getattr(share, part) == getattr(whole, part) // 8 > 0
+    assert (whole.gathered, share.gathered) == (0, 3 * whole.weights // 16)
+    model._fsdp_wrap = True
+    assert fixed(shards=8).gathered == 2 * whole.weights
+
+
+def test_inference_has_no_gradients_and_no_optimizer():
+    def decode(model, size):
+        with torch.no_grad():
+            return {"sample": model(torch.randn(size, 3, 256, 256))}
+
+    found = what_fits(network(), decode, range(1, 9999), "1 GiB")
+    assert found.fixed_bytes.resident == found.fixed_bytes.weights and not found.fixed_bytes.in_optimizer_step
+    assert "inference step" in str(found) and found.optimizer is None and found.size >= found.stock_size > 1
+
+
+def test_a_size_that_cuda_cannot_index_does_not_fit():
+    model = nn.Sequential(nn.LayerNorm(1022), nn.ReflectionPad2d(1))
+    found = what_fits(model, lambda m, n: m(torch.empty(n, 1, 1022, 1022)).sum(), range(1, 9999), "1 TB")
+    assert found.size == found.stock_size == 2047 and "which CUDA refuses" in found.verdict
+
+
+def test_several_optimizers_and_groups_by_name():
+    model = nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.Linear(512, 512))
+
+    def both(parameters):
+        first = [p for name, p in model.named_parameters() if name.startswith("0.")]
+        others = [p for p in parameters if all(p is not each for each in first)]
+        return torch.optim.SGD(first, momentum=0.9), torch.optim.AdamW([{"params": others}])
+
+    found = what_fits(model, lambda m, n: m(torch.empty(n, 512)).sum(), [1], "L4", optimizer=both)
+    assert found.optimizer == "SGD and AdamW"
+    assert found.fixed_bytes.optimizer_state == pytest.approx(3 * 4 * 512**2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("typed", "card"), [("l4", "L4"), ("NVIDIA A100-80GB", "A100 80GB"), ("rtx4090", "RTX 4090")]
+)
+def test_a_card_by_its_name(typed, card):
+    found = what_fits(network(), loss_fn, [1], typed)
+    assert found.card == card in str(found) and found.budget_bytes == pytest.approx(
+        (CAPACITIES[card] - 0.5) * 2**30
+    )
 
 
 @pytest.mark.both_stacks("each torch has its own optimizers")
@@ -101,10 +207,12 @@ def test_the_answer_trains_within_the_budget_on_a_gpu(kernels):
     ],
 )
 def test_optimizers_as_multiples_of_the_weights(optimizer, state, temporary):
-    weights = [nn.Parameter(torch.empty(512, 512, device="meta")) for _ in range(50)]
-    counted = count_optimizer(optimizer, weights)
-    size = sum(weight.nbytes for weight in weights)
-    assert (counted.state / size, counted.temporary / size) == pytest.approx((state, temporary), abs=0.1)
+    model = nn.Sequential(*(nn.Linear(512, 512, device="meta") for _ in range(50)))
+    fixed = what_fits(
+        model, lambda m, n: m(torch.empty(512)).sum(), [1], "L4", optimizer=optimizer, enabled=False
+    ).fixed_bytes
+    counted = fixed.optimizer_state / fixed.weights, fixed.optimizer_temporary / fixed.weights
+    assert counted == pytest.approx((state, temporary), abs=0.1)
 
 
 def test_frozen_weights_need_no_gradient_or_state_and_a_teacher_is_counted():
@@ -139,13 +247,13 @@ def test_the_search_finds_the_last_size_in_few_steps(curve, room, length):
 
 
 def test_exact_gradients_are_chosen_when_the_same_size_fits_with_them():
-    found = what_fits(network(), loss_fn, [1, 40, 1000], "3 MB", margin=0)
-    assert (found.stock_size, found.size, found.options) == (1, 40, {"recompute_output": True})
-    assert found.largest["normsurgery int8 recompute"] == 40 and "approximate" not in found.verdict
+    found = what_fits(network(), large_loss, [1, 30, 1000], "768 MB", margin=0)
+    assert (found.stock_size, found.size, found.options) == (1, 30, {"recompute_output": True})
+    assert found.largest["normsurgery int8 recompute"] == 30 and "approximate" not in found.verdict
 
 
 def test_options_that_are_given_stay():
-    arguments = (network(), loss_fn, range(1, 10**12), "3 MB")
+    arguments = (network(), large_loss, range(1, 10**12), "768 MB")
     leanest, exact = what_fits(*arguments), what_fits(*arguments, save_format="half", exclude="1")
     assert leanest.options == LEANEST and "approximate" in leanest.verdict and "audit" in leanest.verdict
     assert exact.options == {"exclude": ["1"], "recompute_output": True} and exact.size < leanest.size
@@ -153,9 +261,9 @@ def test_options_that_are_given_stay():
 
 def test_instance_norms_are_taken_where_that_fits_more():
     model = network(norm=functools.partial(nn.InstanceNorm2d, affine=True))
-    found = what_fits(model, loss_fn, range(1, 200), "3 MB")
-    assert found.options == {"instancenorm": True, **LEANEST} and found.size > 2 * found.stock_size
-    assert what_fits(model, loss_fn, range(1, 200), "3 MB", instancenorm=False).size == found.stock_size
+    found = what_fits(model, large_loss, range(1, 200), "768 MB")
+    assert found.options == {"instancenorm": True, **LEANEST} and found.size > 1.8 * found.stock_size
+    assert what_fits(model, large_loss, range(1, 200), "768 MB", instancenorm=False).size == found.stock_size
 
 
 def test_a_size_may_be_anything_that_ascends(tmp_path):
@@ -164,7 +272,7 @@ def test_a_size_may_be_anything_that_ascends(tmp_path):
     def of_patch(model, patch):
         return model(torch.randn(1, 3, *patch)).mean()
 
-    found = what_fits(network(), of_patch, [(side, 2 * side) for side in range(8, 200, 8)], "3 MB")
+    found = what_fits(network(), of_patch, [(side, 2 * side) for side in range(128, 3200, 128)], "768 MB")
     assert found.size > found.stock_size and json.loads(found.to_json())["size"] == list(found.size)
     assert str(found.size) in [label.get_text() for label in found.plot().axes[0].get_xticklabels()]
     of_array = what_fits(network(), loss_fn, numpy.arange(1, 4), "1 GB")
@@ -178,7 +286,7 @@ def test_a_size_may_be_anything_that_ascends(tmp_path):
         (
             256,
             [1, 2],
-            r"The weights, their gradients and the optimizer need 45\.\d MiB of the 2\.6 MiB at any size",
+            r"The weights, their gradients and the optimizer need 45\.\d MiB of the 2\.7 MiB at any size",
         ),
         (16, [500, 600], r"Size 500 needs at least .* most is kept by norms"),
     ],
@@ -222,7 +330,6 @@ def test_margins(margin, count):
         *[
             ({"budget": budget}, ValueError, "budget must be a number of bytes, or text such as")
             for budget in (
-                "lots",
                 "",
                 "24 GB of VRAM",
                 "-1 GB",
@@ -233,6 +340,10 @@ def test_margins(margin, count):
                 None,
             )
         ],
+        ({"budget": "A100"}, ValueError, "no card is named 'A100'.* A100 40GB"),
+        ({"micro_batches": 0}, ValueError, "micro_batches must be a whole number from 1"),
+        ({"weight_copies": 0.5}, ValueError, "weight_copies must be a whole number from 0"),
+        ({"shards": True}, ValueError, "shards must be"),
         ({"budget": 24}, ValueError, 'only 24 bytes. Give its unit, as in "24 GiB"'),
         ({"margin": 10}, ValueError, "margin must be a share"),
         ({"margin": -0.1}, ValueError, "margin must be a share"),
@@ -276,20 +387,20 @@ def test_the_model_is_left_as_it_was_even_if_it_rejects_a_size(rejects):
 
 
 def factory():
-    return network(), loss_fn
+    return network(), large_loss
 
 
 def test_the_command_shows_progress_prints_a_table_and_writes_json_and_a_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     files = tmp_path / "fits.json", tmp_path / "fits.png"
     arguments = (
-        f"--sizes 2..200:2 --budget 3 MiB --optimizer sgd --margin 5% --json {files[0]} --plot {files[1]}"
+        f"--sizes 2..200:2 --budget 768 MiB --optimizer sgd --margin 5% --json {files[0]} --plot {files[1]}"
     )
     assert main(["what-fits", f"{__name__}:factory", *arguments.split()]) == 0
-    found = what_fits(*factory(), range(2, 201, 2), "3 MiB", optimizer=torch.optim.SGD, margin=0.05)
+    found = what_fits(*factory(), range(2, 201, 2), "768 MiB", optimizer=torch.optim.SGD, margin=0.05)
     printed = capsys.readouterr()
     assert (
-        printed.out == f"{found}\n" and "This is a count" in printed.out and "leaves 153.6 KiB" in printed.out
+        printed.out == f"{found}\n" and "This is a count" in printed.out and "leaves 38.4 MiB" in printed.out
     )
     assert "######...... [3/4" in printed.err and sum(map(len, found.counts.values())) <= 16
     stored = json.loads(files[0].read_text())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from normsurgery.core.results import tensors_within
 from normsurgery.surgery.swap.selection import require_module
 
 
@@ -23,7 +24,18 @@ def dtype_name(dtype: torch.dtype | None) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def require_scalar(loss: object) -> None:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise TypeError(f"loss_fn must return a scalar tensor, not {got}.")
+def is_inference(result: object) -> bool:
+    """Whether `loss_fn` has returned tensors that need no gradient. Otherwise it has to be a scalar loss."""
+    tensors = tensors_within(result)
+    if tensors and not any(tensor.requires_grad for tensor in tensors):
+        return True
+    if not isinstance(result, Tensor) or result.numel() != 1:
+        got = (
+            f"a tensor of shape {tuple(result.shape)}"
+            if isinstance(result, Tensor)
+            else type(result).__name__
+        )
+        raise TypeError(
+            f"loss_fn must return a scalar tensor, not {got}. For inference, put torch.no_grad() inside it."
+        )
+    return False

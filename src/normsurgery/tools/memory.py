@@ -11,6 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from normsurgery._compat import TorchDispatchMode
 
 Result = TypeVar("Result")
+# Of an allocation, a number that names it and its bytes. The same number with no bytes frees it.
+Event = tuple[int, int]
 
 
 def live_bytes(forward: Callable[[], Result]) -> tuple[Result, int]:
@@ -28,23 +30,29 @@ class Allocations(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._at_most = 0
+        self.peak = self._alive = 0
+        self.events: list[Event] = []
         # Not Python's weak references, which on torch 2.7 neither die with a storage nor last as long.
-        self._sizes: dict[StorageWeakRef, int] = {}
+        self.sizes: dict[StorageWeakRef, int] = {}
 
     def alive(self) -> int:
-        for freed in list(filter(StorageWeakRef.expired, self._sizes)):
-            self._at_most -= self._sizes.pop(freed)
-        return self._at_most
+        for freed in list(filter(StorageWeakRef.expired, self.sizes)):
+            self._alive -= self.sizes.pop(freed)
+            self.events.append((freed.cdata, 0))
+        return self._alive
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        for storage in _storages(result) - _storages((args, kwargs)):
-            if (reference := StorageWeakRef(storage)) not in self._sizes:
-                self._sizes[reference] = storage.nbytes()
-                self._at_most += storage.nbytes()
-        if self._at_most > self.peak:
-            self.peak = max(self.peak, self.alive())
+        given = {tensor.untyped_storage() for tensor in dense_tensors((args, kwargs))}
+        for storage in (tensor.untyped_storage() for tensor in dense_tensors(result)):
+            if (
+                storage not in given
+                and storage.nbytes()
+                and (reference := StorageWeakRef(storage)) not in self.sizes
+            ):
+                self._alive = self.alive() + storage.nbytes()
+                self.sizes[reference], self.peak = storage.nbytes(), max(self.peak, self._alive)
+                self.events.append((reference.cdata, storage.nbytes()))
         return result
 
 
@@ -61,10 +69,6 @@ def dense_tensors(values: Any) -> list[torch.Tensor]:
         elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
             tensors.append(value)
     return tensors
-
-
-def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {tensor.untyped_storage() for tensor in dense_tensors(values)}
 
 
 def launches_work(operator: Any) -> bool:

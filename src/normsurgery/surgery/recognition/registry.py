@@ -26,6 +26,10 @@ def register_norm(cls: type[nn.Module], describe: Describe) -> None:
     _registered[cls] = describe
 
 
+def registered() -> dict[type, Describe]:
+    return dict(_registered)
+
+
 def forward_owner(cls: type) -> type:
     return next(base for base in cls.__mro__ if "forward" in vars(base))
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
+import signal
+import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from normsurgery.core.results import tensors_within
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.tools import baselines
-from normsurgery.tools.arguments import require_scalar
+from normsurgery.tools.arguments import is_inference
 from normsurgery.tools.auditing.sandbox import NothingRounded, Sandbox, true_fp32
 from normsurgery.tools.backward import backward_into
 from normsurgery.tools.memory import live_bytes
@@ -26,7 +30,7 @@ NUDGE = 1e-5
 
 class Pass(NamedTuple):
     loss: float
-    gradients: list[Tensor | None]
+    gradients: list[Tensor | None]  # or for inference, the outputs
     live_bytes: int
 
 
@@ -56,12 +60,29 @@ class Runner:
             progress,
         )
         self.parameters = [p for p in model.parameters() if p.requires_grad]
-        if not self.parameters:
-            raise ValueError("audit compares gradients, but no parameter of the model requires one.")
-        self.device = self.parameters[0].device.type
+        self.trains, self.is_interrupted = True, False
+        self.device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device.type
         if self.device == "meta":
             raise ValueError("audit needs real weights, but the model is on the meta device.")
         self.sandbox, self.loss_scale = Sandbox(model), 1.0
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Ctrl-C waits for the end of a pass, since inside one it can leave a mode on. A second one does not wait."""
+
+        def note_interrupt(*unused: object) -> None:
+            if self.is_interrupted:
+                raise KeyboardInterrupt
+            self.is_interrupted = True
+
+        with contextlib.ExitStack() as undo:
+            is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            if is_ours and threading.current_thread() is threading.main_thread():
+                undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, note_interrupt))
+            undo.callback(self.sandbox.restore)
+            yield
+        if self.is_interrupted:
+            raise KeyboardInterrupt
 
     def in_fp32(self, label: str, watching: contextlib.AbstractContextManager, nudged: bool = False) -> Pass:
         self._begin(label, in_fp32=True)
@@ -91,6 +112,8 @@ class Runner:
         return self._run(watching or contextlib.nullcontext(), autocast=True)
 
     def _begin(self, label: str, in_fp32: bool) -> None:
+        if self.is_interrupted:
+            raise KeyboardInterrupt
         self.progress.step(label)
         self.sandbox.begin_pass(in_fp32)
         restore_torch_norms(self.model)
@@ -108,11 +131,10 @@ class Runner:
             rules = contextlib.nullcontext()  # type: ignore[assignment]
         with torch.enable_grad(), torch.autocast(self.device, enabled=False), rules:
             loss, alive = live_bytes(forward)
-            require_scalar(loss)
-            if not loss.requires_grad:
-                raise ValueError(
-                    "the loss has no gradient: loss_fn must compute it from the model, without detaching."
-                )
+            self.trains = not is_inference(loss)
+            if not self.trains:
+                outputs: list[Any] = [t.float() for t in tensors_within(loss) if t.is_floating_point()]
+                return Pass(sum(float(output.mean()) for output in outputs), outputs, alive)
             own = set(self.parameters)
             backward_into(loss.float() * scale, own.__contains__)
         gradients = [parameter.grad for parameter in self.parameters]

@@ -53,6 +53,7 @@ class AuditReport(Printed):
     not_audited: dict[str, str]  # why, by name
     failures: list[str]  # errors that the model raised with surgery, and not without
     passes: int
+    compared: str = "gradient"  # or for inference "output", to which the errors in `comparisons` then refer
 
     @property
     def recipe(self) -> str:
@@ -71,7 +72,10 @@ class AuditReport(Printed):
             return f"Leave {len(self.exclude)} of {len(self.norms)} norms alone: {', '.join(self.exclude)}."
         if self.comparisons["stock autocast"].gradient_error > NOISY:
             return "Inconclusive: stock autocast is itself far from fp32 on this batch, and could hide harm."
-        return f"No norm needs excluding: with all {len(self.norms)} taken, gradients stay near stock autocast's error."
+        return (
+            f"No norm needs excluding: with all {len(self.norms)} taken, "
+            f"{self.compared}s stay near stock autocast's error."
+        )
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """Values that are not finite become null."""
@@ -85,7 +89,7 @@ class AuditReport(Printed):
         for excluded, label, color in ((False, "taken", "tab:blue"), (True, "to exclude", "tab:red")):
             points = [(i, n) for i, n in enumerate(self.norms) if n.excluded == excluded]
             if points:
-                heights = [n.gradient_effect if math.isfinite(n.gradient_effect) else 1.0 for _, n in points]
+                heights = [self._effect(n) if math.isfinite(self._effect(n)) else 1.0 for _, n in points]
                 axes.bar([i for i, _ in points], heights, color=color, label=f"one norm, {label} (estimated)")
         for (name, comparison), style in zip(list(self.comparisons.items())[1:], ("--", "-", ":")):
             axes.axhline(
@@ -101,7 +105,7 @@ class AuditReport(Printed):
         )
         axes.set(
             yscale="log",
-            ylabel="relative gradient error",
+            ylabel=f"relative {self.compared} error",
             title=f"Audit in {self.autocast_dtype} against fp32",
         )
         figure.legend(loc="outside right upper", fontsize="small")
@@ -109,8 +113,11 @@ class AuditReport(Printed):
             figure.savefig(path)
         return figure
 
+    def _effect(self, norm: NormAudit) -> float:
+        return norm.gradient_effect if self.compared == "gradient" else norm.output_error
+
     def sections(self) -> list[Table | str]:
-        ranked = sorted(self.norms, key=lambda n: (not n.excluded, -n.gradient_effect))
+        ranked = sorted(self.norms, key=lambda n: (not n.excluded, -self._effect(n)))
         shown = ranked[: max(PRINTED_NORMS, len(self.exclude))]
         model_rows = [
             (
@@ -136,7 +143,7 @@ class AuditReport(Printed):
         ]
         return [
             f"Audit in {self.autocast_dtype} autocast on {self.device}, {self.passes} passes.",
-            Table(("model", "loss", "gradient error", "cosine", "alive after forward"), model_rows),
+            Table(("model", "loss", f"{self.compared} error", "cosine", "alive after forward"), model_rows),
             f"The {len(shown)} of {len(self.norms)} norms where a 16-bit output has the largest estimated effect:",
             Table(
                 ("norm", "output error", "on loss", "on gradient", "input range", "mean/spread", "saves"),

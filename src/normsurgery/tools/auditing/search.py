@@ -40,17 +40,15 @@ def audit(
 ) -> AuditReport:
     """Compare the model with and without surgery against fp32, and list the norms to leave alone.
 
-    `loss_fn(model)` returns the scalar loss of one batch, the same batch each time. `options` are those of
-    `apply_low_precision_norm`. The model and the random state are left as they were.
+    `loss_fn(model)` returns the scalar loss of one batch, the same batch each time. If it returns tensors that need
+    no gradient, those are compared in place of the gradients. `options` are those of `apply_low_precision_norm`.
+    The model and the random state are left as they were.
     """
     chosen = Options.parse(options).changed()
     check_arguments(model, loss_fn, autocast_dtype)
     runner = Runner(model, loss_fn, autocast_dtype, chosen, Progress(enabled=progress))
-    try:
+    with runner.progress, runner.restoring():
         return _audit(runner)
-    finally:
-        runner.sandbox.restore()
-        runner.progress.close()
 
 
 def _audit(runner: Runner) -> AuditReport:
@@ -64,7 +62,8 @@ def _audit(runner: Runner) -> AuditReport:
         raise ValueError(
             f"audit needs a finite loss and gradient in fp32, not {reference.loss} and {size.norm():g}."
         )
-    runner.in_fp32("fp32 sensitivity", watching(norms, WatchedNorm.in_nudged, dtype), nudged=True)
+    if runner.trains:
+        runner.in_fp32("fp32 sensitivity", watching(norms, WatchedNorm.in_nudged, dtype), nudged=True)
     stock = _stock(runner, norms, reference)
 
     measured: dict[frozenset[str], Deviation] = {}
@@ -85,7 +84,8 @@ def _audit(runner: Runner) -> AuditReport:
         return measured[key]
 
     # An output that overflows has no estimate, and is the first suspect.
-    by_suspicion = sorted(norms, key=lambda norm: math.inf if math.isnan(e := norm.effects()[1]) else e)
+    effects = {norm: norm.effects()[1] if runner.trains else norm.output_error for norm in norms}
+    by_suspicion = sorted(norms, key=lambda norm: math.inf if math.isnan(effects[norm]) else effects[norm])
     culprits = _culprits(
         [n.entry.name for n in by_suspicion], lambda excluded: _is_harmful(without(excluded), stock, size)
     )
@@ -113,6 +113,7 @@ def _audit(runner: Runner) -> AuditReport:
         | {norm.entry.name: "loss_fn never calls it" for norm in norms if not norm.calls},
         failures=list(dict.fromkeys(failures)),
         passes=runner.progress.done,
+        compared="gradient" if runner.trains else "output",
     )
 
 

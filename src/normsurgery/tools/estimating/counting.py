@@ -1,9 +1,9 @@
-"""One forward and backward pass on fake tensors, as stock or after surgery."""
+"""Counting one forward and backward pass on fake tensors, as stock or after surgery, in a process of its own."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,96 +11,124 @@ from torch import Tensor, nn
 
 from normsurgery import _compat
 from normsurgery.core.subclasses import only_carries_metadata
-from normsurgery.notices import warn_once
-from normsurgery.options import Options
+from normsurgery.notices import collected
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
-from normsurgery.surgery.report import summary
+from normsurgery.surgery.report import NormEntry, summary
 from normsurgery.surgery.swap.selection import find_norms, is_distributed
 from normsurgery.surgery.trials import restore_trial_results, trial_results
-from normsurgery.tools.arguments import require_scalar
+from normsurgery.tools.arguments import is_inference
 from normsurgery.tools.backward import backward_into
 from normsurgery.tools.estimating import values
+from normsurgery.tools.estimating.cuda_rules import treat_cuda_autocast_as_the_cpus
 from normsurgery.tools.estimating.faking import Faking, naming_the_line
-from normsurgery.tools.estimating.tally import Tally
-from normsurgery.tools.snapshot import Snapshot
+from normsurgery.tools.estimating.optimizers import OptimizerBytes, count_optimizer
+from normsurgery.tools.estimating.packing import Packed
+from normsurgery.tools.estimating.process import in_another_process
+from normsurgery.tools.estimating.tally import StepCount, Tally
+from normsurgery.tools.snapshot import RandomState
 
-LossFunction = Callable[[Any], Tensor]
+
+@contextlib.contextmanager
+def counting(
+    model: nn.Module,
+    loss_fn: object,
+    autocast_dtype: torch.dtype | None,
+    optimizer: object = None,
+    accumulates: bool = False,
+) -> Iterator[StepCounter]:
+    """With `accumulates`, each step finds the gradients there already, and does not count them."""
+    _require_local_weights(model)
+    packed = Packed(model, loss_fn, optimizer)
+    with in_another_process(StepCounter, packed, autocast_dtype, accumulates) as counter:
+        yield counter
 
 
-class Steps:
-    """Counts steps of one model, and puts the model back after each. Count stock first."""
+class StepCounter:
+    """It counts each step on a new copy of the model. `arguments` go to `loss_fn`. Count stock first."""
 
-    def __init__(self, model: nn.Module, autocast_dtype: torch.dtype | None) -> None:
-        _require_local_weights(model)
-        self.model, self.autocast_dtype, self.snapshot = model, autocast_dtype, Snapshot(model)
-        self.assumptions: dict[str, None] = {}
-        self._coin = values.HIGHEST_DRAW
-        self._opaque_classes: set[str] = set()
+    def __init__(self, packed: Packed, autocast_dtype: torch.dtype | None, accumulates: bool) -> None:
+        treat_cuda_autocast_as_the_cpus()
+        self.packed, self.autocast_dtype, self.accumulates = packed, autocast_dtype, accumulates
+        packed.open()  # it imports the model's code, which must not happen among fake tensors
+        self._random, self._coin, self._opaque_class = RandomState(), values.HIGHEST_DRAW, ""
+        self._notes: dict[str, None] = {}
+        self._assumptions: dict[str, None] = {}
 
-    def stock(self, loss_fn: LossFunction) -> Tally:
-        is_first_coin = values.COIN not in self.assumptions
-        tally = self._count(loss_fn, None)
-        if is_first_coin and values.COIN in self.assumptions:
+    def stock(self, arguments: tuple) -> StepCount:
+        is_first_coin = values.COIN not in self._assumptions
+        count = self._count(arguments, None)
+        if is_first_coin and values.COIN in self._assumptions:
             # Most models skip a layer when the number is small, and some when it is large.
-            self._coin, other = 0.0, tally
+            self._coin, other = 0.0, count
             with contextlib.suppress(Exception):  # it need not run with every layer skipped
-                other = self._count(loss_fn, None)
-            tally, self._coin = (other, 0.0) if other.peak > tally.peak else (tally, values.HIGHEST_DRAW)
-        self._opaque_classes = _opaque_classes(tally.given)
-        return tally
+                other = self._count(arguments, None)
+            count, self._coin = (other, 0.0) if other.peak > count.peak else (count, values.HIGHEST_DRAW)
+        return count
 
-    def ours(self, loss_fn: LossFunction, options: dict[str, Any]) -> Tally:
+    def ours(self, arguments: tuple, options: dict[str, Any]) -> StepCount:
         """Count a later step, and the peak of the first one, in which each site has its trial."""
-        if self._opaque_classes:
-            # Their twins are plain tensors, but every norm that they reach would run torch's own function.
-            name = min(self._opaque_classes)
-            warn_once(
-                f"The loss uses a {name}, which computes norms in its own way. So none is counted as ours."
-            )
-            return self._count(loss_fn, None)
-        first = self._count(loss_fn, options)
-        later = self._count(loss_fn, options, first.trial_results)
-        later.first_peak = first.peak
+        if name := self._opaque_class:
+            # Its twin is a plain tensor, but every norm that it reaches would run torch's own function.
+            note = f"The loss uses a {name}, which computes norms in its own way. So none is counted as ours."
+            self._notes[note] = None
+            return self._count(arguments, None)
+        with collected() as notes:
+            first = self._count(arguments, options)
+            later = self._count(arguments, options, first.trial_results)
+        self._notes |= dict.fromkeys(notes)
+        later.first_peak, later.first_events = first.peak, first.events
         return later
 
-    @contextlib.contextmanager
-    def operated(self, options: dict[str, Any] | None) -> Iterator[nn.Module]:
-        """The model after surgery with those options, or with stock norms for None."""
-        try:
-            restore_torch_norms(self.model)
-            yield self.model if options is None else apply_low_precision_norm(self.model, **options)
-        finally:
-            self.snapshot.restore()
+    def norms(self, options: dict[str, Any]) -> list[NormEntry]:
+        with collected():
+            return list(summary(apply_low_precision_norm(self.packed.open()[0], **options)))
 
     def has_more_with_instancenorm(self, options: dict[str, Any]) -> bool:
-        if Options.parse(options).instancenorm or all(
-            n.kind != "instancenorm" for n in find_norms(self.model)
-        ):
+        kinds = {norm.kind for norm in find_norms(self.packed.open()[0])}
+        if "instancenorm" in options or "instancenorm" not in kinds:
             return False
-        with self.operated({**options, "instancenorm": True}) as model:
-            return any(entry.kind == "instancenorm" and entry.status != "skipped" for entry in summary(model))
+        entries = self.norms({**options, "instancenorm": True})
+        return any(entry.kind == "instancenorm" and entry.status != "skipped" for entry in entries)
 
-    def _count(self, loss_fn: LossFunction, options: dict[str, Any] | None, tried: Any = ()) -> Tally:
+    def optimizer_bytes(self) -> OptimizerBytes:
+        """The factory was packed with the model, so it may choose among the model's parameters by name."""
+        with _compat.FakeTensorMode(allow_non_fake_inputs=True):
+            model, _, factory = self.packed.open()
+            return count_optimizer(factory, [p for p in model.parameters() if p.requires_grad])
+
+    def remarks(self) -> tuple[list[str], list[str]]:
+        """Return the warnings that surgery would give, and what was assumed about values."""
+        return list(self._notes), list(self._assumptions)
+
+    def _count(self, arguments: tuple, options: dict[str, Any] | None, tried: Any = ()) -> StepCount:
         """With the results of an earlier count's trials in `tried`, this is a later step."""
+        model, loss_fn, _ = self.packed.open()
+        restore_torch_norms(model)
+        if options is not None:
+            restore_trial_results(apply_low_precision_norm(model, **options), tried)
+        own = set(map(id, (*model.parameters(), *model.buffers())))
+        self._random.restore()
         tally, dtype = Tally(), self.autocast_dtype
-        faking = Faking(tally.on_torchs_norm, values.Values(self._coin))
-        with self.operated(options) as model:
-            restore_trial_results(model, tried)
-            with naming_the_line(), faking.running(model), tally.listening(model):
-                with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None):
-                    loss = loss_fn(model)
+        faking, count = Faking(tally.on_torchs_norm, values.Values(self._coin)), tally.count
+        with naming_the_line(), faking.running(model):
+            for parameter in model.parameters() if self.accumulates else ():
+                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+            with tally.listening(model):
+                with torch.autocast("cpu", dtype or torch.float16, enabled=dtype is not None):
+                    result = loss_fn(model, *arguments)
                 torch.clear_autocast_cache()
                 tally.end_forward()
-                if not isinstance(loss, Tensor) or loss.requires_grad:
-                    require_scalar(loss)
-                    # A custom autograd Function may have put one of the user's own tensors into the graph.
-                    backward_into(loss, lambda leaf: isinstance(leaf, _compat.FakeTensor))
-            tally.trial_results = trial_results(model)
-            self.assumptions |= faking.values.assumed
-            if self.snapshot.random.has_drawn_outside_torch():
-                self.assumptions[values.ONE_DRAW] = None
-        tally.given = list(faking.originals.values())
-        return tally
+                count.trains = not is_inference(result)
+                if count.trains:
+                    backward_into(result, lambda leaf: isinstance(leaf, _compat.FakeTensor))
+        self._assumptions |= faking.values.assumed
+        if self._random.has_drawn_outside_torch():
+            self._assumptions[values.ONE_DRAW] = None
+        given = list(faking.originals.values())
+        self._opaque_class = min(_opaque_classes(given), default="")
+        count.outside_bytes = sum(tensor.nbytes for tensor in given if id(tensor) not in own)
+        count.trial_results = trial_results(model)
+        return count
 
 
 def weight_bytes(model: nn.Module) -> int:

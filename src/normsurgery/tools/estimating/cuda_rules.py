@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from normsurgery._compat import FUSES_RMS_NORM, has_autocast_rule, tree_map
 from normsurgery.listeners import LISTENERS
+from normsurgery.tools.memory import dense_tensors
 
 _HALVES = (torch.bfloat16, torch.float16)
 # CUDA autocast runs these in fp32, and CPU autocast does not. Some are widened by an operator inside them.
@@ -27,6 +29,39 @@ WIDENED = frozenset(
 ACCUMULATED = frozenset("softmax log_softmax cumprod cumsum sum norm linalg_vector_norm linalg_norm".split())
 # CPU autocast runs these in fp32, and CUDA autocast does not.
 UNTOUCHED = frozenset("pad avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d".split())
+# CUDA autocast gives these the widest dtype among their arguments.
+PROMOTED = frozenset(
+    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler scatter_add tensordot".split()
+)
+# It runs these in 16 bits, where CPU autocast does not, or does so only further in.
+NARROWED = frozenset("scaled_dot_product_attention einsum mv addmv addr linalg_multi_dot".split())
+
+
+def treat_cuda_autocast_as_the_cpus() -> None:
+    """From now on, a region for either device acts on both. The model sees CPU tensors, and may name either."""
+    cls: Any = torch.autocast
+    make, enter, leave = cls.__init__, cls.__enter__, cls.__exit__
+
+    def making(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+    ) -> None:
+        if device_type.partition(":")[0] not in ("cpu", "cuda"):
+            return make(self, device_type, dtype, enabled, cache_enabled)
+        # CUDA takes float32 too.
+        make(self, "cpu", torch.bfloat16, enabled, cache_enabled)
+        self.fast_dtype = dtype or torch.get_autocast_dtype("cpu")
+
+    def on_both(method: Callable) -> Callable:
+        def changed(self: Any, *error: Any) -> Any:
+            self.device = "cpu" if self.device == "cuda" else self.device  # in one that came with the model
+            result = method(self, *error)
+            torch.set_autocast_enabled("cuda", torch.is_autocast_enabled("cpu"))
+            torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
+            return result
+
+        return changed
+
+    cls.__init__, cls.__enter__, cls.__exit__ = making, on_both(enter), on_both(leave)
 
 
 def as_on_cuda(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -37,9 +72,13 @@ def as_on_cuda(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
             args, kwargs = _cast((args, kwargs), torch.float32)
         elif name in ACCUMULATED and _would_return_16_bits(args, kwargs):
             kwargs = {**kwargs, "dtype": torch.float32}
-        elif name == "scaled_dot_product_attention":
+        elif name in NARROWED:
             args, kwargs = _cast((args, kwargs), torch.get_autocast_dtype("cpu"))
-        elif name in UNTOUCHED:
+        elif name == "binary_cross_entropy":
+            raise RuntimeError("CUDA's autocast refuses binary_cross_entropy. Use the version with logits.")
+        elif name in UNTOUCHED or name in PROMOTED:
+            if name in PROMOTED and any(t.dtype is torch.float32 for t in dense_tensors((args, kwargs))):
+                args, kwargs = _cast((args, kwargs), torch.float32)
             with torch.autocast("cpu", enabled=False):
                 return function(*args, **kwargs)
     return _KERNELS[name](function, *args, **kwargs) if name in _KERNELS else function(*args, **kwargs)
@@ -97,8 +136,11 @@ def _attention(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    if query.dim() != 4 or query.dtype is torch.float64:  # CUDA keeps the whole matrix too
-        return function(query, key, value, attn_mask, *args, **kwargs)
+    is_strided = any(tensor.stride(-1) != 1 for tensor in (query, key, value))
+    if query.dim() != 4 or is_strided or not query.dtype == key.dtype == value.dtype != torch.float64:
+        # CUDA keeps the whole matrix too, or raises.
+        with sdpa_kernel(SDPBackend.MATH), torch.autocast("cpu", enabled=False):
+            return function(query, key, value, attn_mask, *args, **kwargs)
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype)
     batch, heads, length, _ = query.shape

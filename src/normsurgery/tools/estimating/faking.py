@@ -39,7 +39,7 @@ class Faking(torch.overrides.TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self, model: nn.Module) -> Iterator[None]:
-        """This changes the model's modules, and leaves it to the caller to put them back."""
+        """It leaves fake tensors in the model."""
         for module in model.modules():
             for held in (_compat.members(module, "parameters"), _compat.members(module, "buffers")):
                 held.update({name: self.twin(tensor) for name, tensor in held.items()})

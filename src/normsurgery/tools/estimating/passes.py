@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from normsurgery.notices import collected
 from normsurgery.options import Options, SurgeryKeywords
-from normsurgery.surgery.report import NormEntry, summary
+from normsurgery.surgery.report import NormEntry
 from normsurgery.tools.arguments import check_arguments, dtype_name
-from normsurgery.tools.estimating.counting import LossFunction, Steps, weight_bytes
+from normsurgery.tools.estimating.counting import counting, weight_bytes
 from normsurgery.tools.estimating.methods import (
     OURS,
     STOCK,
@@ -20,7 +20,7 @@ from normsurgery.tools.estimating.methods import (
     with_memory_options,
 )
 from normsurgery.tools.estimating.report import EstimateReport, FunctionalCalls, NormCalls
-from normsurgery.tools.estimating.tally import Tally
+from normsurgery.tools.estimating.tally import StepCount
 from normsurgery.tools.progress import Progress
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 def estimate(
     model: nn.Module,
-    loss_fn: LossFunction,
+    loss_fn: Callable[[Any], Tensor],
     autocast_dtype: torch.dtype | None = torch.bfloat16,
     *,
     progress: bool = True,
@@ -39,46 +39,44 @@ def estimate(
 
     `loss_fn(model)` returns the scalar loss of one batch. It runs on fake tensors, so the model and the batch may be
     on any device, "meta" included. `autocast_dtype=None` means no autocast. `options` are those of
-    `apply_low_precision_norm`. The model and the random state are left as they were.
+    `apply_low_precision_norm`. It counts in another process, and so changes nothing in this one.
     """
-    chosen = Options.parse(options).changed()
+    parsed = Options.parse(options)
+    given = {name: getattr(parsed, name) for name in options} | parsed.changed()
     check_arguments(model, loss_fn, autocast_dtype, may_be_none=True)
-    steps = Steps(model, autocast_dtype)
-    with Progress(enabled=progress) as shown:
+    with Progress(enabled=progress) as shown, counting(model, loss_fn, autocast_dtype) as counter:
         shown.step(STOCK)
-        tallies = {STOCK: steps.stock(loss_fn)}
-        with collected() as notes:
-            with steps.operated(chosen):
-                entries = summary(model)
-            bases = [OURS, WITH_INSTANCENORM] if steps.has_more_with_instancenorm(chosen) else [OURS]
-            for base in bases:
-                for method in with_memory_options(base, chosen):
-                    shown.step(method)
-                    tallies[method] = steps.ours(loss_fn, chosen | added_options(method))
-                    if not any(calls["on_kernels"] for calls in tallies[method].calls.values()):
-                        break
+        counts, entries = {STOCK: counter.stock(())}, counter.norms(given)
+        bases = [OURS, WITH_INSTANCENORM] if counter.has_more_with_instancenorm(given) else [OURS]
+        for base in bases:
+            for method in with_memory_options(base, given):
+                shown.step(method)
+                counts[method] = counter.ours((), given | added_options(method))
+                if not any(calls["on_kernels"] for calls in counts[method].calls.values()):
+                    break
+        notes, assumptions = counter.remarks()
 
     # Whatever surgery changes is a norm or a neighbour of one. So the rest is the same in every pass.
-    rest = tallies[bases[-1]].all_moved - tallies[bases[-1]].norms_moved
+    rest = counts[bases[-1]].all_moved - counts[bases[-1]].norms_moved
     return EstimateReport(
         autocast_dtype=dtype_name(autocast_dtype),
         torch_version=str(torch.__version__),
-        options=chosen,
+        options=given,
         weight_bytes=weight_bytes(model),
-        kept_bytes={method: tally.kept for method, tally in tallies.items()},
-        peak_bytes={method: tally.largest_peak for method, tally in tallies.items()},
-        later_peak_bytes={method: tally.peak for method, tally in tallies.items()},
-        moved_bytes={method: tally.all_moved - rest for method, tally in tallies.items()},
+        kept_bytes={method: count.kept for method, count in counts.items()},
+        peak_bytes={method: count.largest_peak for method, count in counts.items()},
+        later_peak_bytes={method: count.peak for method, count in counts.items()},
+        moved_bytes={method: count.all_moved - rest for method, count in counts.items()},
         other_moved_bytes=rest,
-        norms=[_calls_of(entry, tallies[STOCK], tallies[OURS]) for entry in entries],
-        functional_calls=[FunctionalCalls(*site, calls) for site, calls in tallies[STOCK].functional.items()],
-        notes=notes,
-        kept_by_layer={method: tally.keepers.bytes_by_kind() for method, tally in tallies.items()},
-        assumptions=list(steps.assumptions),
+        norms=[_calls_of(entry, counts[STOCK], counts[OURS]) for entry in entries],
+        functional_calls=[FunctionalCalls(*site, calls) for site, calls in counts[STOCK].functional.items()],
+        notes=[*notes, *filter(None, [counts[STOCK].failure])],
+        kept_by_layer={method: count.kept_by_layer for method, count in counts.items()},
+        assumptions=assumptions,
     )
 
 
-def _calls_of(entry: NormEntry, stock: Tally, ours: Tally) -> NormCalls:
+def _calls_of(entry: NormEntry, stock: StepCount, ours: StepCount) -> NormCalls:
     counts = ours.calls[entry.name]
     fell_back = max(stock.calls[entry.name]["all"] - counts["on_kernels"], 0)
     reason = "; ".join(ours.reasons[entry.name]) or entry.reason

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from normsurgery.listeners import LISTENERS
 from normsurgery.modules import LowPrecision
 from normsurgery.options import ComputeOptions
 from normsurgery.surgery.swap.selection import find_norms
+from normsurgery.tools.estimating import cuda_limits
 from normsurgery.tools.estimating.faking import users_line
 from normsurgery.tools.estimating.keepers import Keepers
-from normsurgery.tools.memory import Allocations, dense_tensors, launches_work
+from normsurgery.tools.memory import Allocations, Event, dense_tensors, launches_work
 
 _DEVICE_OF = torch.ops.prim.device.default
 _TORCHS_NORMS = ("native_layer_norm", "native_group_norm")
@@ -27,26 +29,42 @@ _TORCHS_NORMS = ("native_layer_norm", "native_group_norm")
 _SPARSE_READS = ("embedding.", "index.", "index_select.", "gather.")
 
 
+@dataclass
+class StepCount:
+    kept: int = 0  # bytes, as are the next five
+    peak: int = 0
+    first_peak: int = 0
+    all_moved: int = 0
+    norms_moved: int = 0
+    outside_bytes: int = 0  # of the real tensors that the step read, and that are not the model's
+    trains: bool = True
+    failure: str = ""  # why a GPU would refuse a step of this size
+    events: list[Event] = field(default_factory=list)  # with cuDNN's workspaces
+    first_events: list[Event] = field(default_factory=list)
+    kept_by_layer: dict[str, int] = field(default_factory=dict)
+    trial_results: list[dict[str, Any]] = field(default_factory=list)
+    calls: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by norm
+    reasons: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))  # for falling back
+    functional: Counter[tuple[str, str]] = field(default_factory=Counter)  # calls, by function and line
+
+    @property
+    def largest_peak(self) -> int:
+        return max(self.peak, self.first_peak)
+
+
 class Tally(Allocations):
-    """Each kernel is taken to read its inputs once and write its outputs once."""
+    """It fills in `count`. Each kernel is taken to read its inputs once and write its outputs once."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.kept = self.all_moved = self.norms_moved = self.first_peak = 0
-        self.trial_results: list[dict[str, Any]] = []
+        self.count, self.keepers = StepCount(events=self.events), Keepers()
         self.is_forward = True  # a checkpoint repeats calls in backward
-        self.calls: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        self.reasons: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        self.functional: collections.Counter[tuple[str, str]] = collections.Counter()
-        self.given: list[Tensor] = []  # the real tensors that the step read
-        self.keepers = Keepers()
         self._names: dict[int, str] = {}
         self._fusing: ComputeOptions | None = None
         self._open_norms = 0
 
     @contextlib.contextmanager
     def listening(self, model: nn.Module) -> Iterator[None]:
-        """This changes the model's norms, and leaves it to the caller to put them back."""
         for module, _, (name, *_) in find_norms(model):
             self.keepers.norms.add(module)
             if isinstance(module, LowPrecision):
@@ -60,14 +78,12 @@ class Tally(Allocations):
                 yield
         finally:
             LISTENERS.remove(self)
-
-    @property
-    def largest_peak(self) -> int:
-        return max(self.peak, self.first_peak)
+        self.alive()
+        self.count.peak, self.count.kept_by_layer = self.peak, self.keepers.bytes_by_kind()
 
     def end_forward(self) -> None:
-        self.kept, self.is_forward = self.alive(), False
-        self.keepers.end_forward(self._sizes)
+        self.count.kept, self.is_forward = self.alive(), False
+        self.keepers.end_forward(self.sizes)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         # In backward the function modes are still on, and would see each question that we ask of a tensor.
@@ -85,6 +101,10 @@ class Tally(Allocations):
         result = super().__torch_dispatch__(operator, types, args, kwargs)
         if launches_work(operator):
             name = operator.__name__
+            cuda_limits.require_one_dtype(name, args)
+            self.count.failure = self.count.failure or cuda_limits.why_too_large(name, args, result)
+            if workspace := cuda_limits.workspace_bytes(name, args, result):
+                self.events += [(0, workspace), (0, 0)]
             if name.startswith(_SPARSE_READS):
                 args = (result, *args[1:])
             elif name.startswith(("copy_", "fill_", "zero_", "new_")) or "_like." in name:
@@ -97,28 +117,28 @@ class Tally(Allocations):
         if not self.is_forward:
             self.keepers.on_backward_reads(present, by_norm)
         size = sum(map(_distinct_bytes, present))
-        self.all_moved += size
-        self.norms_moved += size * by_norm
+        self.count.all_moved += size
+        self.count.norms_moved += size * by_norm
 
     def fusing(self, options: ComputeOptions) -> None:
         self._fusing = options
 
     def called(self, options: ComputeOptions, obstacle: str) -> None:
         if self.is_forward and (name := self._names.get(id(options))) is not None:
-            self.calls[name]["on_kernels"] += not obstacle
-            self.calls[name]["fused"] += not obstacle and self._fusing is options
+            self.count.calls[name]["on_kernels"] += not obstacle
+            self.count.calls[name]["fused"] += not obstacle and self._fusing is options
             if obstacle:
-                self.reasons[name][obstacle] = None
+                self.count.reasons[name][obstacle] = None
         self._fusing = None
 
     def on_torchs_norm(self, function: str) -> None:
         if self.is_forward and not self._open_norms:
             line = users_line()
-            self.functional[function, f"{line.filename}:{line.lineno}"] += 1
+            self.count.functional[function, f"{line.filename}:{line.lineno}"] += 1
 
     def _enter_norm(self, name: str, *call: Any) -> None:
         self._open_norms += 1
-        self.calls[name]["all"] += self.is_forward
+        self.count.calls[name]["all"] += self.is_forward
 
     def _leave_norm(self, *call: Any) -> None:
         self._open_norms -= 1

@@ -167,8 +167,6 @@ def _realised(values: Any, then: Callable[[Tensor], Tensor] = lambda tensor: ten
 
 
 def _run(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    # The user's own generator must stay where it is.
-    kwargs = {**kwargs, "generator": None} if "generator" in kwargs else kwargs
     return operator(*_realised(args), **_realised(kwargs))
 
 

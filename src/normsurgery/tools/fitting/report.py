@@ -18,27 +18,10 @@ from normsurgery.tools.estimating.methods import (
     preference,
 )
 from normsurgery.tools.files import json_text
+from normsurgery.tools.fitting.fixed import FixedBytes, Job
 from normsurgery.tools.plots import new_figure
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class FixedBytes:
-    """The memory that no size and no method changes."""
-
-    weights: int  # parameters and buffers
-    gradients: int
-    optimizer_state: int
-    optimizer_temporary: int
-
-    @property
-    def resident(self) -> int:
-        return self.weights + self.optimizer_state
-
-    @property
-    def in_optimizer_step(self) -> int:
-        return self.gradients + self.optimizer_temporary
 
 
 @dataclass(frozen=True)
@@ -48,10 +31,11 @@ class SizeCount:
     size: Any
     total_bytes: int  # the most that is alive at once, with the weights and the optimizer
     peak_bytes: int  # of forward and backward alone, with the gradients
-    outside_bytes: (
-        int  # tensors that the loss reads but that are not the model's, such as a teacher's weights
-    )
+    outside_bytes: int  # tensors that the loss reads but that are not the model's, such as a teacher
     kept_by_layer: dict[str, int]  # alive after forward, by kind of layer, the largest first
+    expandable_bytes: int  # the total with cuDNN's workspaces
+    needed_bytes: int  # that, with what the allocator loses between blocks
+    failure: str  # why a GPU would refuse this size, whatever its memory
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +53,9 @@ class FitReport(Printed):
     counts: dict[str, list[SizeCount]]  # of each size that the search tried, the smallest first
     notes: list[str]  # the warnings that surgery would give
     assumptions: list[str]  # made where the step needed a tensor's values
+    card: str | None
+    job: Job
+    trains: bool  # or else the step is inference
 
     @property
     def usable_bytes(self) -> int:
@@ -98,26 +85,51 @@ class FitReport(Printed):
     @property
     def verdict(self) -> str:
         if self.method is None or self.options is None:
-            return f"Nothing fits. {self._obstacle()}"
+            return " ".join(["Nothing fits.", self._obstacle(), *self._hint_on_segments()])
         call = f"apply_low_precision_norm({', '.join(['model', *as_keywords(self.options)])})"
         with_stock = "nothing fits" if self.stock_size is None else f"size {self.stock_size} fits"
         sentences = [f"Size {self.size} fits after {call}.", f"With stock, {with_stock}."]
-        if self._first_too_large(self.method) is None:
+        if (larger := self._first_too_large(self.method)) is None:
             sentences.append("No larger size was given.")
+        elif larger.failure:
+            sentences.append(f"At size {larger.size}, {larger.failure}.")
+        sentences += self._hint_on_segments()
         if is_approximate(self.options):
             sentences.append(APPROXIMATE)
         return " ".join(sentences)
 
+    def _hint_on_segments(self) -> list[str]:
+        counts = [count for each in self.counts.values() for count in each if not count.failure]
+        size = max(
+            (count.size for count in counts if count.expandable_bytes <= self.usable_bytes), default=None
+        )
+        if size is None or (self.size is not None and size <= self.size):
+            return []
+        return [
+            f"With PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, size {size} fits too, and perhaps more."
+        ]
+
+    def _set_up(self) -> str:
+        job = self.job
+        parts = [self.optimizer or "no optimizer", f"{job.micro_batches} micro-batches"][
+            : 1 + (job.micro_batches > 1)
+        ]
+        parts = parts if self.trains else ["no gradients and no optimizer"]
+        parts += [f"{job.weight_copies} more of the trained weights"] * (job.weight_copies > 0)
+        return ", ".join([*parts, f"FSDP over {job.shards} devices" if job.shards > 1 else "one device"])
+
     def _obstacle(self) -> str:
         fixed, usable = self.fixed_bytes, size_text(self.usable_bytes)
-        smallest = min((counts[0] for counts in self.counts.values()), key=lambda count: count.total_bytes)
+        smallest = min((counts[0] for counts in self.counts.values()), key=lambda count: count.needed_bytes)
+        if smallest.failure:
+            return f"At size {smallest.size}, {smallest.failure}."
         without_batch = fixed.resident + fixed.in_optimizer_step
         if without_batch > self.usable_bytes:
             return (
                 f"The weights, their gradients and the optimizer need {size_text(without_batch)} of the {usable} at "
                 "any size, which no norm can change. Train fewer weights, shard them, or use a leaner optimizer."
             )
-        start = f"Size {smallest.size} needs at least {size_text(smallest.total_bytes)} of the {usable}."
+        start = f"Size {smallest.size} needs at least {size_text(smallest.needed_bytes)} of the {usable}."
         if smallest.outside_bytes > smallest.peak_bytes or not smallest.kept_by_layer:
             return f"{start} Tensors from outside the model take {size_text(smallest.outside_bytes)} of that."
         kind, kept = next(iter(smallest.kept_by_layer.items()))
@@ -130,14 +142,18 @@ class FitReport(Printed):
         return next((count for count in self.counts[method] if count.size == self.largest[method]), None)
 
     def _first_too_large(self, method: str) -> SizeCount | None:
-        return next((count for count in self.counts[method] if count.total_bytes > self.usable_bytes), None)
+        counts = self.counts[method]
+        return next(
+            (count for count in counts if count.failure or count.needed_bytes > self.usable_bytes), None
+        )
 
     def sections(self) -> list[Table | str]:
         fixed = self.fixed_bytes
         heading = (
-            f"One eager training step on a CUDA GPU, {conditions(self.autocast_dtype, self.given_options)}.\n"
+            f"One eager {'training' if self.trains else 'inference'} step on {self.card or 'a CUDA GPU'}, "
+            f"{conditions(self.autocast_dtype, self.given_options)}.\nThe set-up: {self._set_up()}.\n"
             f"This is a count, not a run. It may use {size_text(self.usable_bytes)} of {size_text(self.budget_bytes)}, "
-            f"and leaves {size_text(self.margin_bytes)} for the allocator and workspaces."
+            f"with cuDNN's workspaces and the allocator's losses, and leaves {size_text(self.margin_bytes)} free."
         )
         rows = [
             (method, *_cells(self._last_that_fits(method)), *_cells(self._first_too_large(method)))
@@ -147,6 +163,8 @@ class FitReport(Printed):
         if self.optimizer:
             parts[f"{self.optimizer}'s state"] = fixed.optimizer_state
             parts["its temporary tensors"] = fixed.optimizer_temporary
+        more = {"copies of weights": fixed.weight_copies, "gathered by FSDP": fixed.gathered}
+        parts |= {name: count for name, count in more.items() if count}
         if outside := self.counts[STOCK][0].outside_bytes:
             parts[f"other tensors, at size {self.counts[STOCK][0].size}"] = outside
         return [
@@ -172,7 +190,7 @@ class FitReport(Printed):
         if not are_numbers:
             axes.set_xticks(range(len(sizes)), list(map(str, sizes)))
         for method, counts in self.counts.items():
-            gibibytes = [count.total_bytes / 2**30 for count in counts]
+            gibibytes = [count.needed_bytes / 2**30 for count in counts]
             color = "tab:gray" if method == STOCK else None
             axes.plot([places[count.size] for count in counts], gibibytes, "o-", color=color, label=method)
         axes.axhline(
@@ -187,4 +205,4 @@ class FitReport(Printed):
 
 
 def _cells(count: SizeCount | None) -> tuple[Any, str]:
-    return ("none", "") if count is None else (count.size, size_text(count.total_bytes))
+    return ("none", "") if count is None else (count.size, size_text(count.needed_bytes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from normsurgery import _compat
 from normsurgery.tools.memory import Allocations
 
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]]
 
 
 class OptimizerBytes(NamedTuple):
@@ -21,35 +21,34 @@ class OptimizerBytes(NamedTuple):
 
 
 def count_optimizer(factory: OptimizerFactory | None, trained: list[nn.Parameter]) -> OptimizerBytes:
-    if not (factory is None or callable(factory)):
-        raise TypeError(
-            "optimizer must be a class such as torch.optim.AdamW, a function from parameters to an optimizer, "
-            f"or None, not an instance of {type(factory).__name__}."
-        )
+    """Call it under a fake mode, with fake parameters."""
     if factory is None or not trained:
         return OptimizerBytes(None, 0, 0)
-    with _compat.FakeTensorMode(), _AnyNumber(), torch.device("cpu"):
-        twins = [nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype)) for parameter in trained]
-        for twin in twins:
-            twin.grad = torch.empty_like(twin)
+    with _AnyNumber():
+        for parameter in trained:
+            parameter.grad = torch.empty_like(parameter)
         try:
             with Allocations() as allocations:
-                optimizer = _as_on_cuda(factory(twins), twins)
-                optimizer.step()
+                made = factory(trained)
+                optimizers = list(made) if isinstance(made, Sequence) else [made]
+                for optimizer in optimizers:
+                    _as_on_cuda(optimizer).step()
         except Exception as error:
             raise ValueError(
                 f"the optimizer cannot be counted: {error}\nPass optimizer=None, and take its state off the budget."
             ) from error
-    state = allocations.alive()
-    return OptimizerBytes(type(optimizer).__name__, state, allocations.peak - state)
+    state, names = allocations.alive(), dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)
+    return OptimizerBytes(" and ".join(names), state, allocations.peak - state)
 
 
-def _as_on_cuda(optimizer: torch.optim.Optimizer, twins: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _as_on_cuda(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """There torch's optimizers update all parameters at once by default, with temporary tensors for them all."""
-    given = set(map(id, twins))
     for group in optimizer.param_groups:
-        if not given.issuperset(map(id, group["params"])):
-            raise ValueError("it must be made from the parameters that it is given.")
+        if (
+            all(parameter.grad is None and parameter.requires_grad for parameter in group["params"])
+            and group["params"]
+        ):
+            raise ValueError("it must be made from the parameters that it is given, or from the model's.")
         is_left_to_torch = group.get("foreach", False) is None and group.get("fused") is None
         # Adafactor exists to save memory, so torch leaves it to go one parameter at a time.
         if is_left_to_torch and not isinstance(optimizer, torch.optim.Adafactor):
