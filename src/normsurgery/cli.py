@@ -60,6 +60,11 @@ def _parser() -> argparse.ArgumentParser:
         add("--activation", choices=ACTIVATIONS, help="fused after the norm")
         add("--scale-shift", action="store_true", help="with a scale and a shift for each sample and channel")
         add("--residual", action="store_true", help="a row norm of a sum, which it also returns")
+        add(
+            "--add",
+            action="store_true",
+            help="a groupnorm of the input plus a value for each sample and channel",
+        )
         add("--per-token", action="store_true", help="with a scale and a shift in the input's shape")
         add("--gate", choices=GATE_ACTIVATIONS, help="a row norm times this activation of a gate")
         add("--gate-first", action="store_true", help="the gate multiplies the input")
@@ -181,6 +186,7 @@ def _workload(arguments: argparse.Namespace, shape: tuple[int, ...]) -> Workload
         gate_first=arguments.gate_first,
         row_groups=arguments.row_groups,
         residual=arguments.residual,
+        added=arguments.add,
         channels_first=arguments.channels_first,
     )
 

@@ -20,9 +20,8 @@ from normsurgery.core.arguments import activation_refusal, channels_of, dtype_of
 from normsurgery.core.modulation import checked_modulation
 from normsurgery.dispatch import dispatch, in_groups
 from normsurgery.options import ComputeKeywords, compute_options, suggest
-from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, changed, row_of
+from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, changed, operators, row_of
 from normsurgery.spec.activations import GATE_ACTIVATIONS
-from normsurgery.spec.operators import is_plain
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,11 +40,15 @@ def group_norm(
     negative_slope: float = 0.01,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    add: Tensor | None = None,
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
-    """GroupNorm. With a group for each channel, it is InstanceNorm."""
+    """GroupNorm. With a group for each channel, it is InstanceNorm.
+
+    With `add`, which is shaped as `scale` is, it is the norm of `input + add`.
+    """
     call = Call("groupnorm", num_groups, eps, activation, False, negative_slope)
-    return _run(call, Inputs(input, None, scale, shift), Parameters(weight, bias), options)
+    return _run(call, Inputs(input, None, scale, shift, None, add), Parameters(weight, bias), options)
 
 
 def layer_norm(
@@ -108,7 +111,7 @@ def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: Any) -> A
     options = compute_options(keywords)
     if type(call.over) is list and call.kind != "groupnorm":
         call = changed(call, over=tuple(call.over))  # so that its route can be kept
-    if not is_plain(call, inputs):
+    if not operators.is_plain(call, inputs):
         inputs = _checked(call, inputs)
     run = dispatch if call.row_groups == 1 else in_groups
     y, total = run(call, inputs, parameters, options)
@@ -140,6 +143,8 @@ def _checked(call: Call, inputs: Inputs) -> Inputs:
     channels = channels_of(call, x.shape)
     _check_like_input("residual", inputs.residual, x)
     _check_like_input("gate", inputs.gate, x)
+    if (add := checked_modulation("add", inputs.add, call, x, channels)) is not None:
+        inputs = changed(inputs, add=operators.spread(add.expand(x.shape[:2]), x.dim(), True, True))
     scale = checked_modulation("scale", inputs.scale, call, x, channels)
     return changed(inputs, scale=scale, shift=checked_modulation("shift", inputs.shift, call, x, channels))
 

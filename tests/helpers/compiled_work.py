@@ -72,7 +72,7 @@ def unet_variants(batch):
     with (
         mock.patch.object(Driver, "get_current_device", return_value=object()),  # so that none is built yet
         compile_only("sm_90"),
-        mock.patch.object(building, "build", note),
+        mock.patch.multiple(building, build=note, compile_together=mock.Mock()),
     ):
         model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
     return built

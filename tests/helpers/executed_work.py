@@ -7,10 +7,13 @@ import triton.language as tl
 import ptx_machine
 from normsurgery import recomputing
 from normsurgery.backends.on_triton.launch import recording
+from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
 from normsurgery.tools import check
+from normsurgery.tools.accuracy import errors
 from normsurgery.tools.inspection.driver import compile_only
 from normsurgery.tools.inspection.work import trips
+from normsurgery.tools.workloads import with_gradients
 
 
 def checked(case, target="sm_90"):
@@ -67,3 +70,23 @@ def launch_a_copy_for_fp32(x, runs):
     with ptx_machine.executing() if runs else compile_only("sm_90"):
         compiled = copy[(1,)](torch.ones(1024), torch.empty(1024), 0, False)
         compiled[1, 1, 1](x, torch.empty(1024), 0, False)
+
+
+def on_hard_input(workload, moments, options):
+    """Return the errors beyond their bounds, and whether each on-chip launch was packed."""
+    tensors = workload.random_tensors("cpu", *moments)
+    if moments[1] == 0.5:
+        tensors.x.detach()[0, 0, 0, 0], tensors.weight.detach()[1] = 300, 0
+    with ptx_machine.executing(), override(chip=Chip(sms=1)), recording() as launches:
+        results = with_gradients(workload.ours(tensors, backend="triton", **options), tensors)
+    wrong = [e for e in errors(workload, tensors, results, options.get("save_format", "half")) if not e.ok]
+    return wrong, [n.constants.tile.packed for n in launches if n.name in ("group_forward", "group_backward")]
+
+
+def groups_with_nan(workload):
+    """Return which groups of y and of dx have NaN, after one is planted in the first."""
+    tensors = workload.random_tensors("cpu")
+    tensors.x.detach()[0, 0, 0, 0] = torch.nan
+    with ptx_machine.executing():
+        results = with_gradients(workload.ours(tensors, backend="triton"), tensors)
+    return [result.reshape(workload.groups, -1).isnan().any(1).tolist() for result in results[:2]]

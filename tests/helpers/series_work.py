@@ -7,7 +7,7 @@ from normsurgery import functional, recomputing
 from normsurgery.tools.accuracy import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-OPERANDS = ("x", "weight", "bias", "residual", "gate", "scale", "shift")
+OPERANDS = ("x", "weight", "bias", "residual", "gate", "scale", "shift", "add")
 LAYOUTS = ("dense", "misaligned", "sliced", "permuted")
 # The first value of each is where a series starts. An operand without a dtype is absent.
 CHOICES = {
@@ -48,8 +48,14 @@ def _results(kind, settings, backend, widened_to=None):
     torch.manual_seed(0)
     shape, is_grouped = settings["shape"], kind == "group_norm"
     per_sample = shape if settings["per token"] and not is_grouped else shape[:2]
-    shapes = {"weight": shape[-1:], "bias": shape[-1:], "scale": per_sample, "shift": per_sample}
-    absent = {"group_norm": ("residual", "gate"), "rms_norm": ("bias",)}.get(kind, ())
+    shapes = {
+        "weight": shape[-1:],
+        "bias": shape[-1:],
+        "scale": per_sample,
+        "shift": per_sample,
+        "add": shape[:2],
+    }
+    absent = {"group_norm": ("residual", "gate"), "rms_norm": ("bias", "add"), "layer_norm": ("add",)}[kind]
     tensors = {}
     for name in OPERANDS:
         if name not in absent and (dtype := settings[f"{name} dtype"]) is not None:

@@ -258,9 +258,9 @@ def step():
     functional.rms_norm(x, 24, weight, backend="triton").sum().backward()
 
 if __name__ == "__main__":
-    compile_ahead(step, "sm_90")
-    before = os.listdir("cache")
     with compile_only("sm_90"):
+        compile_ahead(step)
+        before = os.listdir("cache")
         step()
     print("kernels:", len(before), "then", len(os.listdir("cache")))
 """)

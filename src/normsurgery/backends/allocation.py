@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.spec import Gradients, Parameters, Saved, Spec
+from normsurgery.spec import Gradients, Inputs, Parameters, Saved, Spec
 from normsurgery.spec.formats import FORMATS, scale_block
 
 Maker = Callable[[], Any]  # returns a new, unset tensor, or None for one that the call does not have
@@ -32,6 +32,7 @@ class Allocator:
         self.dw = self.maker(spec.parameter_shape, spec.weight_dtype) if "weight" in spec.wanted else nothing
         self.db = self.maker(spec.parameter_shape, spec.bias_dtype) if "bias" in spec.wanted else nothing
         self.dgate = self._activation(spec.gate_dtype) if "gate" in spec.wanted else nothing
+        self.dadd = self.maker(spec.add_shape, spec.add_dtype) if "add" in spec.wanted else nothing
 
     @classmethod
     def on(cls, spec: Spec, device: torch.device) -> Allocator:
@@ -47,16 +48,18 @@ class Allocator:
             strides[dim], stride = stride, stride * shape[dim]
         return functools.partial(self._empty_strided, tuple(shape), tuple(strides), dtype=dtype)
 
-    def source(self, x: Tensor, parameters: Parameters, gate: Any = None, shift: Any = None) -> Saved:
-        """The input, with room for its statistics."""
-        return Saved(x, None, self.mean(), self.rstd(), parameters.weight, parameters.bias, gate, shift)
+    def source(self, x: Tensor, inputs: Inputs, parameters: Parameters) -> Saved:
+        """What is normalised, which is `inputs.x` or a residual sum, with room for its statistics."""
+        return Saved(x, None, self.mean(), self.rstd(), *parameters, inputs.gate, inputs.shift, inputs.add)
 
     def saved(self, source: Saved) -> Saved:
         """Room for what backward keeps of `source`, which is `source` itself if the input is kept."""
-        return source if self.kept is nothing else source._replace(values=self.kept(), scales=self.scales())
+        if self.kept is nothing:
+            return source
+        return source._replace(values=self.kept(), scales=self.scales(), add=None)
 
     def gradients(self) -> Gradients:
-        return Gradients(self.dx(), self.dw(), self.db(), self.dgate())
+        return Gradients(self.dx(), self.dw(), self.db(), self.dgate(), self.dadd())
 
     def _activation(self, dtype: torch.dtype | None) -> Maker:
         return self.maker(self.spec.shape, dtype, self.spec.channels_last)

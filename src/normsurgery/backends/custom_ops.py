@@ -83,7 +83,8 @@ class OnCustomOps(Backend):
         y, kept, scales, mean, rstd = torch.ops.normsurgery.forward(*inputs, *parameters, self.name, *spec)
         values, mean = inputs.x if spec.keeps_input else kept, None if spec.kind == "rmsnorm" else mean
         scales = None if spec.keep in ("input", "half") else scales
-        self._saved = Saved(values, scales, mean, rstd, parameters.weight, parameters.bias)
+        add = inputs.add if spec.keeps_input else None
+        self._saved = Saved(values, scales, mean, rstd, parameters.weight, parameters.bias, add=add)
         return Outputs(y), self._saved
 
     def take_saved(self) -> Saved:

@@ -18,7 +18,7 @@ class OnFake(Backend):
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = self.new.like_input() if self.spec.has_residual else None
-        source = self.new.source(inputs.x if total is None else total, parameters, inputs.gate, inputs.shift)
+        source = self.new.source(inputs.x if total is None else total, inputs, parameters)
         saved = self.new.saved(source)
         if total is not None:
             _move(inputs.x, inputs.residual)

@@ -28,7 +28,7 @@ SMALLEST, LARGEST = 2.0**-60, 2.0**50
 # A piece needs some 60 bytes for each element. Either share keeps that under 3% of a step's peak.
 PIECES, BYTES_IN_USE_PER_ELEMENT, SMALLEST_PIECE = 256, 2000, 4096
 # These may rightly be about zero on every call, so a kernel can prove itself without them.
-_MAY_VANISH = ("the mean", "dB")
+_MAY_VANISH = ("the mean", "dB", "dadd")
 
 
 class Verdict(NamedTuple):
@@ -99,15 +99,15 @@ class _Check:
 
     def forward(self, inputs: Inputs, parameters: Parameters, result: tuple[Outputs, Saved]) -> None:
         (y, total), saved = result
-        source = saved._replace(values=inputs.x if total is None else total, scales=None)
+        source = saved._replace(values=inputs.x if total is None else total, scales=None, add=inputs.add)
         for piece in self._reader(source, True).normalised.pieces() if total is not None else ():
             right = self._cut(inputs.x, piece).float() + self._cut(inputs.residual, piece)
             self.differences.add("the residual sum", self._cut(total, piece), right)
-        self._statistics(source.values, inputs.gate, saved.mean, saved.rstd.reciprocal())
+        self._statistics(inputs._replace(x=source.values), saved.mean, saved.rstd.reciprocal())
         self.apply(source, (y, saved))
 
     def moments(self, x: Tensor, result: tuple[Tensor, Tensor]) -> None:
-        self._statistics(x, None, result[0], self._deviation(result[1]))
+        self._statistics(Inputs(x), result[0], self._deviation(result[1]))
 
     def apply(self, source: Saved, result: tuple[Tensor, Saved]) -> None:
         reader = self._reader(source, True)
@@ -121,7 +121,7 @@ class _Check:
     def backward(self, saved: Saved, arriving: Outputs, gradients: Gradients) -> None:
         reader = self._reader(saved, self.spec.keeps_input)
         sums, terms = self._parameter_gradients(reader, arriving.y, gradients)
-        if gradients.x is not None or gradients.gate is not None:
+        if gradients.needs_sums:
             count = self.reference.count
             self._input_gradients(reader, arriving, sums / count, terms / count, gradients)
 
@@ -133,10 +133,12 @@ class _Check:
         reader = self._reader(saved, self.spec.keeps_input)
         self._input_gradients(reader, Outputs(dy), means, means.abs(), Gradients(dx))
 
-    def _statistics(self, x: Tensor, gate: Tensor | None, mean: Tensor | None, deviation: Tensor) -> None:
-        right_mean, m2 = self.reference.moments(x, gate)
+    def _statistics(self, inputs: Inputs, mean: Tensor | None, deviation: Tensor) -> None:
+        right_mean, m2 = self.reference.moments(inputs.x, inputs.gate, inputs.add)
         right_deviation = self._deviation(m2)
         terms = OF_STATISTICS * (right_deviation + right_mean.abs())
+        if inputs.add is not None:
+            terms += OF_STATISTICS * inputs.add.view(len(terms), -1).abs().amax(1)
         self.differences.add("the standard deviation", deviation, right_deviation, terms)
         if mean is not None:
             self.differences.add("the mean", mean, right_mean, terms)
@@ -180,6 +182,7 @@ class _Check:
         self, reader: Reader, arriving: Outputs, means: Tensor, terms_of_means: Tensor, found: Gradients
     ) -> None:
         mean_terms, weight = per_line(terms_of_means.sum(1), self.shape), _absolute(reader.weight)
+        of_add, terms_of_add = means.new_zeros(2, *self.shape[:2])
         for piece, dx, dgate in reader.input_gradients(arriving, means, found.gate is not None):
             line, normalised = piece[:2], reader.normalised[piece]
             of_dy = self._cut(arriving.y, piece).float().abs() * self._gate_size(reader, piece)
@@ -195,6 +198,11 @@ class _Check:
                 self.differences.add("dgate", self._cut(found.gate, piece), dgate, gate_terms)
             if found.x is not None:
                 self.differences.add("dx", self._cut(found.x, piece), dx, terms)
+            if found.add is not None:
+                of_add[line] += dx.sum(2)
+                terms_of_add[line] += terms.sum(2)
+        if found.add is not None:
+            self.differences.add("dadd", found.add.view_as(of_add), of_add, terms_of_add)
 
     def _normalised_size(self, reader: Reader, normalised: Tensor, piece: Piece) -> Tensor:
         """The size of the terms of x̂. Only with a gate before the norm do the two sides round it differently."""

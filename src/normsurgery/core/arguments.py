@@ -109,6 +109,7 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
         wanted=wanted,
         itemsize=min(dtype.itemsize, out_dtype.itemsize, (call.out_dtype or dtype).itemsize),
         row_groups=call.row_groups,
+        add_dtype=None if inputs.add is None else inputs.add.dtype,
     )
     return spec if inputs.gate is None else _with_gate(spec, call, inputs)
 

@@ -58,6 +58,8 @@ def with_copies(
 
     x = copy_of(inputs.x, spec.keeps_input and not spec.has_residual)
     shift = copy_of(inputs.shift, options.recompute_output)
-    copies = inputs._replace(x=x, gate=copy_of(inputs.gate), shift=shift)
+    copies = inputs._replace(
+        x=x, gate=copy_of(inputs.gate), shift=shift, add=copy_of(inputs.add, spec.keeps_input)
+    )
     y, total = again(call._replace(copies_input=False), copies, parameters, options)
     return Outputs(y, copy_of(total, spec.keeps_input, keeps_original=True))

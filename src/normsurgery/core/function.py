@@ -26,14 +26,16 @@ def differentiable(
     # Autograd follows only those tensors that are arguments themselves.
     call = backend, inputs, parameters, options
     weight, bias = parameters.weight, parameters.bias
-    result = NormFunction.apply(call, inputs.x, inputs.residual, weight, bias, inputs.gate, inputs.shift)
+    result = NormFunction.apply(
+        call, inputs.x, inputs.residual, weight, bias, inputs.gate, inputs.shift, inputs.add
+    )
     outputs = Outputs(result) if inputs.residual is None else Outputs(*result)
     if backend.spec.keep != "input" and not backend.takes_any_backward:
         # A second derivative needs the input's place in the graph. These are never saved as tensors, because
         # hooks are promised only what backward reads.
         outputs.y.grad_fn.anchors = [
             placeholders.place_in_graph(term)
-            for term in (inputs.x, inputs.residual)
+            for term in (inputs.x, inputs.residual, inputs.add)
             if term is not None and term.requires_grad
         ]
     return outputs
@@ -47,7 +49,15 @@ class NormFunction(torch.autograd.Function):
         mean = saved.mean if backend.spec.keep == "input" else None
         shift = saved.shift if options.recompute_output else None
         ctx.save_for_backward(
-            saved.values, saved.scales, mean, saved.rstd, saved.weight, saved.bias, saved.gate, shift
+            saved.values,
+            saved.scales,
+            mean,
+            saved.rstd,
+            saved.weight,
+            saved.bias,
+            saved.gate,
+            shift,
+            saved.add,
         )
         if options.recompute_output and saved.scales is not None:
             ctx.mean = saved.mean  # for a rebuild of the input from its codes
@@ -74,7 +84,16 @@ class NormFunction(torch.autograd.Function):
             gradients = _gradients(ctx, dy, of_total)
         of_residual = None if backend.spec.residual_dtype is None else gradients.x
         of_shift = None if backend.spec.shift_dtype is None else dy
-        return None, gradients.x, of_residual, gradients.weight, gradients.bias, gradients.gate, of_shift
+        return (
+            None,
+            gradients.x,
+            of_residual,
+            gradients.weight,
+            gradients.bias,
+            gradients.gate,
+            of_shift,
+            gradients.add,
+        )
 
 
 def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
@@ -88,7 +107,10 @@ def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
         saved = layouts.dense_saved(spec, saved, ctx.addresses)
         return ctx.backend.backward(saved, layouts.dense_arriving(spec, dy, of_total))
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
-    inputs, parameters = Inputs(x, gate=saved.gate), Parameters(saved.weight, saved.bias)
+    # x̂ has what was added already, and a zero then stands in for that, to collect its gradient.
+    is_within = saved.add is None and "add" in spec.wanted
+    add = saved.rstd.new_zeros(spec.add_shape).requires_grad_() if is_within else saved.add
+    inputs, parameters = Inputs(x, gate=saved.gate, add=add), Parameters(saved.weight, saved.bias)
     gradients = _differentiable_gradients(spec, inputs, parameters, dy)
     return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)
 

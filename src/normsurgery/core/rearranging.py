@@ -44,6 +44,9 @@ def for_steps(inputs: Inputs, kernel_adds: bool) -> Callable | None:
     """Return the route for a modulation or a sum that no kernel takes as it is."""
     if inputs.gate is None and (inputs.scale is not None or inputs.shift is not None):
         return _with_modulation_folded
+    if inputs.add is not None:
+        widens = torch.promote_types(inputs.x.dtype, inputs.add.dtype) is not inputs.x.dtype
+        return None if kernel_adds and not widens else _with_added_first
     if inputs.residual is None:
         return None
     if not (kernel_adds and _are_dense_terms(inputs)):
@@ -140,6 +143,13 @@ def _with_sum_first(
     return Outputs(again(call, changed(inputs, x=total, residual=None), parameters, options).y, total)
 
 
+def _with_added_first(
+    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+) -> Outputs:
+    summed = changed(inputs, x=inputs.x + inputs.add, add=None)
+    return again(changed(call, copies_input=False), summed, parameters, options)
+
+
 def _with_terms_swapped(
     again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
@@ -151,6 +161,6 @@ def with_dense_copies(
     spec: Spec, again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     dense, parameters = layouts.dense_operands(spec, inputs, parameters)
-    if call.copies_input and dense.x is not inputs.x and inputs.gate is None and inputs.residual is None:
+    if call.copies_input and dense.x is not inputs.x and all([tensor is None for tensor in inputs[1:]]):
         call = call._replace(copies_input=False)  # this copy will do
     return again(call, dense, parameters, options)

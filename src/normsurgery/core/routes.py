@@ -52,7 +52,8 @@ def choose(
     rearrange = rearranging.for_shape(call, inputs, has_kernels)
     if rearrange is None:
         spec = describe(call, inputs, parameters, options)
-        kernel_adds = has_kernels and spec.has_residual and _is_on_triton(options, inputs.x, is_fake)
+        may_add = (has_kernels and spec.has_residual) or (inputs.add is not None and not obstacle)
+        kernel_adds = may_add and _is_on_triton(options, inputs.x, is_fake)
         rearrange = rearranging.for_steps(inputs, kernel_adds)
     if rearrange is not None:
         return functools.partial(rearrange, again)
@@ -65,7 +66,7 @@ def choose(
     if call.copies_input and changed_inputs.keeps_any(spec):
         return functools.partial(changed_inputs.with_copies, spec, again)
     for listener in LISTENERS:
-        if call.activation is not None or spec.has_residual or inputs.gate is not None:
+        if call.activation is not None or spec.has_residual or inputs.gate is not None or spec.add_dtype:
             listener.fusing(options)
         listener.called(options, "")
     backend = OnFake(spec, inputs.x) if is_fake else backends.choose(options.backend, spec, inputs.x.device)

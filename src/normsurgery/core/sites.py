@@ -57,6 +57,7 @@ class Record:
         self.restored: dict[str, OutputForm] = {}  # from a checkpoint, by `output_name`
         self.stock_outputs: dict[tuple, Any] = {}  # what the stock code returns for each kind of call
         self.own_code_reason = ""  # how a real call has shown that its class is not the norm that it seemed
+        self.has_added = False  # a sum before a GroupNorm is fused only if its shapes turn out to fit
         # Whether the model changes the norm's input in place before backward. None until a step has shown it.
         self.input_is_changed: bool | None = None
         self.watched_inputs: collections.deque[Any] = collections.deque(maxlen=16)

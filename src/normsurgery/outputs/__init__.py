@@ -92,7 +92,8 @@ def _in_form(
     ):
         call = call._replace(out_dtype=stock.dtype)
     if stock.drops_layout and not form.keeps_layout:
-        call, inputs = call._replace(copies_input=False), inputs._replace(x=inputs.x.contiguous())
+        call = call if inputs.add is not None else call._replace(copies_input=False)
+        inputs = inputs._replace(x=inputs.x.contiguous())
     return dispatch(call, inputs, parameters, options)
 
 

@@ -58,7 +58,8 @@ class Inputs(NamedTuple):
     """The activations of `norm(x + residual) * gate_activation(gate) * (1 + scale) + shift`. An absent one is None.
 
     A scale or a shift has the shape of `x`, or else is (samples or 1, *parameter shape). Backends get the first kind
-    of scale as a gate, and the second kind of both as parameters.
+    of scale as a gate, and the second kind of both as parameters. A GroupNorm may have `add` in place of the residual,
+    with one value for each sample and channel, as (N, C, 1, ...). That sum is neither rounded nor returned.
     """
 
     x: Any
@@ -66,6 +67,7 @@ class Inputs(NamedTuple):
     scale: Any = None
     shift: Any = None
     gate: Any = None
+    add: Any = None
 
 
 class Parameters(NamedTuple):
@@ -87,6 +89,12 @@ class Gradients(NamedTuple):
     weight: Any = None
     bias: Any = None
     gate: Any = None
+    add: Any = None
+
+    @property
+    def needs_sums(self) -> bool:
+        """Whether any of them passes through the statistics."""
+        return self.x is not None or self.gate is not None or self.add is not None
 
 
 class Spec(NamedTuple):
@@ -122,6 +130,7 @@ class Spec(NamedTuple):
     gate_stride: int = 0
     shift_stride: int = 0
     is_rebuilt: bool = False  # in a compiled graph, backward is to read a rebuild in place of the output
+    add_dtype: torch.dtype | None = None
 
     @property
     def has_residual(self) -> bool:
@@ -187,6 +196,10 @@ class Spec(NamedTuple):
         return (self.parameter_sets, *shape) if self.has_parameter_sets else shape
 
     @property
+    def add_shape(self) -> Sequence[int]:
+        return (*self.shape[:2], *[1] * (len(self.shape) - 2))
+
+    @property
     def has_parameter_sets(self) -> bool:
         """Whether the parameters have a leading dimension: for the samples, or for the groups of a row."""
         return self.per_sample or self.row_groups > 1
@@ -207,3 +220,4 @@ class Saved(NamedTuple):
     bias: Any = None
     gate: Any = None
     shift: Any = None  # only a rebuild reads it
+    add: Any = None  # only beside the input itself, since x̂ has it already

@@ -29,7 +29,8 @@ def dense_operands(spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[
     shift = in_rows("shift", inputs.shift, spec.shift_dtype, spec.shift_stride, spec)
     weight = dense("weight", parameters.weight, spec.weight_dtype)
     bias = dense("bias", parameters.bias, spec.bias_dtype)
-    inputs, parameters = Inputs(x, residual, shift=shift, gate=gate), Parameters(weight, bias)
+    add = dense("add", inputs.add, spec.add_dtype)
+    inputs, parameters = Inputs(x, residual, shift=shift, gate=gate, add=add), Parameters(weight, bias)
     # A copy of a sliced gate has another stride, which is sound because a call with a gate is described again.
     return _saveable(spec, inputs), _saveable(spec, parameters)
 
@@ -37,7 +38,7 @@ def dense_operands(spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[
 def are_dense(spec: Spec, inputs: Inputs, parameters: Parameters) -> bool:
     if any(_is_unsaveable(spec, tensor) for tensor in inputs + parameters):
         return False
-    others = [tensor for tensor in (inputs.residual, *parameters) if tensor is not None]
+    others = [tensor for tensor in (inputs.residual, inputs.add, *parameters) if tensor is not None]
     sliced = [tensor for tensor in (inputs.gate, inputs.shift) if tensor is not None]
     are_readable = all(_own_stride(tensor, _row_dims(spec.size, spec.row_groups)) for tensor in sliced)
     return are_readable and is_dense(inputs.x, spec.channels_last) and all(map(is_dense, others))
@@ -117,6 +118,7 @@ def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Sa
         dense("bias", saved.bias, spec.bias_dtype),
         in_rows("gate", saved.gate, spec.gate_dtype, spec.gate_stride, spec),
         in_rows("shift", saved.shift, spec.shift_dtype, spec.shift_stride, spec),
+        dense("add", saved.add, spec.add_dtype),
     )
 
 
@@ -125,11 +127,12 @@ def addresses(saved: Saved) -> tuple:
 
     Each comes with its dtype, since the allocator may hand a freed address to a cast of the same tensor.
     """
-    values, weight, bias = saved.values, saved.weight, saved.bias
+    values, weight, bias, add = saved.values, saved.weight, saved.bias, saved.add
     return (
         (values.data_ptr(), values.dtype),
         None if weight is None else (weight.data_ptr(), weight.dtype),
         None if bias is None else (bias.data_ptr(), bias.dtype),
+        None if add is None else (add.data_ptr(), add.dtype),
     )
 
 

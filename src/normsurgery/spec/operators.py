@@ -45,6 +45,7 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
         return Outputs(norm(call, inputs.x, parameters))
     total = None if inputs.residual is None else inputs.x + inputs.residual
     x = inputs.x if total is None else total
+    x = x if inputs.add is None else x + inputs.add
     if inputs.gate is not None and call.gate_first:
         x = gated(x, inputs.gate, call.gate_activation).to(x.dtype)
     plain = changed(call, activation=None, channels_first=False, row_groups=1)
@@ -69,7 +70,8 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
 def composite(spec: Spec, inputs: Inputs, parameters: Parameters) -> Tensor:
     """The precision and dtypes of the backends, differentiable to any order and by any transform."""
     if inputs.gate is None:
-        return finish(spec, parameters, normalise(spec, inputs.x)[0])
+        x = inputs.x if inputs.add is None else inputs.x.float() + inputs.add
+        return finish(spec, parameters, normalise(spec, x)[0])
     x = gated(inputs.x, inputs.gate, spec.gate_activation) if spec.gate_first else inputs.x
     y = affine(spec, parameters, normalise(spec, x)[0])
     y = y if spec.gate_first else gated(y, inputs.gate, spec.gate_activation)

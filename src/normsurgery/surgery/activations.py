@@ -108,9 +108,9 @@ def _is_stock(module: Any, cls: Any) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's `forward`."""
-    return (
-        has_hooks(module)
-        or "forward" in module.__dict__
-        or has_own_call(module)
-        or is_compiled_in_place(module)
-    )
+    return "forward" in module.__dict__ or is_call_observed(module)
+
+
+def is_call_observed(module: nn.Module) -> bool:
+    """Whether calling the module does more than run whichever `forward` it has."""
+    return has_hooks(module) or has_own_call(module) or is_compiled_in_place(module)

@@ -120,7 +120,8 @@ def _pieces(workload: Workload) -> Iterator[tuple[Workload, Callable[[Tensor], T
         def cut(tensor: Tensor, start: int = start, length: int = length) -> Tensor:
             if tensor.shape == shape:
                 return tensor.narrow(dim, start, length)
-            return tensor.narrow(-1, start, length) if is_grouped else tensor
+            # What has a GroupNorm's channels has them last, or after the samples.
+            return tensor.narrow(min(tensor.dim() - 1, 1), start, length) if is_grouped else tensor
 
         yield workload.but(shape=(*shape[:dim], length, *shape[dim + 1 :]), groups=length // unit), cut
 
@@ -132,7 +133,7 @@ def reference(workload: Workload, tensors: Tensors, dtype: torch.dtype) -> list[
     if workload.residual:
         # The norm sees the sum as it is returned: rounded.
         x = x + ((tensors.x + tensors.residual).to(dtype) - (x + wide.residual)).detach()  # type: ignore[operator]
-    if workload.kind == "groupnorm" and x[0, 0].numel() == 1:
+    if workload.kind == "groupnorm" and x[0, 0].numel() == 1 and not workload.added:
         x = torch.stack([x.flatten(1)] * 2, -1)  # so does a shape that fits both layouts
         return with_gradients(workload.stock(wide._replace(x=x))[..., 0].reshape(wide.x.shape), wide)
     return with_gradients(workload.stock(wide._replace(x=x)), wide._replace(dy=wide.dy.contiguous()))
@@ -161,6 +162,7 @@ def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], floa
     wide = wide._replace(
         dy=arriving * after * (1 if wide.scale is None or not workload.per_token else 1 + wide.scale)
     )
+    x = x if wide.add is None else x + wide.add
     normalised, mean, rstd = operators.normalise(spec, x * before)
     weighted = operators.by_statistic(spec, operators.weighted(spec, parameters.weight, wide.dy))[0]
 
@@ -180,6 +182,7 @@ def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], floa
     terms = {
         **dict.fromkeys(("dx", "dresidual"), _largest(weighted * rstd) * _largest(before)),
         "dgate": _largest(weighted * rstd) * _largest(x) if workload.gate_first else of_factor,
+        "dadd": typical_sum((weighted * rstd).view_as(x)) if workload.added else 0.0,
         "dW": of_weight * scaled,
         "dB": of_bias * scaled,
         "dscale": of_factor if workload.per_token else of_scale,

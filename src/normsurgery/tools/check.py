@@ -48,6 +48,8 @@ CASES = (
     ),
     Case(Workload("groupnorm", (3, 40, 10, 14), 4), {"save_format": "fp8"}, {}),
     Case(Workload("groupnorm", (1, 32, 45, 45), 2, "silu"), {}, LOOPING),
+    Case(Workload("groupnorm", (2, 20, 64, 48), 2, "silu", added=True), REBUILT, {}),
+    Case(Workload("groupnorm", (2, 24, 45, 46), 2, "silu", added=True), REBUILT, LOOPING),
     Case(Workload("layernorm", (110, 768)), REBUILT, LOOPING),
     Case(
         Workload("layernorm", (37, 800), dtype=torch.float32, autocast=torch.float16),

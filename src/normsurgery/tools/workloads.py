@@ -31,7 +31,7 @@ VAE_SHAPES = ((128, 512), (256, 512), (128, 256), (256, 256), (512, 256), (256, 
 ROW_WIDTHS = (96, 320, 768, 1024, 1280, 2048, 4096, 8192, 16384)
 NEGATIVE_SLOPE = 0.2
 _GRADIENT_NAMES = {"x": "dx", "weight": "dW", "bias": "dB"} | {
-    name: f"d{name}" for name in ("scale", "shift", "residual", "gate")
+    name: f"d{name}" for name in ("scale", "shift", "residual", "gate", "add")
 }
 
 
@@ -43,11 +43,11 @@ class _Plain(NamedTuple):
 
 
 class Tensors(_Plain):
-    scale = shift = residual = of_sum = gate = None
+    scale = shift = residual = of_sum = gate = add = None
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.x, self.residual, self.scale, self.shift, self.gate)
+        return Inputs(self.x, self.residual, self.scale, self.shift, self.gate, self.add)
 
     @property
     def parameters(self) -> Parameters:
@@ -70,10 +70,10 @@ class Tensors(_Plain):
         return type(self)(*changed)
 
 
-class FusedTensors(  # type: ignore[misc]
-    collections.namedtuple("_Fused", (*Tensors._fields, "scale", "shift", "residual", "of_sum", "gate")),  # type: ignore[misc]
-    Tensors,
-):
+_FUSED_FIELDS = (*Tensors._fields, "scale", "shift", "residual", "of_sum", "gate", "add")
+
+
+class FusedTensors(collections.namedtuple("_Fused", _FUSED_FIELDS), Tensors):  # type: ignore[misc]
     """With what surrounds the norm. `of_sum` is the gradient of the residual sum."""
 
 
@@ -97,12 +97,15 @@ class Workload:
     gate: str | None = None  # its activation
     gate_first: bool = False
     row_groups: bool = False  # the parameters vary along dimension -2 too
+    added: bool = False  # with a GroupNorm's `add`
 
     def __post_init__(self) -> None:
         if self.per_token and not self.modulated:
             raise ValueError("per_token describes a scale and a shift, so it needs `modulated`.")
         if self.kind == "groupnorm" and (self.residual or self.channels_first):
             raise ValueError("a residual and channels-first are for a layernorm or an rmsnorm.")
+        if self.added and self.kind != "groupnorm":
+            raise ValueError("a value for each sample and channel is added only to a groupnorm's input.")
         if (self.per_token or self.gate or self.row_groups) and (self.by_channel or len(self.shape) < 3):
             raise ValueError(
                 "a gate, groups and a scale for every token need a row norm with three dimensions."
@@ -120,6 +123,7 @@ class Workload:
         prefix = ("channel " if self.channels_first else "") + ("grouped " if self.row_groups else "")
         steps = {
             "residual": self.residual,
+            "add": self.added,
             f"{self.gate}-gate": self.gate and self.gate_first,
             prefix + self.kind: True,
             f"gate-{self.gate}": self.gate and not self.gate_first,
@@ -152,7 +156,8 @@ class Workload:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.modulated or self.residual or self.channels_first or self.gate or self.row_groups)
+        has_steps = self.modulated or self.residual or self.gate or self.added
+        return not (has_steps or self.channels_first or self.row_groups)
 
     def floor_bytes(self, backward: bool = True) -> int:
         """Read x and write y; then read x and dy, and write dx. A residual adds itself, the sum, and its gradient."""
@@ -192,14 +197,20 @@ class Workload:
             for _ in range(2)
         ]
         summed = (activation(self.dtype, is_leaf) if self.residual else None for is_leaf in (True, False))
-        return FusedTensors(*plain, *modulation, *summed, sliced() if self.gate else None)  # type: ignore[call-arg]
+        add_shape = (*self.shape[:2], *[1] * (len(self.shape) - 2))
+        add = (
+            torch.empty(add_shape, dtype=self.dtype, device=device, requires_grad=True)
+            if self.added
+            else None
+        )
+        return FusedTensors(*plain, *modulation, *summed, sliced() if self.gate else None, add)  # type: ignore[call-arg]
 
     def random_tensors(
         self, device: torch.device | str, mean: float = 0.5, std: float = 1.0, seed: int = 0
     ) -> Tensors:
         """Parameters are random too: ones and zeros hide faults."""
         tensors, generator = self.empty_tensors(device), torch.Generator(device).manual_seed(seed)
-        for tensor, moments in zip(tensors, ((mean, std), *[(0, 1)] * 8)):
+        for tensor, moments in zip(tensors, ((mean, std), *[(0, 1)] * 9)):
             if tensor is not None:
                 values = torch.empty(tensor.shape, device=device).normal_(*moments, generator=generator)
                 tensor.detach().copy_(values)
@@ -219,7 +230,7 @@ class Workload:
         with self._autocasting(tensors):
             return checked(
                 self.call(),
-                Inputs(tensors.x, tensors.residual, gate=tensors.gate),
+                Inputs(tensors.x, tensors.residual, gate=tensors.gate, add=tensors.add),
                 tensors.parameters,
                 compute_options(options),
             )

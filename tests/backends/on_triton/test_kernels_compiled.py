@@ -8,7 +8,7 @@ import torch
 
 from helpers import compiled_work
 from helpers.selection import long
-from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
 from normsurgery.tools.inspection.counts import inspect_workload
 from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload

@@ -6,7 +6,7 @@ import torch
 from helpers import executed_work
 from helpers.processes import ROOT, install, python
 from helpers.selection import long
-from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import Tuning
 from normsurgery.tools.check import CASES, Case
 from normsurgery.tools.workloads import Workload
@@ -84,6 +84,36 @@ def test_a_rebuilt_output_is_exact_whatever_the_plans(workload, kernels, uninter
 def test_what_is_kept_changes_no_bit_of_the_output(workload, uninterpreted):
     outputs, launches = uninterpreted(executed_work.outputs_by_storage, workload.but(dtype=torch.float32))
     assert launches >= 2 and torch.equal(*outputs)
+
+
+PACKED = Workload("groupnorm", (1, 20, 64, 64), 2, "silu", added=True)
+PADDED = PACKED.but(shape=(1, 60, 28, 36))
+PACKED_LAST = PACKED.but(shape=(1, 80, 15, 16), channels_last=True)
+
+
+@pytest.mark.both_stacks("each Triton passes packed operands to assembly in its own way")
+@pytest.mark.parametrize(
+    ("workload", "moments", "options"),
+    [
+        (PADDED, (100, 1), {}),
+        (PACKED_LAST.but(dtype=torch.float16), (3000, 5000), {"save_format": "int8"}),
+        *long(
+            *((each, (0, 0.5), {"save_format": "half"}) for each in (PACKED, PADDED, PACKED_LAST)),
+            (PACKED.but(added=False, activation=None), (7, 0), {}),
+            (PACKED.but(dtype=torch.float16), (3000, 5000), {}),
+            (PADDED.but(activation="relu"), (0, 1), {"save_format": "fp8"}),
+            (PACKED.but(shape=(1, 40, 64, 64)), (100, 1), {}),
+        ),
+    ],
+    ids=str,
+)
+def test_packed_groups_on_hard_inputs(workload, moments, options, uninterpreted):
+    wrong, packed = uninterpreted(executed_work.on_hard_input, workload, moments, options)
+    assert not wrong and packed and all(packed)
+
+
+def test_nan_stays_in_its_packed_group(uninterpreted):
+    assert uninterpreted(executed_work.groups_with_nan, PADDED) == [[True, False]] * 2
 
 
 def test_the_machine_traps_what_a_gpu_would(uninterpreted):

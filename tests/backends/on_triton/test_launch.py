@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers import compiled_work
-from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.tools.workloads import Workload
 
 

@@ -11,7 +11,7 @@ from helpers.series_work import BF16, CHOICES, FP16, FP32, OPERANDS, errors_of_s
 from normsurgery.tools.inspection.driver import WrongOperand
 
 ROW_FORMS = [("residual",), ("gate",), ("scale", "shift"), ("residual", "scale")]
-FORMS = [("group_norm", ()), ("group_norm", ("scale", "shift"))]
+FORMS = [("group_norm", ()), ("group_norm", ("scale", "shift")), ("group_norm", ("add",))]
 FORMS += [(kind, form) for kind, form in zip(["layer_norm", "rms_norm"] * 2, ROW_FORMS)]
 
 

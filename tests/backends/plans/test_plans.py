@@ -23,7 +23,7 @@ def assert_legal(plan):
     tile = plan.tile
     assert 1 <= plan.programs < 2**31
     assert all(n >= 1 and n & (n - 1) == 0 for n in (tile.lines, tile.positions, tile.warps, tile.vector))
-    assert tile.chunks * tile.lines * tile.positions <= 32768 and tile.warps <= 16
+    assert tile.chunks * tile.lines * tile.positions <= (81920 if tile.packed else 32768) and tile.warps <= 16
 
 
 @settings(max_examples=500)
@@ -35,7 +35,8 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
     shape = Geometry(samples, groups * group, length, interleaved)
     if samples * shape.lines * length > 2**38:
         return
-    plan = group_plans.plan_groups(shape, groups, itemsize, H100, tuning)
+    on_chip = group_plans.plan_on_chip(shape, groups, itemsize, itemsize, H100, tuning)
+    plan = on_chip or group_plans.plan_split(shape, groups, itemsize, H100, tuning)
     assert_legal(plan)
     assert (plan.splits - 1) * plan.span < length <= plan.splits * plan.span
     assert (plan.tile.positions * shape.lines if interleaved else plan.tile.lines * length) < 2**31
@@ -68,6 +69,37 @@ def test_row_plans(rows, width, itemsize, tuning):
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_one_large_image_gives_every_sm_work(interleaved):
     assert (
-        group_plans.plan_groups(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs
+        group_plans.plan_split(Geometry(1, 128, 512 * 512, interleaved), 32, 2, H100, TUNING).programs
         >= 3 * H100.sms
     )
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "interleaved", "forward", "backward", "switch"),
+    [
+        (320, 64, False, True, True, "packed_bytes"),
+        (640, 64, False, True, False, "packed_bytes"),
+        (960, 64, False, False, False, "packed_bytes"),
+        (1280, 16, True, True, True, "interleaved_bytes"),
+        (2560, 16, True, True, True, "interleaved_bytes"),
+    ],
+)
+def test_packed_groups_stay_on_chip_unless_tuned_off(channels, side, interleaved, forward, backward, switch):
+    def on_chip(chip, tuning):
+        shape = Geometry(8, channels, side * side, interleaved)
+        return [bool(group_plans.plan_on_chip(shape, 32, 2, read, chip, tuning)) for read in (2, 4)]
+
+    assert on_chip(H100, TUNING) == [forward, backward]
+    assert (
+        on_chip(H100, TUNING._replace(**{switch: 0}))
+        == on_chip(H100._replace(runs_ptx=False), TUNING)
+        == [False] * 2
+    )
+
+
+def test_the_last_wave_is_nearly_full_unless_tuned_off():
+    shape = Geometry(32, 320, 64 * 64, False)
+    filled, plain = (
+        group_plans.plan_split(shape, 32, 2, H100, TUNING._replace(fills_waves=on)) for on in (1, 0)
+    )
+    assert plain.programs == 640 and filled.programs / 528 / plans.ceil_div(filled.programs, 528) >= 0.85

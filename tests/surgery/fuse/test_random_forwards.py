@@ -10,7 +10,9 @@ import torch
 from helpers.models import DEVICE, randomised
 from helpers.results import assert_same, flat
 from helpers.selection import long
-from normsurgery import apply_low_precision_norm
+from normsurgery import apply_low_precision_norm, backends, dispatch
+from normsurgery.backends.on_cpu import norms as on_cpu
+from normsurgery.core import routes
 from normsurgery.surgery.fuse import waiting
 
 PRELUDE = """
@@ -174,8 +176,13 @@ EFFECTS = [
 ]
 
 
+# A GroupNorm takes these sums over, but only if nothing else reads them.
+AROUND_GROUPS = ["({} + s[:, :4, None])", "(t[:1, 4:, None] + {})", "self.groups({})", "self.tail({})", "{}"]
+
+
 class Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, around_groups):
+        self.around_groups = around_groups
         self.random, self.last = random.Random(seed), "a"
 
     def variable(self):
@@ -192,6 +199,8 @@ class Writer:
             )
         inner = self.expression(depth - 1)
         template = choose(NORMS if roll < 0.35 else STEPS if roll < 0.82 else WITH_A_VARIABLE)
+        if self.around_groups and self.random.random() < 0.7:
+            template = choose(AROUND_GROUPS)
         return "(" + template.format(inner, v=choose("abc")) + ")"
 
     def block(self, depth, in_loop=False):
@@ -296,12 +305,20 @@ def observed(model, inputs, flag):
         (0, 60, "torch"),
         (1, 60, "torch"),
         (2, 10, "triton"),
+        (20, 60, "adding"),
+        *long(*((seed, 60, "adding") for seed in range(21, 25))),
         # Seed 7 writes a block whose stock gradients move by 4% or more with the last bit of its input.
         *long(*((seed, 60, "torch") for seed in range(3, 13) if seed != 7)),
     ],
 )
 def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
-    writer, path = Writer(seed), tmp_path / f"random_{seed}.py"
+    if adds := name == "adding":  # the torch backend can too, and is quicker than the interpreter
+        monkeypatch.setattr(routes, "_is_on_triton", lambda *_: True)
+        monkeypatch.setattr(dispatch, "known_routes", {})
+        monkeypatch.setattr(on_cpu, "find_kernel", lambda spec: None)
+        monkeypatch.setattr(backends, "_chosen", backends._chosen.__wrapped__)
+        name = "torch"
+    writer, path = Writer(seed, adds), tmp_path / f"random_{seed}.py"
     sources = [writer.cls(index) for index in range(count)]
     path.write_text(PRELUDE + "".join(sources))
     found = importlib.util.spec_from_file_location(path.stem, path)
@@ -309,13 +326,14 @@ def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
     fused, compute = set(), waiting.WaitingNorm.compute
 
     def noting(norm):
-        fused.update(
-            kind
-            for kind, part in zip(
-                ("sum", "gain", "shift", "activation"), (norm.total, norm.scale, norm.shift, norm.activation)
-            )
-            if part is not None
-        )
+        parts = {
+            "sum": norm.total,
+            "add": norm.added,
+            "gain": norm.scale,
+            "shift": norm.shift,
+            "activation": norm.activation,
+        }
+        fused.update(kind for kind, part in parts.items() if part is not None)
         return compute(norm)
 
     monkeypatch.setattr(waiting.WaitingNorm, "compute", noting)
@@ -332,4 +350,6 @@ def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
             assert our_log == [
                 pytest.approx(entry, 1e-3, 0.02) if isinstance(entry, float) else entry for entry in log
             ]
-    assert fused >= ({"sum", "gain", "shift", "activation"} if count > 20 else {"activation"})
+    assert fused >= (
+        {"add"} if adds else {"sum", "gain", "shift", "activation"} if count > 20 else {"activation"}
+    )

@@ -17,7 +17,7 @@ from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec
 def find_kernel(spec: Spec) -> calls.Kernel | None:
     """The kernels are frozen. Whatever is added to `Spec` runs on torch's operators."""
     activations = (None, "silu", "relu", "gelu") if spec.kind == "groupnorm" else (None,)
-    is_plain = not (spec.has_parameter_sets or spec.channels_first or spec.gate_activation)
+    is_plain = not (spec.has_parameter_sets or spec.channels_first or spec.gate_activation or spec.add_dtype)
     return calls.find(spec) if is_plain and spec.activation in activations else None
 
 
@@ -27,7 +27,7 @@ class OnCpu(OnOperators):
         self.kernel = kernel
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
-        y, source = self.new.y(), self.new.source(inputs.x, parameters)
+        y, source = self.new.y(), self.new.source(inputs.x, inputs, parameters)
         # The kernels write no 8-bit codes.
         half = self.new.saved(source) if self.spec.keep == "half" else None
         self.kernel.run(source, x=inputs.x, y=y, kept=None if half is None else half.values)

@@ -30,24 +30,26 @@ class OnOperators(GroupStages):
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         total = None if inputs.residual is None else inputs.x + inputs.residual
         x = inputs.x if total is None else total
-        centre, m2 = self.moments(x, inputs.gate)
+        centre, m2 = self.moments(x, inputs.gate, inputs.add)
         mean = None if self.spec.kind == "rmsnorm" else centre
         rstd = (m2 / self.count + self.spec.eps).rsqrt_()
-        source = Saved(x, None, mean, rstd, parameters.weight, parameters.bias, inputs.gate, inputs.shift)
+        source = Saved(x, None, mean, rstd, *parameters, inputs.gate, inputs.shift, inputs.add)
         y, saved = self.apply(source)
         return Outputs(y, total), saved
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         sums, gradients = self.sums(saved, arriving.y)
-        gradients = gradients._replace(x=self.new.dx(), gate=self.new.dgate())
-        if gradients.x is not None or gradients.gate is not None:
+        gradients = gradients._replace(x=self.new.dx(), gate=self.new.dgate(), add=self.new.dadd())
+        if gradients.needs_sums:
             self._fill_input_gradients(saved, arriving, sums / self.count, gradients)
         return gradients
 
     def rebuild(self, saved: Saved) -> Tensor:
         return self._output(Reader(self.spec, saved, self.spec.keeps_input))
 
-    def moments(self, x: Tensor, gate: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def moments(
+        self, x: Tensor, gate: Tensor | None = None, add: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """An RMSNorm's are taken about zero. A gate counts only if it comes before the norm."""
         spec, shape = self.spec, self.spec.geometry
         values, cuts = as_lines(x, shape), list(pieces(spec, self._piece or piece_size(x)))
@@ -64,6 +66,8 @@ class OnOperators(GroupStages):
                 centred -= shift
                 mean[part] = (first + shift)[..., 0]
             count[part], m2[part] = centred.shape[2], centred.square_().sum(2)
+        if add is not None:
+            mean += add.view(shape[:2])
         by_statistic = (len(splits), spec.statistics, -1)
         return merge_moments(
             count.view(by_statistic), mean.view(by_statistic), m2.view(by_statistic), dims=(0, 2)
@@ -114,11 +118,16 @@ class OnOperators(GroupStages):
 
     def _fill_input_gradients(self, saved: Saved, arriving: Outputs, means: Tensor, new: Gradients) -> None:
         reader, shape = Reader(self.spec, saved, self.spec.keeps_input), self.spec.geometry
+        of_add = saved.rstd.new_zeros(shape[:2])
         for piece, dx, dgate in reader.input_gradients(arriving, means, new.gate is not None):
             if new.x is not None:
                 as_lines(new.x, shape)[piece] = dx
             if new.gate is not None:
                 as_lines(new.gate, shape)[piece] = dgate
+            if new.add is not None:
+                of_add[piece[:2]] += dx.sum(2)
+        if new.add is not None:
+            new.add.copy_(of_add.view_as(new.add))
 
     def _output(self, reader: Reader) -> Tensor:
         y = self.new.y()

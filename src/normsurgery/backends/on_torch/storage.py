@@ -27,6 +27,8 @@ class Normalised:
         self.piece = piece or piece_size(saved.values)
         self.values = as_lines(saved.values, self.shape)
         self.mean = None if saved.mean is None else per_line(saved.mean, self.shape)
+        if saved.add is not None and self.mean is not None:
+            self.mean = self.mean - saved.add.view_as(self.mean)
         self.rstd = per_line(saved.rstd, self.shape)
         self.blocks = Blocks(spec)
         self.codes, self.spec = FORMATS[spec.keep].codes, spec

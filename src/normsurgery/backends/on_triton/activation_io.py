@@ -3,14 +3,18 @@
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.tiles import Place, Pointer, along, locate, locate_in_slice
+from normsurgery.backends.on_triton.tiles import Place, Pointer, along, locate, locate_in_slice, opaque_zero
+
+IS_COMPILED = tl.constexpr(isinstance(locate, triton.JITFunction))  # the interpreter runs no assembly
 
 
 @triton.jit
 def load_chunk(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
     """In the tensor's own dtype, with zeros outside."""
     base, offsets, mask = locate(place, K.value.positions, K.value.vector, K)
-    return tl.load(ptr + base + offsets, mask, other=0)
+    return tl.load(
+        ptr + base + offsets, mask, other=0, eviction_policy="evict_first" if K.value.evicts else ""
+    )
 
 
 @triton.jit
@@ -47,3 +51,23 @@ def widen(values: tl.tensor) -> tl.tensor:
     if values.dtype == tl.bfloat16:
         values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)
+
+
+@triton.jit
+def afresh(values: tl.tensor, after: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Return the same values of a packed tile, in a form that the compiler takes for new ones that depend on `after`.
+
+    It would otherwise keep their fp32 copies from the pass before, or make them early, in twice the registers.
+    """
+    if K.value.packed and IS_COMPILED:
+        zero = tl.sum(after.to(tl.int32, bitcast=True)) & opaque_zero()
+        if values.dtype == tl.bfloat16:
+            widening: tl.constexpr = "prmt.b32 $0, $3, $2, 0x5410; prmt.b32 $1, $3, $2, 0x7610;"
+            values = tl.inline_asm_elementwise(widening, "=&r,=r,r,r,r", [values, zero], tl.float32, True, 2)
+        else:
+            IN_WORD: tl.constexpr = 32 // values.dtype.primitive_bitwidth
+            operands: tl.constexpr = "=r,r" + ",r" * IN_WORD
+            values = tl.inline_asm_elementwise(
+                "xor.b32 $0, $1, $2;", operands, [values, zero], values.dtype, True, IN_WORD
+            )
+    return values

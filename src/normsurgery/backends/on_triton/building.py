@@ -1,4 +1,4 @@
-"""Compiling and loading one kernel, and naming the cause when that fails."""
+"""Compiling and loading kernels, and naming the cause when that fails."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import contextlib
 import functools
 import os
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,8 +23,64 @@ from normsurgery.backends import settings
 from normsurgery.backends.contract import KernelError, home_folder
 from normsurgery.backends.plans import Tile
 
+TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+MOST_THREADS = 16
+SECONDS_BETWEEN_REPORTS = 5
 # Without Python's headers no kernel can be loaded, and each attempt would print the C compiler's complaint again.
 _without_headers: list[KernelError] = []
+
+
+class Order(NamedTuple):
+    """One variant of a kernel. Its tensors serve only to give their dtypes."""
+
+    kernel: Any
+    arguments: tuple
+    tile: Tile
+
+
+def compile_together(orders: Sequence[Order], gpu: int | None) -> None:
+    """Fill Triton's cache on several cores. `build` then finds each kernel there, or reports why it failed."""
+
+    def compile_one(order: Order) -> None:
+        with (
+            contextlib.suppress(Exception),
+            contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu),
+        ):
+            _compile(order.kernel, order.arguments, order.tile.warps, order.tile.registers)
+
+    # An older compiler holds the GIL, and is not safe in threads.
+    if len(orders) > 1 and TRITON_VERSION >= (3, 6) and not _without_headers:
+        with _with_a_cache_folder(), ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
+            list(pool.map(compile_one, orders))
+
+
+class _Reporter:
+    """It tells the user, on one rank, why a step is taking so long."""
+
+    kernels, seconds, reported_seconds = 0, 0.0, 0.0
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.kernels, self.seconds = self.kernels + 1, self.seconds + time.monotonic() - start
+        is_due = self.seconds >= self.reported_seconds + SECONDS_BETWEEN_REPORTS
+        if is_due and _is_first_rank() and not settings.current.compiles_only:
+            self.reported_seconds = self.seconds
+            done = f"{self.kernels} so far, in {self.seconds:.0f} s"
+            print(
+                f"normsurgery is compiling kernels, which Triton keeps for later runs: {done}",
+                file=sys.stderr,
+            )
+
+
+reporter = _Reporter()
+
+
+def _is_first_rank() -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
 
 
 def build(kernel: Any, arguments: tuple, tile: Tile) -> Any:
@@ -53,11 +112,15 @@ def raise_if_out_of_memory(error: Exception) -> None:
         ) from error
 
 
-def _load(kernel: Any, arguments: tuple, warps: int, registers: int) -> Any:
+def _compile(kernel: Any, arguments: tuple, warps: int, registers: int) -> Any:
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}  # see `arithmetic`
     if not settings.current.on_amd:
         options["maxnreg"] = registers
-    compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+    return kernel.run(*arguments, grid=(1,), warmup=True, **options)
+
+
+def _load(kernel: Any, arguments: tuple, warps: int, registers: int) -> Any:
+    compiled = _compile(kernel, arguments, warps, registers)
     compiled[1, 1, 1]  # loads it, and checks that it fits the device
     return compiled
 

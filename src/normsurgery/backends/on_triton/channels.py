@@ -11,7 +11,14 @@ import triton
 import triton.language as tl
 
 from normsurgery.backends.on_triton.parameter_sums import store_partials
-from normsurgery.backends.on_triton.tiles import Place, Pointer, in_next_channel, lines_of, load_vector
+from normsurgery.backends.on_triton.tiles import (
+    Place,
+    Pointer,
+    in_next_channel,
+    lines_of,
+    load_vector,
+    store_vector,
+)
 
 
 class ByChannel(NamedTuple):
@@ -30,9 +37,30 @@ def _next_channel(channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
-    channel, real = lines_of(place, K)
     if K.value.per_sample and ptr is not None:
         ptr += place.sample * K.value.channels
+    return _load_channels(ptr, place, ABSENT, K)
+
+
+@triton.jit
+def load_added(ptr: Pointer, place: Place, K: tl.constexpr) -> ByChannel:
+    """Load what is added to each of the sample's channels before the norm."""
+    if ptr is not None:
+        ptr += place.sample * K.value.channels
+    return _load_channels(ptr, place, 0.0, K)
+
+
+@triton.jit
+def centre(mean: tl.tensor, added: ByChannel, place: Place, K: tl.constexpr) -> tl.tensor:
+    """Return what to subtract from the input. Taking the added value off the mean saves a sum for each element."""
+    if K.value.adds:
+        mean = mean - over_chunk(added, 1.0, place, K)
+    return mean
+
+
+@triton.jit
+def _load_channels(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
+    channel, real = lines_of(place, K)
     own = load_vector(ptr, channel, real, ABSENT)
     following = own
     if K.value.snapped:
@@ -91,3 +119,13 @@ def store_line_sums(
         row *= 2
         store_partials(parts_ptr, row + 1, _next_channel(channel, K), dw.next, db.next, real, K)
     store_partials(parts_ptr, row, channel, dw.own, db.own, real, K)
+
+
+@triton.jit
+def store_added_gradient(ptr: Pointer, row: tl.tensor, dx: ByChannel, place: Place, K: tl.constexpr) -> None:
+    """Store each channel's sum of dx in that row of (rows, C), or in two rows where lines are snapped."""
+    channel, real = lines_of(place, K)
+    if K.value.snapped:
+        row *= 2
+        store_vector(ptr + (row + 1) * K.value.channels, _next_channel(channel, K), tl.sum(dx.next, 1), real)
+    store_vector(ptr + row * K.value.channels, channel, tl.sum(dx.own, 1), real)

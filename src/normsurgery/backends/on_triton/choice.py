@@ -43,7 +43,13 @@ def chip_of(device: torch.device) -> Chip:
 def _real_chip(index: int) -> Chip:
     properties: Any = torch.cuda.get_device_properties(index)
     prefetches = torch.version.hip is None and properties.major >= 8
-    chip = Chip(properties.multi_processor_count, prefetches, properties.warp_size, properties.name)
+    chip = Chip(
+        properties.multi_processor_count,
+        prefetches,
+        properties.warp_size,
+        properties.name,
+        runs_ptx=torch.version.hip is None,
+    )
     # Only prefetching needs more shared memory than every GPU has, and ROCm does not report this figure.
     return chip._replace(shared_bytes=properties.shared_memory_per_block_optin) if prefetches else chip
 

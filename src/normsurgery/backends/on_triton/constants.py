@@ -32,6 +32,8 @@ class Fields(NamedTuple):
     activation: str = "none"
     negative_slope: float = 0.0
     per_sample: bool = False  # of weight and bias
+    adds: bool = False  # a value for each sample and channel is added to the input as it is read
+    evicts: int = 0  # 1 if the activations are read for the last time, and so should leave L2 first
 
     width: int = 0  # of a row
     column_tiles: int = 0

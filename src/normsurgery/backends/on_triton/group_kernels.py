@@ -6,25 +6,29 @@ Activations are (N, C, length) in either layout, and statistics (N, G).
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.activation_io import load_chunk, store_chunk, widen
+from normsurgery.backends.on_triton.activation_io import afresh, load_chunk, store_chunk, widen
 from normsurgery.backends.on_triton.arithmetic import activate, divide, through_activation
 from normsurgery.backends.on_triton.channels import (
     ByChannel,
     by_channel,
+    centre,
     line_sums,
+    load_added,
     load_parameter,
     over_chunk,
+    store_added_gradient,
     store_line_sums,
     weighted,
 )
 from normsurgery.backends.on_triton.slots import Slots, by_slot, per_line, slots_of
 from normsurgery.backends.on_triton.storage import keep, normalise, read_normalised
-from normsurgery.backends.on_triton.tiles import Place, Pointer, below, inside, load_vector
+from normsurgery.backends.on_triton.tiles import Place, Pointer, below, inside, load_vector, opaque_zero
 
 
 @triton.jit(do_not_specialize=["length"])
 def group_forward(
     x_ptr: Pointer,
+    add_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
     y_ptr: Pointer,
@@ -41,17 +45,22 @@ def group_forward(
     count = length.to(tl.float32) * K.value.group
     xs = _load_groups(x_ptr, tile, K)
     mean = divide(_group_sums(xs, slots, K), count)
+    if add_ptr is not None:
+        mean += _mean_added(add_ptr, tile, slots, K)
     if x_ptr.dtype.element_ty == tl.float32:
         # 16-bit values add up almost exactly in fp32. These do not, so correct the mean.
-        mean += _group_sums(_deviations(xs, mean, tile, slots, False, K), slots, K) / count
-    rstd = tl.rsqrt(_group_sums(_deviations(xs, mean, tile, slots, True, K), slots, K) / count + eps)
+        mean += _group_sums(_deviations(xs, add_ptr, mean, tile, slots, False, K), slots, K) / count
+    rstd = tl.rsqrt(_group_sums(_deviations(xs, add_ptr, mean, tile, slots, True, K), slots, K) / count + eps)
     tl.store(mean_ptr + slots.group, mean)
     tl.store(rstd_ptr + slots.group, rstd)
 
     for chunk in tl.static_range(K.value.chunks):
         place = below(tile, chunk * K.value.lines)
-        line_mean = per_line(mean, slots, chunk * K.value.lines, K)
-        normalised = normalise(xs[chunk], line_mean, per_line(rstd, slots, chunk * K.value.lines, K))
+        normalised = normalise(
+            afresh(xs[chunk], rstd, K),
+            _centre(add_ptr, mean, tile, slots, chunk, K),
+            per_line(rstd, slots, chunk * K.value.lines, K),
+        )
         weight, bias = load_parameter(weight_ptr, place, 1.0, K), load_parameter(bias_ptr, place, 0.0, K)
         write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
@@ -61,62 +70,63 @@ def group_backward(
     dy_ptr: Pointer,
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
+    add_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
     dx_ptr: Pointer,
     parts_ptr: Pointer,
+    add_parts_ptr: Pointer,
     length: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    """Two reads and one write."""
+    """Two reads and one write. Unless the tile is packed, the compiler keeps the first loop's values for the second."""
     tile, slots = _whole_groups(length, K)
     mean, rstd = load_vector(mean_ptr, slots.group, slots.real, 0.0), tl.load(rstd_ptr + slots.group)
     dys, stored = _load_groups(dy_ptr, tile, K), _load_groups(values_ptr, tile, K)
-    dzs: tl.tuple = ()
-    normaliseds: tl.tuple = ()
-    weights: tl.tuple = ()
+    loaded: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
-        place = below(tile, chunk * K.value.lines)
-        weight, bias = load_parameter(weight_ptr, place, 1.0, K), load_parameter(bias_ptr, place, 0.0, K)
-        line_mean = per_line(mean, slots, chunk * K.value.lines, K)
-        line_rstd = per_line(rstd, slots, chunk * K.value.lines, K)
-        dz, normalised = read_gradient(
-            dys[chunk], stored[chunk], values_scale_ptr, line_mean, line_rstd, weight, bias, place, K
-        )
-        dzs += (dz,)
-        normaliseds += (normalised,)
-        weights += (weight,)
+        loaded += (_load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K),)
 
     shift = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     slope = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     for chunk in tl.static_range(K.value.chunks):
-        place = below(tile, chunk * K.value.lines)
-        terms = by_channel(dzs[chunk], place, K)
-        products = ByChannel(terms.own * normaliseds[chunk], terms.next * normaliseds[chunk])
-        dw, db = line_sums(products, terms, K)
+        place, own = below(tile, chunk * K.value.lines), loaded[chunk]
+        if K.value.packed:  # which has no registers to keep them in
+            own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
+        dz, normalised, weight = _read_chunk(dys[chunk], stored[chunk], values_scale_ptr, own, rstd, place, K)
+        terms = by_channel(dz, place, K)
+        dw, db = line_sums(ByChannel(terms.own * normalised, terms.next * normalised), terms, K)
         store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
-        weight = ByChannel(*weights[chunk])  # Triton 3.6 drops the field names of a tuple in a tuple
-        shift += by_slot(weighted(db, weight, K), slots, chunk * K.value.lines, K)
-        slope += by_slot(weighted(dw, weight, K), slots, chunk * K.value.lines, K)
+        shift += by_slot(weighted(db, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
+        slope += by_slot(weighted(dw, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
 
-    if dx_ptr is not None:
+    if dx_ptr is not None or add_parts_ptr is not None:
         share = -1.0 / (length.to(tl.float32) * K.value.group)
         shifts, slopes = tl.sum(shift, 1) * share, tl.sum(slope, 1) * share
         for chunk in tl.static_range(K.value.chunks):
-            place = below(tile, chunk * K.value.lines)
-            write_input_gradient(
-                dx_ptr,
-                dzs[chunk],
-                normaliseds[chunk],
-                ByChannel(*weights[chunk]),
-                per_line(shifts, slots, chunk * K.value.lines, K),
-                per_line(slopes, slots, chunk * K.value.lines, K),
-                per_line(rstd, slots, chunk * K.value.lines, K),
-                place,
-                K,
-            )
+            # This always holds. Without a branch, ptxas works on all packed chunks at once, and spills.
+            if not K.value.packed or opaque_zero() != chunk + 1:
+                place, own = below(tile, chunk * K.value.lines), loaded[chunk]
+                if K.value.packed:
+                    own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
+                dz, normalised, weight = _read_chunk(
+                    dys[chunk], stored[chunk], values_scale_ptr, own, slopes, place, K
+                )
+                dx = write_input_gradient(
+                    dx_ptr,
+                    dz,
+                    normalised,
+                    ByChannel(*weight),
+                    per_line(shifts, slots, chunk * K.value.lines, K),
+                    per_line(slopes, slots, chunk * K.value.lines, K),
+                    per_line(rstd, slots, chunk * K.value.lines, K),
+                    place,
+                    K,
+                )
+                if add_parts_ptr is not None:
+                    store_added_gradient(add_parts_ptr, tile.sample, dx, place, K)
 
 
 @triton.jit
@@ -164,10 +174,15 @@ def write_input_gradient(
     rstd: tl.tensor,
     place: Place,
     K: tl.constexpr,
-) -> None:
-    """`shift` and `slope` are the group's means of g and g·x̂, negated, where g is dz times the weight."""
-    gain = over_chunk(weight, rstd, place, K)
-    store_chunk(dx_ptr, tl.fma(normalised, slope * rstd, tl.fma(dz, gain, shift * rstd)), place, K)
+) -> ByChannel:
+    """Store dx if it is wanted, and return it with zeros for padding.
+
+    `shift` and `slope` are the group's means of g and g·x̂, negated, where g is dz times the weight.
+    """
+    dx = tl.fma(normalised, slope * rstd, tl.fma(dz, over_chunk(weight, rstd, place, K), shift * rstd))
+    if dx_ptr is not None:
+        store_chunk(dx_ptr, dx, place, K)
+    return by_channel(tl.where(inside(place, K), dx, 0.0), place, K)
 
 
 @triton.jit
@@ -190,12 +205,74 @@ def _load_groups(ptr: Pointer, tile: Place, K: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _load_for_chunk(
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    add_ptr: Pointer,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    tile: Place,
+    slots: Slots,
+    CHUNK: tl.constexpr,
+    K: tl.constexpr,
+) -> tuple:
+    """Return the chunk's centres, rstds, weights and biases, flat, since Triton 3.6 drops a nested tuple's names."""
+    place = below(tile, CHUNK * K.value.lines)
+    weight, bias = load_parameter(weight_ptr, place, 1.0, K), load_parameter(bias_ptr, place, 0.0, K)
+    centres, rstds = (
+        _centre(add_ptr, mean, tile, slots, CHUNK, K),
+        per_line(rstd, slots, CHUNK * K.value.lines, K),
+    )
+    return centres, rstds, weight.own, weight.next, bias.own, bias.next
+
+
+@triton.jit
+def _read_chunk(
+    dy: tl.tensor,
+    stored: tl.tensor,
+    scale_ptr: Pointer,
+    loaded: tl.tuple,
+    after: tl.tensor,
+    place: Place,
+    K: tl.constexpr,
+) -> tuple:
+    """Return what `read_gradient` does, and the weights."""
+    weight, bias = ByChannel(loaded[2], loaded[3]), ByChannel(loaded[4], loaded[5])
+    dy, stored = afresh(dy, after, K), afresh(stored, after, K)
+    dz, normalised = read_gradient(dy, stored, scale_ptr, loaded[0], loaded[1], weight, bias, place, K)
+    return dz, normalised, weight
+
+
+@triton.jit
+def _centre(
+    add_ptr: Pointer, mean: tl.tensor, tile: Place, slots: Slots, CHUNK: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    place = below(tile, CHUNK * K.value.lines)
+    return centre(per_line(mean, slots, CHUNK * K.value.lines, K), load_added(add_ptr, place, K), place, K)
+
+
+@triton.jit
+def _mean_added(add_ptr: Pointer, tile: Place, slots: Slots, K: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((K.value.slots, K.value.lines), tl.float32)
+    for chunk in tl.static_range(K.value.chunks):
+        added = load_added(add_ptr, below(tile, chunk * K.value.lines), K)
+        total += by_slot(added.own, slots, chunk * K.value.lines, K)
+    return divide(tl.sum(total, 1), K.value.group)
+
+
+@triton.jit
 def _deviations(
-    xs: tl.tuple, mean: tl.tensor, tile: Place, slots: Slots, SQUARED: tl.constexpr, K: tl.constexpr
+    xs: tl.tuple,
+    add_ptr: Pointer,
+    mean: tl.tensor,
+    tile: Place,
+    slots: Slots,
+    SQUARED: tl.constexpr,
+    K: tl.constexpr,
 ) -> tuple:
     deviations: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
-        deviation = widen(xs[chunk]) - per_line(mean, slots, chunk * K.value.lines, K)
+        deviation = widen(afresh(xs[chunk], mean, K)) - _centre(add_ptr, mean, tile, slots, chunk, K)
         if SQUARED:
             deviation *= deviation
         deviations += (tl.where(inside(below(tile, chunk * K.value.lines), K), deviation, 0.0),)

@@ -12,6 +12,7 @@ from normsurgery.backends.on_triton import group_kernels, split_kernels
 from normsurgery.backends.on_triton.constants import Constants, constants, epilogue_fields, storage_fields
 from normsurgery.backends.on_triton.launch import Launcher, Pointers
 from normsurgery.backends.on_triton.stages import (
+    AddedGradient,
     OnTriton,
     Spans,
     merging_sums,
@@ -20,7 +21,7 @@ from normsurgery.backends.on_triton.stages import (
     writing,
 )
 from normsurgery.backends.plans import Tile
-from normsurgery.backends.plans.groups import GroupPlan, holding_blocks, plan_groups, plan_split, reading_two
+from normsurgery.backends.plans.groups import GroupPlan, holding_blocks, plan_on_chip, plan_split, reading_two
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved
 from normsurgery.spec.formats import EIGHT_BIT, scale_block
 
@@ -28,11 +29,11 @@ from normsurgery.spec.formats import EIGHT_BIT, scale_block
 FUSED_COLUMNS, FUSED_COLUMNS_PER_SAMPLE = 32, 256
 
 
-class _OnChip(NamedTuple):
-    forward: Launcher
+class _BackwardOnChip(NamedTuple):
     new_parts: Maker
-    backward: Launcher
+    kernel: Launcher
     merge: Launcher
+    added: AddedGradient
 
 
 class _SplitBackward(NamedTuple):
@@ -45,16 +46,17 @@ class _SplitBackward(NamedTuple):
     merging_second_pass: Launcher  # from the partials; it also adds up dW and dB
     second_pass: Launcher  # from merged sums
     second_pass_of_means: Launcher
+    added: AddedGradient
 
 
 class Groups(OnTriton):
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
-        source = self.new.source(inputs.x, parameters)
-        if self._on_chip is not None:
+        source = self.new.source(inputs.x, inputs, parameters)
+        if self._forward_on_chip is not None:
             y, saved = self.new.y(), self.new.saved(source)
-            self._on_chip.forward.start(writing(y, saved, source) | {"x_ptr": inputs.x})
+            self._forward_on_chip.start(writing(y, saved, source) | {"x_ptr": inputs.x})
         elif self._split.merges_itself:
-            y, saved = self.apply(source, self._spans.partial_moments(inputs.x))
+            y, saved = self.apply(source, self._spans.partial_moments(inputs.x, inputs.add))
         else:
             self._spans.fill_statistics(source)
             y, saved = self.apply(source)
@@ -64,22 +66,24 @@ class Groups(OnTriton):
         pointers, new = reading(saved), self.new.gradients()
         pointers["dy_ptr"], pointers["dx_ptr"] = arriving.y, new.x
         pointers["dw_ptr"], pointers["db_ptr"] = new.weight, new.bias
-        if self._on_chip is not None:
-            pointers["parts_ptr"] = parts = self._on_chip.new_parts()
-            self._on_chip.backward.start(pointers)
+        if (on_chip := self._backward_on_chip) is not None:
+            pointers["parts_ptr"] = parts = on_chip.new_parts()
+            on_chip.added.fill(new.add, on_chip.kernel, pointers)
             if parts is not None:
-                self._on_chip.merge.start(pointers)
+                on_chip.merge.start(pointers)
             return new
         planned = self._split_backward
-        if new.x is None:
+        if not new.needs_sums:
             pointers["parts_ptr"] = planned.new_parts()
             planned.first_pass.start(pointers)
             planned.merge_columns.start(pointers)
         elif self._split.merges_itself:
-            planned.merging_second_pass.start(self._with_partial_sums(pointers))
+            planned.added.fill(new.add, planned.merging_second_pass, self._with_partial_sums(pointers))
         else:
             sums = self._merged_sums(pointers)
-            planned.second_pass.start(_for_input_gradient(saved, arriving.y, sums, new.x))
+            planned.added.fill(
+                new.add, planned.second_pass, _for_input_gradient(saved, arriving.y, sums, new.x)
+            )
         return new
 
     def rebuild(self, saved: Saved) -> Tensor:
@@ -123,26 +127,34 @@ class Groups(OnTriton):
         return sums
 
     @cached_property
-    def _on_chip(self) -> _OnChip | None:
-        spec, shape = self.spec, self.spec.geometry
-        plan = plan_groups(shape, spec.size, spec.itemsize, self.chip, self.tuning)
-        if not plan.resident:
+    def _forward_on_chip(self) -> Launcher | None:
+        if (plan := self._plan_on_chip(self.spec.in_dtype.itemsize)) is None:
             return None
-        group, slots = shape.lines // spec.size, plan.groups_per_tile
-        fields = {"channels": shape.lines, "group": group, "tile_channels": slots * group, "slots": slots}
-        columns = plan_columns(self, shape.samples * plan.sum_rows)
-        forward = self._constants(plan.tile, True, **fields)
-        backward = self._constants(
-            plan.tile, spec.keeps_input, **fields, **columns.fields | {"summed_columns": 0}
+        fixed = self._on_chip_constants(plan, True)
+        return self.launcher(
+            group_kernels.group_forward, plan.programs, fixed, length=plan.span, eps=self.spec.eps
         )
-        return _OnChip(
-            self.launcher(
-                group_kernels.group_forward, plan.programs, forward, length=plan.span, eps=spec.eps
-            ),
-            columns.new_parts,
-            self.launcher(group_kernels.group_backward, plan.programs, backward, length=plan.span),
-            merging_sums(self, columns),
+
+    @cached_property
+    def _backward_on_chip(self) -> _BackwardOnChip | None:
+        if (plan := self._plan_on_chip(self.spec.backward_reads)) is None:
+            return None
+        columns = plan_columns(self, self.spec.shape[0] * plan.sum_rows)
+        fixed = self._on_chip_constants(plan, self.spec.keeps_input, **columns.fields | {"summed_columns": 0})
+        kernel = self.launcher(group_kernels.group_backward, plan.programs, fixed, length=plan.span)
+        return _BackwardOnChip(
+            columns.new_parts, kernel, merging_sums(self, columns), AddedGradient(self, plan.sum_rows)
         )
+
+    def _plan_on_chip(self, read_bytes: int) -> GroupPlan | None:
+        spec = self.spec
+        return plan_on_chip(spec.geometry, spec.size, spec.itemsize, read_bytes, self.chip, self.tuning)
+
+    def _on_chip_constants(self, plan: GroupPlan, raw: bool, **fields: Any) -> Constants:
+        channels, slots = self.spec.shape[1], plan.groups_per_tile
+        group = channels // self.spec.size
+        fields |= {"channels": channels, "group": group, "tile_channels": slots * group, "slots": slots}
+        return self._constants(plan.tile, raw, **fields)
 
     @cached_property
     def _split(self) -> GroupPlan:
@@ -162,7 +174,10 @@ class Groups(OnTriton):
         return self._applying(self.spec.keeps_input)
 
     def _applying(self, raw: bool) -> Launcher:
-        fixed, scalars = self._split_constants(self._split_tile(), raw), self._spans.scalars
+        fixed, scalars = (
+            self._split_constants(self._split_tile(), raw, evicts=self.tuning.evicts),
+            self._spans.scalars,
+        )
         return self.launcher(
             split_kernels.group_apply, self._split.programs, fixed, **scalars, eps=self.spec.eps
         )
@@ -176,15 +191,14 @@ class Groups(OnTriton):
             reading_two(self._split_tile(), self.tuning),
             columns.fields | {"summed_columns": fused_columns},
         )
-        fixed, share = (
-            self._split_constants(tile, spec.keeps_input, **fields),
-            spec.size / shape.lines / shape.length,
-        )
+        fixed = self._split_constants(tile, spec.keeps_input, **fields)
+        last_read = self._split_constants(tile, spec.keeps_input, evicts=self.tuning.evicts, **fields)
+        share = spec.size / shape.lines / shape.length
 
         def second_pass(summers: int, share: float) -> Launcher:
             scalars = {"summers": summers, "part_rows": columns.rows, "share": share, **spans.scalars}
             return self.launcher(
-                split_kernels.group_input_gradient, summers + plan.programs, fixed, **scalars
+                split_kernels.group_input_gradient, summers + plan.programs, last_read, **scalars
             )
 
         return _SplitBackward(
@@ -197,6 +211,7 @@ class Groups(OnTriton):
             merging_second_pass=second_pass(columns.programs(fused_columns), share),
             second_pass=second_pass(0, share),
             second_pass_of_means=second_pass(0, 1.0),
+            added=AddedGradient(self, plan.sum_rows),
         )
 
     def _split_tile(self) -> Tile:
@@ -216,9 +231,10 @@ class Groups(OnTriton):
     def _constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
         spec = self.spec
         fields |= epilogue_fields(spec) | storage_fields(spec, tile)
-        return constants(tile, interleaved=spec.geometry.interleaved, raw=raw, **fields)
+        adds = raw and spec.add_dtype is not None
+        return constants(tile, interleaved=spec.geometry.interleaved, raw=raw, adds=adds, **fields)
 
 
-def _for_input_gradient(saved: Saved, dy: Tensor, sums: Tensor, dx: Tensor) -> Pointers:
+def _for_input_gradient(saved: Saved, dy: Tensor, sums: Tensor, dx: Tensor | None) -> Pointers:
     """The pointers of a second pass that has nothing left to merge."""
     return reading(saved) | {"dy_ptr": dy, "sums_ptr": sums, "dx_ptr": dx}

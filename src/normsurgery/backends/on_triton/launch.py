@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from normsurgery._compat import raw_stream
 from normsurgery.backends import settings
 from normsurgery.backends.on_triton import building
+from normsurgery.backends.on_triton.building import TRITON_VERSION, Order
 from normsurgery.backends.on_triton.constants import INTERPRETED, Constants
 from normsurgery.backends.variants import Variant, launched
 
-TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Going straight to the launcher, as Inductor does, halves a launch's host time and skips Triton's
 # launch hooks. Its arguments are private, so only versions that the tests cover do it.
 _CALLS_LAUNCHER = TRITON_VERSION in ((3, 3), (3, 6), (3, 8))
@@ -48,6 +47,9 @@ def recording(launches: list[Launch] | None = None) -> Iterator[list[Launch]]:
 
 class Launcher:
     """A kernel with its device, its grid, its constants and its scalars."""
+
+    # It returns the launches that are likely to come with this one, so that they can be compiled together.
+    foresee: Callable[[], list[Order]] = list
 
     def __init__(
         self, kernel: Any, device: torch.device, programs: int, fixed: Constants, **scalars: Any
@@ -95,9 +97,7 @@ class Launcher:
         variant = self.variants.get(key) or self.variants.setdefault(key, Variant(self._description(key)))
         if not variant.is_proven:
             launched.unproven.append(variant)
-        variant.require(
-            lambda: self.kernel if INTERPRETED else building.build(self.kernel, arguments, self.fixed.tile)
-        )
+        variant.require(lambda: self.kernel if INTERPRETED else self._build(arguments))
         compiled = variant.compiled
         parts = (compiled, None, None, None)
         if _CALLS_LAUNCHER and not INTERPRETED:
@@ -105,6 +105,17 @@ class Launcher:
         if variant.is_proven or not settings.checks_results():
             self.ready[key] = parts
         return parts
+
+    def order(self, pointers: Pointers) -> Order:
+        return Order(self.kernel, (*map(pointers.get, self.names), *self.trailing), self.fixed.tile)
+
+    def _build(self, arguments: tuple) -> Any:
+        with building.reporter.building():
+            orders = self.foresee()
+            # A rebuild, or a stage of a sharded norm, is not followed by the launches of a whole call.
+            if any(order.kernel is self.kernel and order.arguments[-1] is self.fixed for order in orders[:1]):
+                building.compile_together(orders, self.gpu)
+            return building.build(self.kernel, arguments, self.fixed.tile)
 
     def _description(self, dtypes: tuple) -> str:
         given = [f"{name}={dtype}" for name, dtype in zip(self.names, dtypes) if dtype is not None]

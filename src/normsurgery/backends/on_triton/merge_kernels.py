@@ -45,7 +45,7 @@ def merge_moments(
     store_vector(rstd_ptr, slot.group, tl.rsqrt(variance + eps), None)
 
 
-@triton.jit(do_not_specialize=["part_rows", "splits", "groups"])
+@triton.jit(do_not_specialize=["part_rows", "parameters", "splits", "groups"])
 def merge_sums(
     parts_ptr: Pointer,  # partial dW and dB
     dw_ptr: Pointer,
@@ -53,6 +53,7 @@ def merge_sums(
     group_parts_ptr: Pointer,  # group partials: Σg and Σg·x̂
     sums_ptr: Pointer,  # (N, G, 2)
     part_rows: tl.int32,
+    parameters: tl.int64,  # not a constant, so that norms of all widths share this kernel
     splits: tl.int32,
     groups: tl.int32,
     K: tl.constexpr,
@@ -60,7 +61,7 @@ def merge_sums(
     """The first `groups` programs add up a group each, and the others add up columns into dW and dB."""
     program = tl.program_id(0)
     if program >= groups:
-        sum_columns(parts_ptr, dw_ptr, db_ptr, program - groups, part_rows, K)
+        sum_columns(parts_ptr, dw_ptr, db_ptr, program - groups, part_rows, parameters, K)
     elif sums_ptr is not None:
         slot = _one_group(program, K)
         shift = tl.zeros((1, LANES), tl.float32)

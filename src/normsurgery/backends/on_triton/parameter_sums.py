@@ -27,28 +27,33 @@ def store_partials(
 
 @triton.jit
 def sum_columns(
-    parts_ptr: Pointer, dw_ptr: Pointer, db_ptr: Pointer, tile: tl.tensor, rows: tl.tensor, K: tl.constexpr
+    parts_ptr: Pointer,
+    dw_ptr: Pointer,
+    db_ptr: Pointer,
+    tile: tl.tensor,
+    rows: tl.tensor,
+    parameters: tl.tensor,
+    K: tl.constexpr,
 ) -> None:
     """Add up one tile of columns, in a fixed order. Where each sample has its own parameters, it has `rows`."""
     if parts_ptr is not None:
-        COLUMNS: tl.constexpr = (K.value.sums_dw + K.value.sums_db) * K.value.parameters
-        FIRST_DB: tl.constexpr = K.value.sums_dw * K.value.parameters
+        columns, first_db = (K.value.sums_dw + K.value.sums_db) * parameters, K.value.sums_dw * parameters
         ROWS: tl.constexpr = SUMMED_AT_ONCE // K.value.summed_columns
         if K.value.per_sample:
-            TILES: tl.constexpr = (COLUMNS + K.value.summed_columns - 1) // K.value.summed_columns
-            sample, tile = (tile // TILES).to(tl.int64), tile % TILES
-            parts_ptr += sample * rows * COLUMNS
+            tiles = (columns + K.value.summed_columns - 1) // K.value.summed_columns
+            sample, tile = (tile // tiles).to(tl.int64), tile % tiles
+            parts_ptr += sample * rows * columns
             if dw_ptr is not None:
-                dw_ptr += sample * K.value.parameters
+                dw_ptr += sample * parameters
             if db_ptr is not None:
-                db_ptr += sample * K.value.parameters
+                db_ptr += sample * parameters
         column = tile.to(tl.int64) * K.value.summed_columns + tl.arange(0, K.value.summed_columns)
         total = tl.zeros((ROWS, K.value.summed_columns), tl.float32)
         row = tl.arange(0, ROWS)[:, None]
-        ptr = parts_ptr + row.to(tl.int64) * COLUMNS + column[None, :]
+        ptr = parts_ptr + row.to(tl.int64) * columns + column[None, :]
         for left in range(rows, 0, -ROWS):
-            total += tl.load(ptr, (row < left) & (column < COLUMNS)[None, :], other=0)
-            ptr += ROWS * COLUMNS
+            total += tl.load(ptr, (row < left) & (column < columns)[None, :], other=0)
+            ptr += ROWS * columns
         sums = tl.sum(total, 0)
-        store_vector(dw_ptr, column, sums, column < FIRST_DB)
-        store_vector(db_ptr, column - FIRST_DB, sums, (column >= FIRST_DB) & (column < COLUMNS))
+        store_vector(dw_ptr, column, sums, column < first_db)
+        store_vector(db_ptr, column - first_db, sums, (column >= first_db) & (column < columns))

@@ -44,7 +44,7 @@ class Rows(OnTriton):
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]:
         kernel, spans = self._forward
         total = None if inputs.residual is None else self.new.like_input()
-        source = self.new.source(inputs.x if total is None else total, parameters, inputs.gate, inputs.shift)
+        source = self.new.source(inputs.x if total is None else total, inputs, parameters)
         y, saved = self.new.y(), self.new.saved(source)
         pointers = writing(y, saved, source)
         if spans is None:

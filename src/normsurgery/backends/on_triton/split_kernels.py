@@ -14,8 +14,12 @@ from normsurgery.backends.on_triton.arithmetic import merge_lanes, reciprocal
 from normsurgery.backends.on_triton.channels import (
     ByChannel,
     by_channel,
+    centre,
     line_sums,
+    load_added,
     load_parameter,
+    over_chunk,
+    store_added_gradient,
     store_line_sums,
     weighted,
 )
@@ -51,6 +55,7 @@ class Span(NamedTuple):
 @triton.jit(do_not_specialize=["length", "span_length", "splits"])
 def group_partial_moments(
     x_ptr: Pointer,
+    add_ptr: Pointer,
     moments_ptr: Pointer,  # group partials: count, mean and M2
     length: tl.int64,
     span_length: tl.int32,
@@ -61,12 +66,15 @@ def group_partial_moments(
     span = _span(tl.program_id(0), length, span_length, splits, K)
     mean = tl.zeros((K.value.lines, K.value.positions), tl.float32)
     m2 = tl.zeros((K.value.lines, K.value.positions), tl.float32)
-    seen = tl.zeros((), tl.float32)
+    seen, added = tl.zeros((), tl.float32), load_added(add_ptr, span.place, K)
     for trip in range(span.trips):
         first = _trip(span, trip, K)
         xs = load_trip(x_ptr, first, K)
         for chunk in tl.static_range(K.value.chunks):
-            x = tl.where(inside(along(first, chunk * K.value.positions), K), widen(xs[chunk]), mean)
+            place, x = along(first, chunk * K.value.positions), widen(xs[chunk])
+            if add_ptr is not None:
+                x += over_chunk(added, 1.0, place, K)
+            x = tl.where(inside(place, K), x, mean)
             deviation = x - mean
             seen += 1.0
             # The first share must be exactly 1, or the first M2 would grow with the square of the mean.
@@ -92,6 +100,7 @@ def group_partial_moments(
 def group_apply(
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
+    add_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -112,6 +121,7 @@ def group_apply(
         load_parameter(weight_ptr, span.place, 1.0, K),
         load_parameter(bias_ptr, span.place, 0.0, K),
     )
+    added = load_added(add_ptr, span.place, K)
     if moments_ptr is None:
         mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
     else:
@@ -131,7 +141,9 @@ def group_apply(
         stored = load_trip(values_ptr, first, K)
         for chunk in tl.static_range(K.value.chunks):
             place = along(first, chunk * K.value.positions)
-            normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
+            normalised = read_normalised(
+                stored[chunk], values_scale_ptr, centre(mean, added, place, K), rstd, place, K
+            )
             write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
@@ -140,6 +152,7 @@ def group_partial_sums(
     dy_ptr: Pointer,
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
+    add_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -157,6 +170,7 @@ def group_partial_sums(
         load_parameter(weight_ptr, span.place, 1.0, K),
         load_parameter(bias_ptr, span.place, 0.0, K),
     )
+    added = load_added(add_ptr, span.place, K)
     dw = tl.zeros((K.value.lines, K.value.positions), tl.float32)
     db, next_dw, next_db = dw, dw, dw
     for trip in range(span.trips):
@@ -165,7 +179,15 @@ def group_partial_sums(
         for chunk in tl.static_range(K.value.chunks):
             place = along(first, chunk * K.value.positions)
             dz, normalised = read_gradient(
-                dys[chunk], stored[chunk], values_scale_ptr, mean, rstd, weight, bias, place, K
+                dys[chunk],
+                stored[chunk],
+                values_scale_ptr,
+                centre(mean, added, place, K),
+                rstd,
+                weight,
+                bias,
+                place,
+                K,
             )
             terms = by_channel(dz, place, K)
             dw, db = tl.fma(terms.own, normalised, dw), db + terms.own
@@ -185,6 +207,7 @@ def group_input_gradient(
     dy_ptr: Pointer,
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
+    add_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
@@ -195,6 +218,7 @@ def group_input_gradient(
     parts_ptr: Pointer,
     dw_ptr: Pointer,
     db_ptr: Pointer,
+    add_parts_ptr: Pointer,
     length: tl.int64,
     span_length: tl.int32,
     splits: tl.int32,
@@ -205,13 +229,13 @@ def group_input_gradient(
 ) -> None:
     """Retraces the first pass from its end. The first `summers` programs add up dW and dB, to save a launch."""
     if tl.program_id(0) < summers:
-        sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, K)
+        sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, K.value.parameters, K)
     else:
         span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, K)
         mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
         weight = load_parameter(weight_ptr, span.place, 1.0, K)
         bias = load_parameter(bias_ptr, span.place, 0.0, K)
-        slots = slots_of(span.place, K)
+        added, slots = load_added(add_ptr, span.place, K), slots_of(span.place, K)
         if sums_ptr is None:
             shifts, slopes = load_group_partials(
                 group_parts_ptr, 2, slots, tl.arange(0, K.value.merged), splits, K
@@ -224,15 +248,30 @@ def group_input_gradient(
             per_line(group_shift * -share, slots, 0, K),
             per_line(group_slope * -share, slots, 0, K),
         )
+        own_dx = tl.zeros((K.value.lines, K.value.positions), tl.float32)
+        next_dx = own_dx
         for trip in range(span.trips):
             first = _trip(span, span.trips - 1 - trip, K)
             dys, stored = load_trip(dy_ptr, first, K), load_trip(values_ptr, first, K)
             for chunk in tl.static_range(K.value.chunks):
                 place = along(first, chunk * K.value.positions)
                 dz, normalised = read_gradient(
-                    dys[chunk], stored[chunk], values_scale_ptr, mean, rstd, weight, bias, place, K
+                    dys[chunk],
+                    stored[chunk],
+                    values_scale_ptr,
+                    centre(mean, added, place, K),
+                    rstd,
+                    weight,
+                    bias,
+                    place,
+                    K,
                 )
-                write_input_gradient(dx_ptr, dz, normalised, weight, shift, slope, rstd, place, K)
+                dx = write_input_gradient(dx_ptr, dz, normalised, weight, shift, slope, rstd, place, K)
+                if add_parts_ptr is not None:
+                    own_dx, next_dx = own_dx + dx.own, next_dx + dx.next
+        if add_parts_ptr is not None:
+            row = span.place.sample * splits + span.split
+            store_added_gradient(add_parts_ptr, row, ByChannel(own_dx, next_dx), span.place, K)
 
 
 @triton.jit

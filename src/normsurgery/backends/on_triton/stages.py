@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from normsurgery.backends.allocation import Allocator, Maker, nothing
 from normsurgery.backends.on_triton import merge_kernels, split_kernels
 from normsurgery.backends.on_triton.constants import Constants, constants
 from normsurgery.backends.on_triton.launch import Launcher, Pointers
+from normsurgery.backends.on_triton.rehearsal import launches_of_call
 from normsurgery.backends.plans.groups import GroupPlan, overlap
 from normsurgery.spec import Saved, Spec
 from normsurgery.spec.geometry import Geometry
@@ -31,7 +33,9 @@ class OnTriton:
         self.new = Allocator.on(spec, device)
 
     def launcher(self, kernel: Any, programs: int, fixed: Constants, **scalars: Any) -> Launcher:
-        return Launcher(kernel, self.device, programs, fixed, **scalars)
+        launcher = Launcher(kernel, self.device, programs, fixed, **scalars)
+        launcher.foresee = functools.partial(launches_of_call, self)
+        return launcher
 
 
 def reading(saved: Saved) -> Pointers:
@@ -45,6 +49,7 @@ def reading(saved: Saved) -> Pointers:
         "bias_ptr": saved.bias,
         "gate_ptr": saved.gate,
         "shift_ptr": saved.shift,
+        "add_ptr": saved.add,
     }
 
 
@@ -81,13 +86,13 @@ class Spans:
             eps=backend.spec.eps,
         )
 
-    def partial_moments(self, x: Tensor) -> Tensor:
+    def partial_moments(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         moments = self._new_moments()
-        self._first_pass.start({"x_ptr": x, "moments_ptr": moments})
+        self._first_pass.start({"x_ptr": x, "add_ptr": add, "moments_ptr": moments})
         return moments
 
     def fill_statistics(self, source: Saved) -> None:
-        moments = self.partial_moments(source.values)
+        moments = self.partial_moments(source.values, source.add)
         self.merge.start({"moments_ptr": moments, "mean_ptr": source.mean, "rstd_ptr": source.rstd})
 
 
@@ -124,8 +129,32 @@ def merging_sums(backend: OnTriton, columns: Columns, spans: Spans | None = None
     return backend.launcher(
         merge_kernels.merge_sums,
         groups + columns.programs(columns.fields["summed_columns"]),
-        constants(MERGE_TILE, **fields, **columns.fields),
+        constants(MERGE_TILE, **fields, **columns.fields | {"parameters": 0}),
         part_rows=columns.rows,
+        parameters=columns.fields["parameters"],
         splits=splits,
         groups=groups,
     )
+
+
+class AddedGradient:
+    """The gradient of a GroupNorm's `add`, of which the kernels write that many rows for each sample."""
+
+    def __init__(self, backend: OnTriton, rows: int) -> None:
+        samples, channels = backend.spec.shape[:2]
+        self._is_in_parts = rows > 1 and "add" in backend.spec.wanted
+        fields = {
+            "parameters": channels,
+            "sums_dw": 1,
+            "summed_columns": PER_SAMPLE_COLUMNS,
+            "per_sample": True,
+        }
+        self._new_parts = backend.new.maker([samples * rows * channels])
+        self._merge = merging_sums(backend, Columns(self._new_parts, channels, samples, rows, fields))
+
+    def fill(self, gradient: Tensor | None, kernel: Launcher, pointers: Pointers) -> None:
+        """Start the kernel that makes dx, and add up its rows if there are several."""
+        pointers["add_parts_ptr"] = parts = self._new_parts() if self._is_in_parts else gradient
+        kernel.start(pointers)
+        if self._is_in_parts:
+            self._merge.start({"parts_ptr": parts, "dw_ptr": gradient})

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from normsurgery.backends.contract import cache_folder
-from normsurgery.backends.on_triton.launch import TRITON_VERSION
+from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import ALTERNATIVES, Chip, Tuning
 from normsurgery.notices import warn_once
 from normsurgery.spec import Spec

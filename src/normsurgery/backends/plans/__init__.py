@@ -21,6 +21,7 @@ class Chip(NamedTuple):
     lanes: int = 32  # threads in a warp
     name: str = ""  # of a real GPU, which finds its tuning file
     shared_bytes: int = 232448  # the most that one program may use, which is about all that an SM has
+    runs_ptx: bool = True
 
 
 class Tuning(NamedTuple):
@@ -32,6 +33,10 @@ class Tuning(NamedTuple):
     programs_per_sm: int = 4  # the most that a looping kernel is planned with, in programs of four warps
     prefetch_tiles: int = 3  # how many trips the rows' backward loads ahead
     merge_launch_bytes: int = 32 << 20  # from this size, a split GroupNorm may merge in launches of its own
+    packed_bytes: int = 160 << 10  # the most of a larger group that a program holds as it was loaded
+    interleaved_bytes: int = 96 << 10  # the same for channels-last groups of up to 256 positions
+    evicts: int = 1  # whether a split group's second pass tells L2 that it will not read again
+    fills_waves: int = 1  # whether a split group gets more programs if its last wave would be far from full
 
 
 # What is tried in place of each default. A tuning file may hold nothing else.
@@ -42,6 +47,10 @@ ALTERNATIVES = {
     "programs_per_sm": (2, 8),
     "prefetch_tiles": (0, 1, 2),
     "merge_launch_bytes": (0, 1 << 40),
+    "packed_bytes": (0,),
+    "interleaved_bytes": (0,),
+    "evicts": (0,),
+    "fills_waves": (0,),
 }
 
 
@@ -56,6 +65,7 @@ class Tile(NamedTuple):
     snapped: bool = False  # see `geometry.vector_size`
     stages: int = 1  # one more than the trips that a loop loads ahead
     occupancy: int = 1  # programs that the plan counts on each SM holding
+    packed: bool = False  # groups on chip wait as they were loaded, and each pass widens them again
 
     @property
     def registers(self) -> int:
@@ -90,4 +100,4 @@ def warps_for(elements: int, per_thread: int, chip: Chip) -> int:
 
 def summed_columns(columns: int, chip: Chip) -> int:
     """How many columns of partial dW and dB one program adds up: few, so that the work reaches every SM."""
-    return min(32, max(4, ceil_pow2(columns // chip.sms)))
+    return 4 if columns < 8 * chip.sms else 16

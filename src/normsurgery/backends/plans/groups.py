@@ -28,6 +28,8 @@ SECTOR_BYTES = 32
 # Where each program merges for itself, the bytes that they read for it, over those of one pass.
 MERGE_SHARE = 0.16
 PARTIAL_BYTES = 20  # of three moments in forward and two sums in backward
+BUSY_SMS = 0.95  # the share of them that is as good as all, such as 128 of 132
+FULL_WAVES = 0.85  # the share of their slots that programs take
 MOST_MERGED = 1024  # partials that one program can hold
 
 
@@ -59,15 +61,13 @@ class GroupPlan(NamedTuple):
         return self.splits * (2 if self.tile.snapped else 1)
 
 
-def plan_groups(shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning) -> GroupPlan:
-    """`itemsize` is that of the narrower of input and output."""
-    resident = _plan_resident(shape, groups, itemsize, chip, tuning)
-    return resident or plan_split(shape, groups, itemsize, chip, tuning)
-
-
-def _plan_resident(
-    shape: Geometry, groups: int, itemsize: int, chip: Chip, tuning: Tuning
+def plan_on_chip(
+    shape: Geometry, groups: int, itemsize: int, read_bytes: int, chip: Chip, tuning: Tuning
 ) -> GroupPlan | None:
+    """Return None if the groups are to be split.
+
+    `itemsize` is that of the narrower of input and output. The kernel loads `read_bytes` for each element.
+    """
     samples, channels, length, interleaved = shape
     group, positions = channels // groups, ceil_pow2(length)
     vector = vector_size(shape, group, itemsize)
@@ -85,26 +85,38 @@ def _plan_resident(
     count = 1
     while groups % (2 * count) == 0 and (is_narrow(count) or has_room(count)):
         count *= 2
-    occupancy = 1
+    # Packing goes on from the default limit, so a lower one turns it off too.
+    may_pack = chip.runs_ptx and itemsize == 2 and tuning.resident_elements == Tuning().resident_elements
+    occupancy, packed_limit = 1, tuning.packed_bytes // read_bytes if may_pack else 0
     if interleaved:
         # A thread holds the weights and sums of eight channels, so it takes many positions to pay for them.
-        chunks, lines = 1, ceil_pow2(count * group)
-        warps, limit = warps_for(lines * positions, 64, chip), floor_pow2(tuning.resident_elements) // 2
+        chunks, lines, limit = 1, ceil_pow2(count * group), floor_pow2(tuning.resident_elements) // 2
+        warps = warps_for(lines * positions, 64, chip)
+        packed_limit = min(packed_limit, tuning.interleaved_bytes // read_bytes) if positions <= 256 else 0
+        if lines * positions > limit:
+            chunks, lines = cut_into_chunks(count * group, 16)
+            warps, limit = warps_for(lines * positions, 32, chip), 0
     else:
         chunks, lines = cut_into_chunks(count * group, ceil_div(8 * chip.lanes, positions))
         warps, limit = warps_for(lines * positions, 8, chip), tuning.resident_elements
         if snapped or vector * itemsize < 16:
             # Each element has a weight or an address of its own. Half as many warps have twice the registers.
-            warps, limit = min(warps, 8), floor_pow2(limit)
+            warps, limit, packed_limit = min(warps, 8), floor_pow2(limit), 0
         else:
             occupancy = 16 // warps
-    if is_narrow(count) or chunks * lines > 1024 or chunks * lines * positions > limit:
+    elements = chunks * lines * positions
+    if is_narrow(count) or chunks * lines > 1024 or elements > max(limit, packed_limit):
         return None
     programs = samples * groups // count
     splits_cheaply = length >= SHORTEST_SPAN if interleaved else group * length > SMALL_GROUP
-    if splits_cheaply and programs < chip.sms and 3 * _bytes(shape, itemsize) >= STREAMING_BYTES - 2**16:
+    leaves_sms_idle = (
+        programs < BUSY_SMS * chip.sms and 3 * _bytes(shape, itemsize) >= STREAMING_BYTES - 2**16
+    )
+    if splits_cheaply and leaves_sms_idle:
         return None
-    tile = Tile(lines, positions, vector, warps, chunks, snapped, occupancy=occupancy)
+    tile = Tile(
+        lines, positions, vector, warps, chunks, snapped, occupancy=occupancy, packed=elements > limit
+    )
     return GroupPlan(tile, programs, count, length, 1)
 
 
@@ -151,7 +163,10 @@ def _plan_spans(
     # Whole waves of programs. Short ones balance the load, until their opening and closing code shows.
     waves = min(max(whole_lines * trips // (8 * wave), 1), 4)
     fewest_trips = min(max(16 // tile.chunks, 1), max(whole_lines * trips // chip.sms, 1))
-    splits = min(waves * wave // whole_lines, ceil_div(trips, fewest_trips), shape.length // SHORTEST_SPAN)
+    finest = min(ceil_div(trips, fewest_trips), shape.length // SHORTEST_SPAN)
+    splits = min(waves * wave // whole_lines, finest)
+    if tuning.fills_waves:
+        splits = _filling_waves(max(splits, 1), finest, whole_lines, trips, wave)
 
     # What a program reads to merge grows with the splits, and so does the number of programs.
     met = overlap(shape.lines, group, tile.lines)
@@ -167,6 +182,15 @@ def _plan_spans(
     span = min(max(ceil_div(trips, splits), fewest_trips) * trip, LONGEST_SPAN)
     splits = ceil_div(shape.length, span)
     return GroupPlan(tile, whole_lines * splits, 0, span, splits, merged, merges_itself and splits <= most)
+
+
+def _filling_waves(splits: int, finest: int, whole_lines: int, trips: int, wave: int) -> int:
+    """Return the fewest splits from `splits` up whose waves are nearly full, or else `splits` itself."""
+    for tried in range(splits, min(finest, 8 * splits) + 1):
+        programs = whole_lines * ceil_div(trips, ceil_div(trips, tried))
+        if programs >= FULL_WAVES * wave * ceil_div(programs, wave):
+            return tried
+    return splits
 
 
 def reading_two(tile: Tile, tuning: Tuning) -> Tile:

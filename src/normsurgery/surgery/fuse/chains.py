@@ -23,12 +23,13 @@ class Edit(NamedTuple):
     site      it goes through `Run`: as its `form`, or as a call if that is None
     hand      its value stays waiting, on its way to a site, a variable or the caller
     lend      likewise, but only a sum may stay waiting, because other code reads this variable too
+    give      likewise, but only a sum that has not been lent, because this is its last reader
     carry     this loop lets a value wait from one trip to the next
     receive   this parameter may get a waiting norm
     """
 
     function: Any
-    action: Literal["site", "hand", "lend", "carry", "receive"]
+    action: Literal["site", "hand", "lend", "give", "carry", "receive"]
     node: ast.AST
     form: Form | None = None
 
@@ -44,6 +45,11 @@ class Chain(NamedTuple):
     crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are sites too
     callees: tuple[Any, ...] = ()  # of the steps, and of the calls that lead to them
     conditions: tuple[Condition, ...] = ()
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether other code may read its sum too."""
+        return any(edit.action == "lend" for edit in self.edits)
 
     def edited(self, frame: Frame, action: Any, node: ast.AST, form: Form | None = None) -> Chain:
         return self._replace(edits=(*self.edits, Edit(frame.function, action, node, form)))

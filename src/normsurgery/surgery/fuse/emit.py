@@ -45,6 +45,7 @@ class _Emitter:
         self.sites = {edit.node: edit.form for edit in edits if edit.action == "site"}
         self.handed = {edit.node for edit in edits if edit.action == "hand"}
         self.lent = {edit.node for edit in edits if edit.action == "lend"}
+        self.given = {edit.node for edit in edits if edit.action == "give"}
         self.carrying = {edit.node for edit in edits if edit.action == "carry"}
         self.received = {edit.node.arg for edit in edits if isinstance(edit.node, ast.arg)}
         holders = map(function.holder, self.handed | self.lent)
@@ -74,7 +75,8 @@ class _Emitter:
         is_held = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self.holders
         if node in self.sites or is_held:
             new = node if is_held else self.site(node)
-            return new if node in self.handed else _run("lend" if node in self.lent else "read", node, new)
+            action = "lend" if node in self.lent else "give" if node in self.given else "read"
+            return new if node in self.handed else _run(action, node, new)
         match node:
             case ast.Attribute(ast.Name(name), "device", ast.Load()) if name in self.holders:
                 return _run("device", node, node.value)

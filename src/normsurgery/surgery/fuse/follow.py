@@ -69,10 +69,14 @@ class _Follower:
 
     def expression(self, frame: Frame, node: Any, chain: Chain) -> None:
         """The value of `node` is waiting. See who gets it."""
+        parent: Any = frame.flow.parents[node]
+        is_argument = isinstance(parent, ast.Call) and node in parent.args
+        if is_argument and _is_own_sum(chain) and _is_only_reader(frame, [node]):
+            return self.argument(frame, parent, node, chain.edited(frame, "give", node))
         if (chain.norm is not None and self.step(frame, node, chain)) or not _may_hand(frame, [node], chain):
             return
-        parent, handed = frame.flow.parents[node], chain.handing(frame, node)
-        if isinstance(parent, ast.Call) and node in parent.args:
+        handed = chain.handing(frame, node)
+        if is_argument:
             self.argument(frame, parent, node, handed)
         elif isinstance(parent, ast.Return) and frame.caller is not None and chain.norm is not None:
             if not frame.flow.is_in_context(parent):
@@ -81,11 +85,14 @@ class _Follower:
             self.after(frame, {name}, parent, handed)
 
     def norm(self, frame: Frame, call: Any, norm: Any, chain: Chain) -> None:
-        is_grouped_sum = "sum" in chain.names and adapted.kind_of_taken(norm) == "groupnorm"
-        if len(call.args) == 1 and not call.keywords and not is_grouped_sum:
+        if "sum" in chain.names and adapted.kind_of_taken(norm) == "groupnorm":
+            if chain.is_lent:
+                return
+            chain = chain._replace(names=("add",))
+        if len(call.args) == 1 and not call.keywords:
             started = chain._replace(norm=norm, order=NORM).edited(frame, "site", call)
             # `norms[i](x)` may be any of thousands, and the steps after it are the same for each.
-            key = id(frame), call, chain.edits
+            key = id(frame), call, chain.edits, chain.names
             if key not in self.after_norms:
                 first = len(self.chains)
                 self.expression(frame, call, self.noted(started))
@@ -128,7 +135,7 @@ class _Follower:
             if isinstance(callee, LowPrecision):
                 if chain.norm is None:
                     self.norm(frame, call, callee, crossed)
-            elif chain.norm is not None and (inner := frame.entering(call, callee)):
+            elif _may_enter(chain, callee) and (inner := frame.entering(call, callee)):
                 parameter = inner.parameter(len(frame.arguments(earlier, callee)))
                 if parameter is not None and parameter.arg not in inner.flow.shared:
                     entered = crossed.calling(frame, call, callee).edited(inner, "receive", parameter)
@@ -201,12 +208,33 @@ def _holds_norms(module: Any) -> bool:
     return any(isinstance(child, LowPrecision) for child in children) or any(map(_holds_norms, containers))
 
 
+def _is_own_sum(chain: Chain) -> bool:
+    """Whether the value is a sum that no other code has got so far."""
+    return chain.norm is None and chain.names == ("sum",) and not chain.is_lent
+
+
+def _may_enter(chain: Chain, callee: Any) -> bool:
+    """A sum is followed only into a Sequential that begins with a GroupNorm, as in ADM's ResNet block."""
+    if (
+        chain.norm is not None
+        or not _is_own_sum(chain)
+        or function_of(callee)[0] is not nn.Sequential.forward
+    ):
+        return chain.norm is not None
+    first = next(iter(names.items(callee)), None)
+    return isinstance(first, LowPrecision) and adapted.kind_of_taken(first) == "groupnorm"
+
+
 def _may_hand(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
     """A step changes a waiting norm, so nothing else may read its variable. A sum only must not escape."""
+    if chain.norm is None and isinstance(subjects[0], ast.Name):
+        return not frame.flow.escapes(subjects[0])
+    return _is_only_reader(frame, subjects)
+
+
+def _is_only_reader(frame: Frame, subjects: list[Any]) -> bool:
     if not isinstance(subjects[0], ast.Name):
         return True
-    if chain.norm is None:
-        return not frame.flow.escapes(subjects[0])
     readers = frame.flow.readers(subjects[0].id, subjects[0])
     return readers is not None and len(readers) == len(subjects)
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from torch import nn
 
+from normsurgery.core.sites import record_of
 from normsurgery.surgery.activations import is_observed
 from normsurgery.surgery.fuse.chains import Chain, Edit
 from normsurgery.surgery.fuse.follow import chains_of
+from normsurgery.surgery.fuse.run import is_unobserved_sequential
 from normsurgery.surgery.fuse.steps import WORDS
 from normsurgery.surgery.fuse.waiting import obstacle, why_unfusible
 from normsurgery.surgery.swap import adapted
@@ -25,7 +27,8 @@ def outcomes(
 ) -> Iterator[tuple[nn.Module, Outcome]]:
     """For each chain that the parent's settings can reach. `edits` are those of the `forward` that it runs."""
     for chain in chains_of(parent):
-        if chain.is_reachable():
+        is_unconfirmed = "add" in chain.names and not record_of(chain.norm.low_precision).has_added
+        if chain.is_reachable() and not is_unconfirmed:
             is_edited = all(edit in edits for edit in chain.edits)
             problem = _obstacle(chain) or ("" if is_edited else why_not_edited)
             names = tuple(dict.fromkeys(filter(None, chain.names)))
@@ -41,6 +44,9 @@ def _obstacle(chain: Chain) -> str:
     spec = adapted.spec_of(chain.norm)
     if spec is not None and (reason := why_unfusible(spec)):
         return reason
-    if any(isinstance(callee, nn.Module) and is_observed(callee) for callee in chain.callees):
+    callees = [
+        each for each in chain.callees if not ("add" in chain.names and is_unobserved_sequential(each))
+    ]
+    if any(isinstance(callee, nn.Module) and is_observed(callee) for callee in callees):
         return obstacle(chain.norm) or "what follows it has hooks or is wrapped"
     return obstacle(chain.norm)

@@ -6,6 +6,7 @@ analysis only decides where to try, and hooks or modules that were added after s
 
 from __future__ import annotations
 
+import functools
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery._compat import FakeTensor
+from normsurgery.core import sites
 from normsurgery.modules import LowPrecision
 from normsurgery.patches import is_unedited
-from normsurgery.surgery.activations import is_observed
+from normsurgery.surgery.activations import is_call_observed, is_observed
 from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
 from normsurgery.surgery.fuse.steps import ANYWHERE, BEFORE, may_follow
 from normsurgery.surgery.fuse.waiting import Sum, Waiting, WaitingNorm, start_norm
+from normsurgery.surgery.swap import parents
 
 _HARMLESS_TYPES = (Tensor, nn.Parameter, FakeTensor, tuple, list, dict, torch.Size)
 
@@ -44,7 +47,13 @@ class Run:
         return value.result() if isinstance(value, Waiting) else value
 
     def lend(self, value: Any) -> Any:
-        return value if isinstance(value, Sum) else self.read(value)
+        if not isinstance(value, Sum):
+            return self.read(value)
+        value.is_shared = True
+        return value
+
+    def give(self, value: Any) -> Any:
+        return value if isinstance(value, Sum) and not value.is_shared else self.read(value)
 
     def flush(self, passed: Any = None) -> Any:
         """Before code that could notice that something waits. It returns its argument, to fit into an expression."""
@@ -94,9 +103,12 @@ class Run:
             if each.original is function and _may_enter(each, callee):
                 given = list(args) if owner is None else [owner, *args]
                 for index, value in enumerate(given):
-                    if index not in each.receives or isinstance(value, Sum):
+                    if index not in each.receives or (isinstance(value, Sum) and value.is_shared):
                         given[index] = self.read(value)
                 return each.copy(*given, **kwargs, _normsurgery=self)
+            if each.original is function and not kwargs and _may_take_sum(each, callee, args):
+                forward = functools.partial(each.copy, callee, *args, _normsurgery=self)
+                return sites.within(callee, args, kwargs, lambda forward=forward: self.read(forward()))  # type: ignore[misc]
         self.flush()
         return callee(*[self.read(value) for value in args], **kwargs)
 
@@ -111,6 +123,21 @@ def function_of(callee: Any) -> tuple[Any, Any]:
 def _may_enter(rewritten: Rewritten, callee: Any) -> bool:
     is_hidden = isinstance(callee, nn.Module) and is_observed(callee)
     return not is_hidden and is_unedited(rewritten.original, rewritten.code, rewritten.defaults)
+
+
+def _may_take_sum(rewritten: Rewritten, callee: Any, args: tuple) -> bool:
+    """Whether the copy may run in place of the `forward` that surgery has given a Sequential, which takes no sum."""
+    if torch.compiler.is_compiling() or not (
+        len(args) == 1 == len(rewritten.receives) and type(args[0]) is Sum
+    ):
+        return False
+    is_current = is_unedited(rewritten.original, rewritten.code, rewritten.defaults)
+    return is_current and not args[0].is_shared and is_unobserved_sequential(callee)
+
+
+def is_unobserved_sequential(callee: Any) -> bool:
+    is_sequential = function_of(callee)[0] is nn.Sequential.forward
+    return is_sequential and not (is_call_observed(callee) or parents.is_wrapped(callee))
 
 
 def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -> bool:

@@ -110,4 +110,4 @@ STEPS = (
     Step("", ANYWHERE, ("f(h)",), lambda norm, f: is_identity(f), lambda f: "" if is_identity(f) else None),
 )
 # How `summary` says a name, where that is not the name itself.
-WORDS = {"sum": "a residual sum", "cast": "casts", "gate": "a gate"}
+WORDS = {"sum": "a residual sum", "add": "a sum before it", "cast": "casts", "gate": "a gate"}

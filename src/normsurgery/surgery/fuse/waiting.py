@@ -11,7 +11,9 @@ from normsurgery import modules
 from normsurgery._compat import FakeTensor, version_if_known
 from normsurgery.core import routes
 from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
+from normsurgery.core.changed_inputs import may_be_changed
 from normsurgery.core.modulation import by_sample
+from normsurgery.core.sites import record_of
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.dispatch import dispatch
 from normsurgery.outputs import run_as_stock
@@ -64,6 +66,8 @@ class Waiting:
 
 
 class Sum(Waiting):
+    is_shared = False  # with a variable that other code reads too
+
     def compute(self) -> Tensor:
         return self.x + self.other
 
@@ -75,11 +79,21 @@ class Widened(Waiting):
 
 def start_sum(left: Any, right: Any) -> Sum | None:
     are_plain = is_fusible_tensor(left) and is_fusible_tensor(right)
-    if not are_plain or left.shape != right.shape or left.device != right.device:
+    if not are_plain or left.device != right.device:
         return None
+    if left.shape != right.shape and not _is_by_channel(right, left):
+        return start_sum(right, left) if _is_by_channel(left, right) else None
     total = Sum(left, left.dtype if left.dtype is right.dtype else torch.float32)
     total.other = right
     return total
+
+
+def _is_by_channel(value: Tensor, x: Tensor) -> bool:
+    """Whether it has one value for each of the channels of `x`, and perhaps each sample, as a time embedding has."""
+    if not value.dim() == x.dim() > 2:
+        return False
+    channels = x.shape[1], *[1] * (x.dim() - 2)
+    return value.shape[1:] == channels and (value.shape[0] == x.shape[0] or value.shape[0] == 1)
 
 
 def start_widening(x: Any, dtype: Any = torch.float32) -> Widened | None:
@@ -90,6 +104,7 @@ def start_widening(x: Any, dtype: Any = torch.float32) -> Widened | None:
 class WaitingNorm(Waiting):
     order = 0  # of the last step that it took
     total: Any = None  # the `Sum` that it normalises
+    added: Any = None  # to a GroupNorm's input, in a sum that nothing else reads
     scale: Any = None
     shift: Any = None
     activation: str | None = None
@@ -116,7 +131,14 @@ class WaitingNorm(Waiting):
             scale_offset=self.scale_offset,
             out_dtype=self.dtype if self.stock is None else None,
         )
-        inputs, options = Inputs(x, residual, self.scale, self.shift), self.norm.low_precision
+        inputs, options = (
+            Inputs(x, residual, self.scale, self.shift, None, self.added),
+            self.norm.low_precision,
+        )
+        if self.added is not None and not torch.compiler.is_compiling():
+            # Stock keeps the sum, so the model is free to change its terms afterwards.
+            record = record_of(options)
+            call, record.has_added = call._replace(copies_input=may_be_changed(record)), True
         if self.stock is None:
             y, total = dispatch(call, inputs, self.parameters, options)
         else:
@@ -126,7 +148,7 @@ class WaitingNorm(Waiting):
             y, total = run_as_stock(self.norm, stock, call, inputs, self.parameters, options)
         if residual is not None:
             self.total.settle(total)
-        self.total = self.scale = self.shift = self.parameters = None
+        self.total = self.added = self.scale = self.shift = self.parameters = None
         y = y if self.dims is None else y.permute(self.dims)
         return y.contiguous() if self.is_contiguous else y
 
@@ -283,11 +305,20 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
         waiting = WaitingNorm(norm, confirmed.stock, *prepare(spec, x, confirmed.order))
     if before is None:
         return waiting
-    if type(before) is Sum and waiting.call.kind != "groupnorm" and waiting.x is x:
+    is_sum, is_grouped = type(before) is Sum and waiting.x is x, waiting.call.kind == "groupnorm"
+    if is_sum and not is_grouped and before.other.shape == x.shape:
         waiting.total, waiting.version = before, before.version
+    elif is_sum and is_grouped and _may_be_added(before) and waiting.has_kernels():
+        added = before.other
+        waiting.added = added if added.shape[0] == x.shape[0] else added.expand(x.shape[0], *added.shape[1:])
+        before.settle(x)  # nothing else has the sum, so it need never exist
     elif type(before) is Widened and waiting.has_kernels():
         before.settle(x)  # nothing else has the widened input, so it need never exist
         waiting.dtype = waiting.dtype or autocast_dtype(x) or torch.float32
     else:
         return start_norm(norm, before.result())
     return waiting
+
+
+def _may_be_added(total: Any) -> bool:
+    return not total.is_shared and total.dtype is total.x.dtype and _is_by_channel(total.other, total.x)

@@ -58,10 +58,11 @@ class Source:
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
         is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.weight, self.bias = _alias(parameters.weight, is_sharded), _alias(parameters.bias, is_sharded)
+        self.add = _alias(inputs.add, is_sharded) if self.spec.keeps_input else None
         self.version, self._watched = version_of(y), version_counter(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: weakref.ref[Kept] | None = None
-        is_alone = inputs.residual is None and inputs.gate is None
+        is_alone = inputs.residual is None and inputs.gate is None and inputs.add is None
         offers_input = self.spec.keep in EIGHT_BIT and is_alone and x.grad_fn is not None
         if offers_input:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), version_counter(x)
@@ -146,9 +147,9 @@ class Kept:
         self.source = source
         values, gate, shift = _alias(saved.values), _alias(saved.gate), _alias(saved.shift)
         self.saved = Saved(
-            values, saved.scales, saved.mean, saved.rstd, source.weight, source.bias, gate, shift
+            values, saved.scales, saved.mean, saved.rstd, source.weight, source.bias, gate, shift, source.add
         )
-        self._changeable = [tensor for tensor in (values, gate, shift) if tensor is not None]
+        self._changeable = [tensor for tensor in (values, gate, shift, source.add) if tensor is not None]
         self._versions = list(map(version_of, self._changeable))
         self.consumers = self.served = 0
         self._output: Tensor | None = None

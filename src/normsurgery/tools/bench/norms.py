@@ -28,6 +28,8 @@ FUSED = (
     Workload("rmsnorm", (4, 4096, 2048), modulated=True),
     Workload("layernorm", (32768, 768), residual=True),
     Workload("groupnorm", (8, 320, 64, 64), activation="silu", modulated=True),
+    Workload("groupnorm", (8, 320, 64, 64), activation="silu", added=True),
+    Workload("groupnorm", (8, 320, 64, 64), activation="silu", channels_last=True, added=True),
     Workload("groupnorm", (2, 32, 128, 128, 128), activation="leaky_relu"),  # an InstanceNorm
     Workload("groupnorm", (256, 512, 64), 8, "mish"),
     Workload("layernorm", (16384, 1024), activation="gelu_tanh"),

@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.on_triton.constants import INTERPRETED
-from normsurgery.backends.on_triton.launch import TRITON_VERSION
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
 from normsurgery.options import suggest
@@ -42,7 +42,9 @@ TARGETS = {
     "sm_120": _nvidia(120, 170, 101376, 48, 24),  # RTX 5090
     # An MI300X.
     "gfx942": Target(
-        GPUTarget("hip", "gfx942", 64), Chip(304, False, 64, shared_bytes=65536), oldest_triton=(3, 6)
+        GPUTarget("hip", "gfx942", 64),
+        Chip(304, False, 64, shared_bytes=65536, runs_ptx=False),
+        oldest_triton=(3, 6),
     ),
 }
 
