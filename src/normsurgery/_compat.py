@@ -452,6 +452,26 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return not _SEES_HOOKS or bool(module._forward_hooks or _GLOBAL_HOOKS[0])
 
 
+def is_backward_hook(node: object) -> bool:
+    """Whether it is the autograd node that a module's backward hook puts around the inputs or the outputs."""
+    return type(node).__name__ == "BackwardHookFunctionBackward"
+
+
+def backward_hooks(module: nn.Module) -> dict[int, Callable]:
+    """By the id of each one's handle."""
+    return getattr(module, "_backward_hooks", {})
+
+
+def flat_parameter(unit: nn.Module) -> Tensor | None:
+    """The one tensor in which that unit of FSDP has all its weights, if it has any."""
+    return getattr(unit, "_flat_param", None)
+
+
+def shard_shapes(x: Any) -> Any:
+    """Of PhysicsNeMo's ShardTensor, on every rank. Working them out again would wait for the other ranks."""
+    return x._spec.sharding_shapes() or "infer"
+
+
 def hooks_and_children(module: nn.Module) -> tuple:
     """Return whether a hook sees its output, and the class of each child."""
     return has_forward_hooks(module), *map(type, members(module, "modules").values())

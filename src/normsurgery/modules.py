@@ -126,7 +126,12 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     if not follows_stock(norm.low_precision, x):
         return dispatch(call, Inputs(x), parameters, norm.low_precision).y
     return run_as_stock(
-        norm, stock_of(norm, call, x, x.dtype), call, Inputs(x), parameters, norm.low_precision
+        norm,
+        stock_of(norm.low_precision, call, parameters, x, x.dtype),
+        call,
+        Inputs(x),
+        parameters,
+        norm.low_precision,
     ).y
 
 
@@ -141,13 +146,21 @@ def follows_stock(options: ComputeOptions, x: Any) -> bool:
     )
 
 
-def stock_of(norm: Any, call: Call, x: Tensor, dtype: torch.dtype) -> Stock:
+def stock_of(
+    options: ComputeOptions, call: Call, parameters: Parameters, x: Tensor, dtype: torch.dtype
+) -> Stock:
     """Describe what torch's class returns for an input like `x`, of that dtype."""
     last, autocast = call.kind == "groupnorm" and is_channels_last(x), autocast_dtype(x)
     answer = dtype, False
     if last or autocast is not None:
-        question = call.kind, dtype, None if norm.weight is None else norm.weight.dtype, x.device, last
-        known = {} if torch.compiler.is_compiling() else record_of(norm.low_precision).stock_outputs
+        question = (
+            call.kind,
+            dtype,
+            None if parameters.weight is None else parameters.weight.dtype,
+            x.device,
+            last,
+        )
+        known = {} if torch.compiler.is_compiling() else record_of(options).stock_outputs
         key = (*question, autocast)
         answer = known[key] if key in known else known.setdefault(key, of_torchs_norm(*question))
     return Stock(*answer, call.kind != "rmsnorm" and answer[0] is x.dtype and not answer[1])

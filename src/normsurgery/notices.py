@@ -23,6 +23,13 @@ def warn_once(message: str, cause: str = "") -> None:
         warnings.warn(message, NormSurgeryWarning, stacklevel=2)
 
 
+def warn_of_a_costly_hook() -> None:
+    warn_once(
+        "A hook on a norm, or on a module after one, keeps that norm from being fused or its output from being "
+        "recomputed. Results are unaffected, but backward keeps more memory while the hook is there."
+    )
+
+
 @contextlib.contextmanager
 def collected() -> Iterator[list[str]]:
     """Our warnings go into the list when the block ends. Those that are given once are not used up."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 from normsurgery._compat import constant_while_compiling, count_function_modes, function_modes
 
 INTERCEPTED = "torch's own function is patched, or a TorchFunctionMode is active; undo that"
-_FUNCTION_NAMES = {"groupnorm": "group_norm", "layernorm": "layer_norm", "rmsnorm": "rms_norm"}
+FUNCTION_NAMES = {"groupnorm": "group_norm", "layernorm": "layer_norm", "rmsnorm": "rms_norm"}
 
 # Composer's own low-precision classes: the stock norm after a cast.
 COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
@@ -70,7 +70,7 @@ def is_torchs(function: Any) -> bool:
 
 def is_intercepted(kind: str) -> bool:
     """Whether other code is waiting for torch's function for that kind of norm, or for any function."""
-    name = _FUNCTION_NAMES[kind]
+    name = FUNCTION_NAMES[kind]
     if not (is_torchs(getattr(functional, name)) and is_torchs(getattr(torch, name))):
         return True
     return count_function_modes() > 0 and not all([_only_looks(type(mode)) for mode in function_modes()])

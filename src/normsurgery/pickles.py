@@ -14,6 +14,7 @@ FORMAT = 4
 _BUILDERS = {
     "options": "normsurgery.options:options_from",
     "norm": "normsurgery.surgery.swap.adapted:empty_norm",
+    "called norm": "normsurgery.surgery.swap.called:CalledNorm",
     "parent": "normsurgery.surgery.swap.parents:empty_parent",
     "recomputing forward": "normsurgery.surgery.recompute:releasing_around",
     "nothing": "types:NoneType",

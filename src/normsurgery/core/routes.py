@@ -94,8 +94,17 @@ def is_exporting(x: object) -> bool:
 
 
 def is_dtensor(x: object) -> bool:
+    """Whether it is a DTensor, or a ShardTensor of PhysicsNeMo that can be treated as one."""
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
-    return module is not None and isinstance(x, module.DTensor)
+    return module is not None and (isinstance(x, module.DTensor) or _is_shard_tensor(x))
+
+
+def _is_shard_tensor(x: Any) -> bool:
+    """Its shards may have any sizes, so only its own code knows which channels a rank has."""
+    module = sys.modules.get("physicsnemo.domain_parallel.shard_tensor")
+    return (
+        module is not None and type(x) is module.ShardTensor and not any(p.is_shard(1) for p in x.placements)
+    )
 
 
 def _for_unusual_arguments(call: Call, inputs: Inputs, parameters: Parameters, again: Route) -> Route | None:

@@ -1,4 +1,4 @@
-"""Norms of DTensors: each rank works on its shard, and the placements are kept."""
+"""Norms of DTensors and of PhysicsNeMo's ShardTensors: each rank works on its shard, and the placements are kept."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from normsurgery._compat import eager_unless_inlined
+from normsurgery._compat import eager_unless_inlined, shard_shapes
 from normsurgery.core import rebuilding
 from normsurgery.core.arguments import checked
 from normsurgery.core.rearranging import Route
@@ -53,6 +53,8 @@ def run_on_dtensor(
         )
     else:
         y = again(call, Inputs(local), parameters, options).y
+    if not isinstance(x, DTensor):
+        return Outputs(type(x).from_local(y, mesh, x.placements, shard_shapes(x)))
     strides = torch.empty(x.shape, device="meta", memory_format=spec.layout).stride()
     return Outputs(DTensor.from_local(y, mesh, x.placements, run_check=False, shape=x.shape, stride=strides))
 
@@ -106,7 +108,7 @@ def _local_parameters(
 
 
 def _whole(parameter: Tensor) -> Tensor:
-    return parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 
 class _SumGradients(torch.autograd.Function):

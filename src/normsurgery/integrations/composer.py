@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from normsurgery.integrations.composer_hooks import move_memory_checks
 from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import AlgorithmKeywords, Options
@@ -48,6 +49,7 @@ class LowPrecisionNorm(Algorithm):
         self.apply_at = Event(self.options.apply_at)
         self._model: nn.Module | None = None  # once it has been applied
         self._loaded_trials = ""
+        self._first_moved_hook: object = None
 
     def __repr__(self) -> str:
         """Checkpoints hold this, and Composer evaluates it to rebuild the algorithm."""
@@ -73,9 +75,16 @@ class LowPrecisionNorm(Algorithm):
     def match(self, event: Event, state: State) -> bool:
         if event == self.apply_at:
             return True
+        if event == Event.BEFORE_FORWARD:  # since Composer adds its hooks again between two tries of a batch
+            handles = state.automicrobatch_fsdp_hook_handles
+            return self.options.enabled and bool(handles) and handles[0] is not self._first_moved_hook
         return event in _CHECKPOINTS and (self._needs_surgery(state) or bool(self._loaded_trials))
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event == Event.BEFORE_FORWARD:
+            move_memory_checks(state.model, state.automicrobatch_fsdp_hook_handles)
+            self._first_moved_hook = state.automicrobatch_fsdp_hook_handles[0]
+            return
         if event == self.apply_at or self._needs_surgery(state):
             self._operate(state, logger)
         if self._loaded_trials and event != Event.AFTER_LOAD:  # by which every algorithm has been applied
@@ -99,7 +108,9 @@ class LowPrecisionNorm(Algorithm):
         log.info("%r: %s", self, report.headline())
         log.debug("%s", report)
         prefix = "/".join(filter(None, ("LowPrecisionNorm", self.options.attribute)))
-        logger.log_hyperparameters({f"{prefix}/{s}": report.counts[s] for s in ("taken", "fused", "skipped")})
+        fused, skipped = report.counts["fused"], report.counts["skipped"]
+        counts = {"taken": len(report) - skipped, "fused": fused, "skipped": skipped}
+        logger.log_hyperparameters({f"{prefix}/{name}": count for name, count in counts.items()})
 
     def _overwritten(self, state: State) -> int:
         """How many of the selected norms are Composer's."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from torch import nn
 
 from normsurgery.options import Options, SurgeryKeywords
+from normsurgery.surgery.finding import all_norms
 from normsurgery.surgery.fuse import fuse_parent, fuse_steps
 from normsurgery.surgery.recompute import recompute_in_parent, recompute_outputs
 from normsurgery.surgery.swap import parents, restore_norms, swap_norms
@@ -27,7 +28,7 @@ def apply_low_precision_norm(model: Model, **options: Unpack[SurgeryKeywords]) -
     """
     parsed = Options.parse(options)
     target = resolve(require_module(model), parsed.attribute)
-    swap_norms(target, parsed)
+    swap_norms(target, all_norms(target), parsed)
     fuse_steps(target)
     recompute_outputs(target)
     return model

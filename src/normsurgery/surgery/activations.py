@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from normsurgery._compat import constant_while_compiling, has_hooks, is_compiled_in_place
+from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import has_own_call, is_forward_of, is_torchs
 from normsurgery.spec.activations import ACTIVATIONS
@@ -114,3 +115,9 @@ def is_observed(module: nn.Module) -> bool:
 def is_call_observed(module: nn.Module) -> bool:
     """Whether calling the module does more than run whichever `forward` it has."""
     return has_hooks(module) or has_own_call(module) or is_compiled_in_place(module)
+
+
+def warn_of_hooks(module: nn.Module) -> None:
+    """Call it where the module would have been fused."""
+    if has_hooks(module) and torch.is_grad_enabled():
+        warn_of_a_costly_hook()

@@ -16,18 +16,20 @@ from normsurgery import modules
 from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
 from normsurgery.core.sites import record_of
-from normsurgery.patches import INTERCEPTED, is_intercepted
+from normsurgery.patches import FUNCTION_NAMES, INTERCEPTED, is_intercepted
 from normsurgery.spec import Spec
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.surgery import wrappers
 from normsurgery.surgery.classes import original_class
+from normsurgery.surgery.finding import all_norms
 from normsurgery.surgery.fuse import running_edits
 from normsurgery.surgery.fuse.outcomes import Outcome, in_words, outcomes
 from normsurgery.surgery.fuse.source import source_of
 from normsurgery.surgery.recognition import replaced
 from normsurgery.surgery.recognition.description import fused_activation
 from normsurgery.surgery.swap import adapted, parents, skip_reasons
-from normsurgery.surgery.swap.selection import LocatedNorm, find_norms, require_module
+from normsurgery.surgery.swap.called import CalledNorm
+from normsurgery.surgery.swap.selection import LocatedNorm, require_module
 from normsurgery.tables import Table, group_name
 
 FALLS_BACK = "falls back to the torch backend"
@@ -98,7 +100,7 @@ class Summary:
 def summary(model: nn.Module) -> Summary:
     """Each norm of the model: taken, fused, or skipped and why."""
     require_module(model)
-    return Summary(tuple(map(_Reader(model).entry, find_norms(model))))
+    return Summary(tuple(map(_Reader(model).entry, all_norms(model))))
 
 
 class _Reader:
@@ -111,7 +113,7 @@ class _Reader:
                 self.outcomes.setdefault(id(norm), []).append(outcome)
 
     def entry(self, norm: LocatedNorm) -> NormEntry:
-        module = norm.module
+        module = norm.taken
         fused_with: tuple[str, ...] = ()
         status, notes = "skipped", [_why_skipped(norm)]
         if not notes[0]:
@@ -119,10 +121,11 @@ class _Reader:
             status = "fused" if fused_with else "taken"
             notes = [
                 in_words(fused_with) if fused_with else obstacle and f"not fused: {obstacle}",
-                self._fallback(module),
+                "" if norm.is_called else self._fallback(module),
                 _kernel_fallback(module, fused_with, self.fallen),
             ]
-        name = original_class(module).__name__
+        is_function = norm.is_called and norm.names[0].endswith("()")
+        name = FUNCTION_NAMES[norm.kind] if is_function else original_class(norm.module).__name__
         entry = NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
         entry.fused_with, entry.output = fused_with, "" if status == "skipped" else _output(module)
         return entry
@@ -138,29 +141,32 @@ class _Reader:
         return ""
 
     def _fusion(self, located: LocatedNorm) -> Outcome:
-        norm: Any = located.module
+        norm = located.taken
         spec = adapted.spec_of(norm)
         if spec is not None and spec.then:
             activation, obstacle = fused_activation(spec, norm.low_precision)
             return Outcome((activation.name,) if activation else (), obstacle)
         if spec is not None and spec.gate_activation is not None:
             return Outcome(("gate",), "")
-        possible = self.outcomes.get(id(norm)) or [Outcome((), self._why_no_site(located))]
-        return max(possible, key=lambda outcome: len(outcome.fused_with))
+        possible = self.outcomes.get(id(norm), [])
+        best = max(possible, key=lambda outcome: len(outcome.fused_with), default=Outcome((), ""))
+        return best if any(best) else Outcome((), self._why_no_site(located))
 
     def _why_no_site(self, located: LocatedNorm) -> str:
-        """Most row norms have nothing to fuse with, so that alone needs no note."""
-        name, is_grouped = located.names[0], located.kind in ("groupnorm", "instancenorm")
-        if not located.module.low_precision.fuse_activation:  # type: ignore[union-attr]
-            return "fuse_activation is off" if is_grouped else ""
-        while name:
+        if not located.taken.low_precision.fuse_activation:
+            return "fuse_activation is off"
+        no_step = "nothing that can be fused is next to it"
+        if located.kind in ("groupnorm", "instancenorm"):
+            no_step = "its output does not go straight to an activation"
+        name = located.names[0]
+        while name and not located.is_called:
             name = name.rpartition(".")[0]
             cls = type(self.modules[name])
             if cls.forward is not nn.Module.forward:
                 if source_of(cls.forward) is None:
                     return f"the source of {cls.__name__}.forward is not available, or is not what runs"
-                return "its output does not go straight to an activation" if is_grouped else ""
-        return "it has no parent" if is_grouped else ""
+                return no_step
+        return no_step if located.is_called else "it has no parent"
 
 
 def _output(norm: Any) -> str:
@@ -183,7 +189,9 @@ def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[
     if not fallen or norm.low_precision.backend != "auto":
         return ""
     own = adapted.spec_of(norm)
-    if own is None:
+    if isinstance(norm, CalledNorm):
+        kind, eps, width = norm.kind, None, None
+    elif own is None:
         call, parameters = modules.call_of(norm)
         kind, eps, weight = call.kind, call.eps, parameters.weight
         width = norm.num_channels if kind == "groupnorm" else math.prod(call.over)
@@ -201,8 +209,13 @@ def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[
 
 def _why_skipped(norm: LocatedNorm) -> str:
     module: Any = norm.module
-    if not isinstance(module, modules.LowPrecision):
-        return skip_reasons.get(module) or norm.recognition.obstacle or "surgery has not selected it"
+    if norm.taken is None:
+        reason = skip_reasons.get(module, {}).get(norm.kind)
+        return reason or norm.recognition.obstacle or "surgery has not selected it"
+    if norm.is_called:
+        return norm.recognition.obstacle or (
+            INTERCEPTED.partition(";")[0] if is_intercepted(norm.kind) else ""
+        )
     if "forward" in vars(module) and not wrappers.find(
         norm.module, lambda value: value is type(norm.module).forward
     ):

@@ -8,7 +8,7 @@ from torch import nn
 
 from normsurgery.core.changed_inputs import may_be_changed
 from normsurgery.core.sites import OutputForm, Record, record_of
-from normsurgery.modules import LowPrecision
+from normsurgery.surgery.swap.called import taken_norms
 
 
 def trial_results(model: nn.Module) -> list[dict[str, Any]]:
@@ -30,4 +30,4 @@ def restore_trial_results(model: nn.Module, results: list[dict[str, Any]]) -> No
 
 
 def _records(model: nn.Module) -> list[Record]:
-    return [record_of(norm.low_precision) for norm in model.modules() if isinstance(norm, LowPrecision)]
+    return [record_of(norm.low_precision) for norm in taken_norms(model)]

@@ -17,6 +17,7 @@ from normsurgery.surgery.fuse.emit import rewritten
 from normsurgery.surgery.fuse.follow import chains_of
 from normsurgery.surgery.fuse.run import Run
 from normsurgery.surgery.swap import parents
+from normsurgery.surgery.swap.called import called_norms
 
 # Equal blocks share one, or torch.compile would compile each anew. It lives as long as a parent holds it.
 _shared: weakref.WeakValueDictionary[tuple, FusedForward] = weakref.WeakValueDictionary()
@@ -33,8 +34,10 @@ class FusedForward:
 
     def run(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The same function may be a helper elsewhere, and so return a value that still waits."""
-        run = Run(self.functions)
-        return run.read(self.forward(module, *args, **kwargs, _normsurgery=run))
+        run = Run(self.functions, called_norms(module))
+        result = run.read(self.forward(module, *args, **kwargs, _normsurgery=run))
+        run.waiting = []  # a nested function may outlive this call, and holds `run`
+        return result
 
 
 _compat.eager_unless_inlined(FusedForward.run, with_callees=False)
@@ -47,7 +50,11 @@ def fuse_steps(model: nn.Module) -> None:
 
 def fuse_parent(parent: nn.Module) -> None:
     may_fuse = any(options.fuse_activation for options in parents.options_within(parent))
-    if may_fuse and parents.takes_forward(parent) and (edits := edits_of(chains_of(parent))):
+    if (
+        (may_fuse or called_norms(parent))
+        and parents.takes_forward(parent)
+        and (edits := edits_of(chains_of(parent)))
+    ):
         own = type(parent).forward
         # The key has ids, so that it keeps nothing alive. The value holds each of these objects.
         places = [(id(edit.function), id(edit.function.__defaults__), *edit[1:]) for edit in edits]

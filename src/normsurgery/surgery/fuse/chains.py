@@ -63,7 +63,7 @@ class Chain(NamedTuple):
 
     def with_step(self, step: Step, name: str, site: Any, callees: tuple = ()) -> Chain:
         return self._replace(
-            names=(*self.names, name),
+            names=(*self.names, *name.split(" ")),
             order=self.order if step.order == ANYWHERE else step.order,
             is_worthwhile=self.is_worthwhile or (name != "" and step.is_worthwhile(site)),
             callees=(*self.callees, *callees),

@@ -42,6 +42,11 @@ class _Emitter:
     """It builds a new tree, and leaves the source's alone."""
 
     def __init__(self, edits: list[Edit], function: flow.Flow) -> None:
+        self.nested: dict[ast.AST, list[Edit]] = {
+            tree: [edit for edit in edits if tree in _around(edit.node, function)]
+            for tree in function.nested_functions
+        }
+        edits = [edit for edit in edits if not self.nested.keys() & _around(edit.node, function)]
         self.sites = {edit.node: edit.form for edit in edits if edit.action == "site"}
         self.handed = {edit.node for edit in edits if edit.action == "hand"}
         self.lent = {edit.node for edit in edits if edit.action == "lend"}
@@ -56,7 +61,11 @@ class _Emitter:
 
     def statement(self, node: Any) -> list[Any]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            return [_flushing(node), node]  # it names no holder, since other code could read that at any time
+            # It names no holder, since other code could read that at any time.
+            return [
+                _flushing(node),
+                _with_own_run(node, self.nested[node]) if self.nested.get(node) else node,
+            ]
         new, before = self.with_children(node), []
         if node in self.carrying:
             return [new]
@@ -131,6 +140,21 @@ class _Emitter:
 
         names = [name for name, _ in ast.iter_fields(node) if name not in ("annotation", "format_spec")]
         return _like(node, **{name: converted(getattr(node, name)) for name in names})
+
+
+def _around(node: ast.AST, function: flow.Flow) -> set[ast.AST]:
+    return set() if isinstance(node, ast.arg) else set(function.ancestors(node))
+
+
+def _with_own_run(nested: Any, edits: list[Edit]) -> ast.stmt:
+    """Edit a nested function. Each of its calls gets a `Run` of its own, since a checkpoint repeats it much later."""
+    body = copy.deepcopy(_Emitter(edits, flow.Flow(nested)).block(nested.body))
+    for node in [node for statement in body for node in ast.walk(statement)]:
+        if isinstance(node, ast.Name) and node.id.startswith(RUN):
+            node.id += "_inner"
+    start = ast.Assign([ast.Name(f"{RUN}_inner", ast.Store())], _run("another", nested.body[0]))
+    body.insert(ast.get_docstring(nested) is not None, ast.copy_location(start, nested.body[0]))
+    return _like(nested, body=body)
 
 
 def _targets(statement: ast.AST) -> list[ast.AST]:

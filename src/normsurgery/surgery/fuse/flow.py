@@ -105,6 +105,14 @@ class Flow:
         nested = {node for scope in [*scopes, *comprehensions] for node in ast.walk(scope)}
         in_body = [node for statement in function.body for node in ast.walk(statement) if node not in nested]
         self.operations = [node for node in in_body if isinstance(node, ast.Call | ast.BinOp)]
+        deeper = {node for scope in scopes for node in ast.walk(scope) if node is not scope}
+        self.nested_functions = [
+            node
+            for node in scopes
+            if isinstance(node, ast.FunctionDef)
+            and node not in deeper
+            and not any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+        ]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """From the node itself up to a statement of the function's body."""

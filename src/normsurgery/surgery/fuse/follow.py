@@ -15,26 +15,32 @@ from normsurgery.surgery.fuse import flow, names
 from normsurgery.surgery.fuse.chains import Chain, unbroken
 from normsurgery.surgery.fuse.forms import FORMS, STARTS, SUM, Form, Match
 from normsurgery.surgery.fuse.frames import Frame
+from normsurgery.surgery.fuse.mentions import Mentions
 from normsurgery.surgery.fuse.run import function_of
 from normsurgery.surgery.fuse.steps import NORM, may_follow
 from normsurgery.surgery.swap import adapted
+from normsurgery.surgery.swap.called import CalledNorm, called_norms, kind_of_function
 
 MOST_STATEMENTS = 150  # that are visited for one value, over all the branches that it may take
 
 
-def chains_of(parent: nn.Module) -> list[Chain]:
-    """Those that are worth fusing, in the `forward` of the parent's class."""
-    frame = Frame.of(type(parent).forward, [[parent]]) if _holds_norms(parent) else None
+def chains_of(parent: nn.Module, called: dict[str, CalledNorm] | None = None) -> list[Chain]:
+    """Those that are worth fusing, in the `forward` of the parent's class.
+
+    A call of one of the functions in `called`, which are by default those that the parent has, is a chain by itself.
+    """
+    called = called or called_norms(parent)
+    frame = Frame.of(type(parent).forward, [[parent]]) if called or _holds_norms(parent) else None
     if frame is None:
         return []
-    follower = _Follower(parent)
+    follower = _Follower(parent, called)
     follower.explore(frame, Chain())
     return unbroken([chain for chain in follower.chains if chain.is_reachable(in_any_mode=True)])
 
 
 class _Follower:
-    def __init__(self, parent: nn.Module) -> None:
-        self.parent, self.statements_left = parent, 0
+    def __init__(self, parent: nn.Module, called: dict[str, CalledNorm]) -> None:
+        self.parent, self.called, self.mentions, self.statements_left = parent, called, Mentions(), 0
         self.chains: list[Chain] = []
         self.after_norms: dict[
             tuple, tuple[Frame, list[Chain]]
@@ -51,16 +57,23 @@ class _Follower:
                     self.expression(frame, node, started.edited(frame, "site", node, form))
             for trip, callee in frame.callees(node):
                 self.statements_left = MOST_STATEMENTS
-                if isinstance(callee, LowPrecision):
-                    self.norm(trip, node, callee, start)
+                if (norm := self.norm_for(callee)) is not None:
+                    self.norm(trip, node, norm, start)
                 elif self.leads_to_norms(trip, node, callee):
                     if inner := trip.entering(node, callee, math.inf):
                         self.explore(inner, start.calling(trip, node, callee))
+        for nested in frame.nested():
+            self.explore(nested, way_in)
+
+    def norm_for(self, callee: Any) -> Any:
+        return callee if isinstance(callee, LowPrecision) else self.called.get(kind_of_function(callee) or "")
 
     def leads_to_norms(self, frame: Frame, call: Any, callee: Any) -> bool:
         """Any other child fuses its own norms."""
         if isinstance(callee, nn.Module):
             return function_of(callee)[0] is nn.Sequential.forward and _holds_norms(callee)
+        if self.called and self.mentions.of(function_of(callee)[0], type(self.parent)):
+            return True
         # The parent and its methods are ways to its norms.
         given = itertools.chain(*frame.arguments(call.args, callee))
         return any(function_of(each)[1] is self.parent for each in given)
@@ -89,8 +102,10 @@ class _Follower:
             if chain.is_lent:
                 return
             chain = chain._replace(names=("add",))
-        if len(call.args) == 1 and not call.keywords:
+        if isinstance(norm, CalledNorm) or (len(call.args) == 1 and not call.keywords):
             started = chain._replace(norm=norm, order=NORM).edited(frame, "site", call)
+            if isinstance(norm, CalledNorm):
+                self.chains.append(started)
             # `norms[i](x)` may be any of thousands, and the steps after it are the same for each.
             key = id(frame), call, chain.edits, chain.names
             if key not in self.after_norms:
@@ -132,9 +147,9 @@ class _Follower:
         if crossed is None or any(isinstance(argument, ast.Starred) for argument in earlier):
             return
         for callee in frame.resolve(call.func):
-            if isinstance(callee, LowPrecision):
-                if chain.norm is None:
-                    self.norm(frame, call, callee, crossed)
+            if (norm := self.norm_for(callee)) is not None:
+                if chain.norm is None and not earlier:
+                    self.norm(frame, call, norm, crossed)
             elif _may_enter(chain, callee) and (inner := frame.entering(call, callee)):
                 parameter = inner.parameter(len(frame.arguments(earlier, callee)))
                 if parameter is not None and parameter.arg not in inner.flow.shared:

@@ -83,6 +83,16 @@ class Frame(NamedTuple):
         leading = self.arguments(call.args, callee)
         return Frame.of(function, leading, caller=self, call=call, depth=self.depth + 1)
 
+    def nested(self) -> list[Frame]:
+        """Return a frame for each function that is defined within this one. It may be called at any time."""
+        frames = []
+        for tree in self.flow.nested_functions:
+            own = {node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
+            given = {name: candidates for name, candidates in self.given.items() if name not in own}
+            source = Source(tree, Flow(tree), self.source.class_name)
+            frames.append(Frame(self.function, source, given, depth=self.depth))
+        return frames
+
     def on_trip(self, loop: ast.For, index: int, item: Any) -> Frame:
         return self._replace(given=self.given | {ast.unparse(loop.target): [item]}, trip=(loop, index))
 

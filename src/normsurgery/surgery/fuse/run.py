@@ -17,11 +17,19 @@ from normsurgery._compat import FakeTensor
 from normsurgery.core import sites
 from normsurgery.modules import LowPrecision
 from normsurgery.patches import is_unedited
-from normsurgery.surgery.activations import is_call_observed, is_observed
+from normsurgery.surgery.activations import is_call_observed, is_observed, warn_of_hooks
 from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
 from normsurgery.surgery.fuse.steps import ANYWHERE, BEFORE, may_follow
-from normsurgery.surgery.fuse.waiting import Sum, Waiting, WaitingNorm, start_norm
+from normsurgery.surgery.fuse.waiting import (
+    Sum,
+    Waiting,
+    WaitingNorm,
+    obstacle,
+    start_called_norm,
+    start_norm,
+)
 from normsurgery.surgery.swap import parents
+from normsurgery.surgery.swap.called import CalledNorm, bound_arguments, kind_of_function
 
 _HARMLESS_TYPES = (Tensor, nn.Parameter, FakeTensor, tuple, list, dict, torch.Size)
 
@@ -39,9 +47,12 @@ class Rewritten(NamedTuple):
 class Run:
     """One call of a fused `forward`, with the helpers that it enters."""
 
-    def __init__(self, functions: tuple[Rewritten, ...]) -> None:
-        self.functions = functions
+    def __init__(self, functions: tuple[Rewritten, ...], called: dict[str, CalledNorm]) -> None:
+        self.functions, self.called = functions, called
         self.waiting: list[Waiting] = []
+
+    def another(self) -> Run:
+        return Run(self.functions, self.called)
 
     def read(self, value: Any) -> Any:
         return value.result() if isinstance(value, Waiting) else value
@@ -93,6 +104,12 @@ class Run:
             if len(args) == 1 and not kwargs and (norm := start_norm(callee, args[0])) is not None:
                 self.waiting.append(norm)
                 return norm
+        elif self.called and (kind := kind_of_function(callee) or "") in self.called:
+            rest = [self.read(value) for value in args[1:]]
+            bound = bound_arguments(kind, (*args[:1], *rest), kwargs)
+            if bound is not None and (norm := start_called_norm(self.called[kind], *bound)) is not None:
+                self.waiting.append(norm)
+                return self.read(norm) if obstacle(norm.norm) else norm
         elif args and isinstance(args[0], WaitingNorm):
             others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
@@ -146,6 +163,7 @@ def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -
         return False
     for callee in others[: len(form.callees)]:
         if isinstance(callee, nn.Module) and is_observed(callee):
+            warn_of_hooks(callee)
             return False
     is_taken = step.take(norm, *others, **keywords)
     if is_taken and step.order != ANYWHERE:

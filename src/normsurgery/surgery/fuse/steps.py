@@ -31,7 +31,7 @@ class Step(NamedTuple):
     so `take` has to check the callees again.
     """
 
-    name: str  # in `NormEntry.fused_with`; empty for a step that saves nothing by itself
+    name: str  # its words go into `NormEntry.fused_with`; empty for a step that saves nothing by itself
     order: int
     forms: tuple[str, ...]
     take: Callable[..., Any]
@@ -77,6 +77,14 @@ def _mish(norm: WaitingNorm, outer: Any, inner: Any) -> bool:
     return _name_if_mish(outer, inner) is not None and norm.activate("mish")
 
 
+def _name_if_addcmul(callee: Any) -> str | None:
+    return "scale shift" if callee is torch.addcmul else None
+
+
+def _addcmul(norm: WaitingNorm, callee: Any, shift: Any, gain: Any) -> bool:
+    return callee is torch.addcmul and norm.multiply_and_add(gain, shift)
+
+
 def _has_one_plus(site: ast.expr) -> bool:
     """A product with no `1 + ...` in it is more often a mask or a gate than a scale."""
     sums = [node for node in ast.walk(site) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)]
@@ -99,6 +107,21 @@ STEPS = (
     Step("scale", SCALE, _TIMES_ONE_PLUS, WaitingNorm.multiply_by_one_plus),
     Step("scale", SCALE, ("h * value", "value * h"), WaitingNorm.multiply, is_worthwhile=_has_one_plus),
     Step("shift", SHIFT, ("h + value", "value + h"), WaitingNorm.add, only_after=SCALE),
+    Step(
+        "scale shift",
+        SHIFT,
+        ("f(shift, h, gain)", "f(shift, gain, h)"),
+        _addcmul,
+        _name_if_addcmul,
+        only_after=NORM,
+    ),
+    Step(
+        "scale shift",
+        SHIFT,
+        ("shift.addcmul(h, gain)", "shift.addcmul(gain, h)"),
+        lambda norm, shift, gain: norm.multiply_and_add(gain, shift),
+        only_after=NORM,
+    ),
     Step("cast", ANYWHERE, ("h.float()",), lambda norm: norm.cast(torch.float32)),
     Step("cast", ANYWHERE, ("h.half()",), lambda norm: norm.cast(torch.float16)),
     Step("cast", ANYWHERE, ("h.bfloat16()",), lambda norm: norm.cast(torch.bfloat16)),

@@ -20,10 +20,11 @@ from normsurgery.outputs import run_as_stock
 from normsurgery.outputs.stock import Stock
 from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
 from normsurgery.spec import Call, Inputs, Parameters, changed, is_per_element
-from normsurgery.surgery.activations import is_observed
+from normsurgery.surgery.activations import is_observed, warn_of_hooks
 from normsurgery.surgery.recognition.description import NormSpec, needs_laying_out, prepare
 from normsurgery.surgery.recognition.real_call import confirmed_call
 from normsurgery.surgery.swap import adapted
+from normsurgery.surgery.swap.called import CalledNorm
 
 _TYPES = (Tensor, nn.Parameter, FakeTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -175,6 +176,13 @@ class WaitingNorm(Waiting):
             self.shift = shift.clone(memory_format=torch.contiguous_format)
         return self.shift is not None
 
+    def multiply_and_add(self, gain: Any, shift: Any) -> bool:
+        """It takes both steps, or neither."""
+        dtype = self.dtype
+        if not (self.multiply(gain) and self.add(shift)):
+            self.scale, self.dtype = None, dtype
+        return self.scale is not None
+
     def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
         """With the arguments of `Tensor.to`."""
         if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
@@ -276,6 +284,8 @@ def obstacle(norm: Any) -> str:
         return "it has hooks or is wrapped"
     if is_intercepted(adapted.kind_of_taken(norm)):
         return INTERCEPTED.partition(";")[0]
+    if isinstance(norm, CalledNorm):
+        return ""
     if isinstance(norm, adapted.Adapted):
         is_ours = type(norm).forward is norm.low_precision_forward[0]
     else:
@@ -286,25 +296,61 @@ def obstacle(norm: Any) -> str:
 
 def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
     """The call `norm(source)`, not yet run. None if it has to run as it is."""
-    before = source if type(source) in (Sum, Widened) and source.value is None else None
-    x = source.result() if before is None and isinstance(source, Waiting) else source
-    x, dtype = (x, None) if before is None else (before.x, before.dtype)
-    if not (before is not None or is_fusible_tensor(x) or _is_fusible_subclass(x)) or obstacle(norm):
+    x, dtype, before = _input_of(source)
+    if x is None or obstacle(norm):
+        warn_of_hooks(norm)
         return None
     if not isinstance(norm, adapted.Adapted):
-        call, parameters = modules.call_of(norm)
-        follows_stock = modules.follows_stock(norm.low_precision, x)
-        stock = modules.stock_of(norm, call, x, dtype or x.dtype) if follows_stock else None
-        waiting = WaitingNorm(norm, stock, call, x, parameters)
+        waiting = _as_torchs_norm(norm, x, dtype, *modules.call_of(norm))
     else:
         spec: Any = adapted.spec_of(norm)
         may_wait = not (routes.is_dtensor(x) or routes.is_exporting(x) or why_unfusible(spec))
-        confirmed = confirmed_call(norm, x, dtype or x.dtype, ()) if may_wait else ""
+        confirmed = confirmed_call(norm, x, dtype, ()) if may_wait else ""
         if isinstance(confirmed, str) or needs_laying_out(spec, confirmed.order):
             return None
         waiting = WaitingNorm(norm, confirmed.stock, *prepare(spec, x, confirmed.order))
-    if before is None:
+    return (
+        waiting
+        if before is None or _takes_step_before(waiting, before)
+        else start_norm(norm, before.result())
+    )
+
+
+def start_called_norm(
+    norm: CalledNorm, source: Any, call: Call, parameters: Parameters
+) -> WaitingNorm | None:
+    """As `start_norm`, for a call of torch's function. It starts even if nothing may be fused with it."""
+    x, dtype, before = _input_of(
+        source.result() if isinstance(source, Waiting) and obstacle(norm) else source
+    )
+    if x is None or is_intercepted(call.kind) or refusal(call, x, parameters) is not None:
+        return None
+    waiting = _as_torchs_norm(norm, x, dtype, call, parameters)
+    if before is None or _takes_step_before(waiting, before):
         return waiting
+    return start_called_norm(norm, before.result(), call, parameters)
+
+
+def _input_of(source: Any) -> tuple[Any, Any, Waiting | None]:
+    """Return the tensor that a norm is to read, the dtype that stock would get, and any step that is still to run."""
+    if type(source) in (Sum, Widened) and source.value is None:
+        return source.x, source.dtype, source
+    x = source.result() if isinstance(source, Waiting) else source
+    return (x, x.dtype, None) if is_fusible_tensor(x) or _is_fusible_subclass(x) else (None, None, None)
+
+
+def _as_torchs_norm(
+    norm: Any, x: Tensor, dtype: torch.dtype, call: Call, parameters: Parameters
+) -> WaitingNorm:
+    options = norm.low_precision
+    stock = (
+        modules.stock_of(options, call, parameters, x, dtype) if modules.follows_stock(options, x) else None
+    )
+    return WaitingNorm(norm, stock, call, x, parameters)
+
+
+def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
+    x = before.x
     is_sum, is_grouped = type(before) is Sum and waiting.x is x, waiting.call.kind == "groupnorm"
     if is_sum and not is_grouped and before.other.shape == x.shape:
         waiting.total, waiting.version = before, before.version
@@ -316,8 +362,8 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
         before.settle(x)  # nothing else has the widened input, so it need never exist
         waiting.dtype = waiting.dtype or autocast_dtype(x) or torch.float32
     else:
-        return start_norm(norm, before.result())
-    return waiting
+        return False
+    return True
 
 
 def _may_be_added(total: Any) -> bool:

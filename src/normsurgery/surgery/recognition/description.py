@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from normsurgery.dispatch import in_groups
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Parameters, changed
-from normsurgery.surgery.activations import Activation, activation_of, is_identity, is_observed, why_unfusible
+from normsurgery.surgery.activations import (
+    Activation,
+    activation_of,
+    is_identity,
+    is_observed,
+    warn_of_hooks,
+    why_unfusible,
+)
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _FRAMES_FIRST = (0, 2, 1, 3, 4)  # the order in memory of a clip that was made frame by frame
@@ -151,6 +158,7 @@ def run_spec(spec: NormSpec, inputs: Inputs, order: Any, options: ComputeOptions
     if order is not None and needs_laying_out(spec, order):
         y = y.permute(order).contiguous().permute([order.index(dim) for dim in range(y.dim())])
     for module in spec.then if activation is None else ():
+        warn_of_hooks(module)
         y = module(y)
     return y
 

@@ -164,7 +164,8 @@ class Sandbox:
             getattr(value, "__name__", ""),
             str(getattr(value, "__module__", "")).partition(".")[0],
         )
-        if is_torchs(value) or (isinstance(value, type) and package == "torch"):
+        # The `forward` of one of torch's modules is read like the model's own code.
+        if (is_torchs(value) and name != "forward") or (isinstance(value, type) and package == "torch"):
             # The watch on operators judges those that it sees.
             if (
                 name in _PURE_IN_TORCH

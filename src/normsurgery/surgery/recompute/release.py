@@ -23,6 +23,7 @@ from normsurgery.core.rebuilding import state, warn_not_applied
 from normsurgery.core.results import tensors_within
 from normsurgery.core.sites import unobserved
 from normsurgery.core.subclasses import may_carry_metadata
+from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
 from normsurgery.surgery.recompute import checks, steps
@@ -151,6 +152,8 @@ def _follow(trail: Any, consumers: dict[Any, None]) -> None:
         reader, trail = trail
         if reader in consumers:
             return
+        if _compat.is_backward_hook(reader):
+            warn_of_a_costly_hook()
         if type(reader) in steps.CHEAP_NODES:
             reader.metadata.setdefault(IS_DERIVED, None)
         # A norm's own output is rebuilt from what it has saved.

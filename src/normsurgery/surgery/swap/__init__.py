@@ -12,14 +12,15 @@ from normsurgery.options import ComputeOptions, Options
 from normsurgery.surgery.classes import original_class, set_class
 from normsurgery.surgery.swap import parents
 from normsurgery.surgery.swap.adapted import swapped_class
-from normsurgery.surgery.swap.selection import Selector, find_norms
+from normsurgery.surgery.swap.called import CALLED_NORMS, CalledNorm
+from normsurgery.surgery.swap.selection import LocatedNorm, Selector
 
-# Why the last surgery left a norm alone. Kept here, so that such a norm carries no trace of it.
-skip_reasons: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+# Why the last surgery left a norm alone, by its module and its kind. Kept here, so that it carries no trace.
+skip_reasons: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
-def swap_norms(model: nn.Module, options: Options) -> None:
-    selector, norms = Selector(model, options), find_norms(model)
+def swap_norms(model: nn.Module, norms: list[LocatedNorm], options: Options) -> None:
+    selector = Selector(model, options)
     obstacles = [selector.objection(norm) or norm.recognition.obstacle for norm in norms]
     if options.enabled:
         for message in [*selector.idle_patterns(norms), *_nothing_taken(model, obstacles)]:
@@ -28,12 +29,18 @@ def swap_norms(model: nn.Module, options: Options) -> None:
     restore_norms(model)
     for norm, obstacle in zip(norms, obstacles):
         if obstacle:
-            skip_reasons[norm.module] = obstacle
-            continue
-        set_class(norm.module, swapped_class(original_class(norm.module)))
-        vars(norm.module)["low_precision"] = options.compute()  # a copy, since it holds the norm's own record
-        if norm.recognition.describe is not None:
-            vars(norm.module)["low_precision_recognition"] = norm.recognition
+            skip_reasons.setdefault(norm.module, {})[norm.kind] = obstacle
+        elif norm.is_called:
+            vars(norm.module).setdefault(CALLED_NORMS, {})[norm.kind] = CalledNorm(
+                norm.kind, options.compute()
+            )
+        else:
+            set_class(norm.module, swapped_class(original_class(norm.module)))
+            vars(norm.module)["low_precision"] = (
+                options.compute()
+            )  # a copy, since it holds the norm's own record
+            if norm.recognition.describe is not None:
+                vars(norm.module)["low_precision_recognition"] = norm.recognition
     for parent in parents.parents_within(model):
         parents.open_to_trials(parent)
 
@@ -43,6 +50,7 @@ def restore_norms(model: nn.Module) -> None:
         set_class(module, original_class(module))
         parents.remove_forward(module)
         skip_reasons.pop(module, None)
+        vars(module).pop(CALLED_NORMS, None)
         if isinstance(vars(module).get("low_precision"), ComputeOptions):
             del module.low_precision
             vars(module).pop("low_precision_recognition", None)

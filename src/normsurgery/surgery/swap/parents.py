@@ -26,6 +26,7 @@ from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_unedited
 from normsurgery.surgery import wrappers
 from normsurgery.surgery.functions import RUN, codes_within, function_like
+from normsurgery.surgery.swap.called import called_norms
 from normsurgery.surgery.swap.selection import is_wrapper
 
 # What the later passes do to one parent. They run again when it is unpickled, or when its class is edited.
@@ -96,8 +97,10 @@ def parents_within(model: nn.Module) -> list[nn.Module]:
 def options_within(module: Any) -> list[ComputeOptions]:
     if isinstance(module, LowPrecision):
         return [module.low_precision]
-    children = [] if module is None else children_of(module).values()
-    return [options for child in children for options in options_within(child)]
+    if module is None:
+        return []
+    called = [norm.low_precision for norm in called_norms(module).values()]
+    return called + [options for child in children_of(module).values() for options in options_within(child)]
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

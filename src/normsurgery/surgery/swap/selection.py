@@ -6,14 +6,16 @@ import fnmatch
 import glob
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from normsurgery._compat import WRAPPED_NAMES, members
+from normsurgery.modules import LowPrecision
 from normsurgery.options import OptionError, Options, suggest
 from normsurgery.surgery.recognition import recognise
 from normsurgery.surgery.recognition.probe import Recognition
+from normsurgery.surgery.swap.called import called_norms
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -22,10 +24,18 @@ class LocatedNorm(NamedTuple):
     module: nn.Module
     recognition: Recognition
     names: list[str]  # a shared norm has several
+    is_called: bool = False  # it is a function that `module` calls
 
     @property
     def kind(self) -> str:
         return self.recognition.kind
+
+    @property
+    def taken(self) -> Any:
+        """What holds its options, or None if surgery has not taken it."""
+        if self.is_called:
+            return called_norms(self.module).get(self.kind)
+        return self.module if isinstance(self.module, LowPrecision) else None
 
 
 def require_module(model: object) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from normsurgery.options import Options, SurgeryKeywords
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
+from normsurgery.surgery.finding import all_norms
 from normsurgery.surgery.report import summary
 from normsurgery.tools.arguments import check_arguments
 from normsurgery.tools.auditing.passes import Deviation, Pass, Runner, deviation, sizes
@@ -54,7 +55,10 @@ def audit(
 def _audit(runner: Runner) -> AuditReport:
     apply_low_precision_norm(restore_torch_norms(runner.model), **runner.options)
     entries, dtype = summary(runner.model), runner.dtype
-    norms = [WatchedNorm(e, runner.model.get_submodule(e.name)) for e in entries if e.status != "skipped"]
+    taken = [(e, norm) for e, norm in zip(entries, all_norms(runner.model)) if e.status != "skipped"]
+    # No hook sees a call of a function, so those have no estimates. They can still be found to blame.
+    norms = [WatchedNorm(entry, norm.module) for entry, norm in taken if not norm.is_called]
+    called = [entry.name for entry, norm in taken if norm.is_called]
 
     reference = runner.in_fp32("fp32 reference", watching(norms, WatchedNorm.in_reference, dtype))
     size = sizes(reference)
@@ -72,11 +76,11 @@ def _audit(runner: Runner) -> AuditReport:
     def without(excluded: list[str]) -> Deviation:
         key = frozenset(excluded)
         if key not in measured:
-            label = f"surgery on {len(norms) - len(key)} of {len(norms)} norms"
+            label = f"surgery on {len(taken) - len(key)} of {len(taken)} norms"
             try:
                 measured[key] = deviation(runner.in_autocast(label, excluded), reference)
             except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-                if isinstance(error, torch.OutOfMemoryError) or len(key) == len(norms):
+                if isinstance(error, torch.OutOfMemoryError) or len(key) == len(taken):
                     raise
                 # Stock autocast ran, so this is code that relies on a norm's fp32 output or its copy of the input.
                 failures.append(str(error).partition("\n")[0] or type(error).__name__)
@@ -87,7 +91,8 @@ def _audit(runner: Runner) -> AuditReport:
     effects = {norm: norm.effects()[1] if runner.trains else norm.output_error for norm in norms}
     by_suspicion = sorted(norms, key=lambda norm: math.inf if math.isnan(effects[norm]) else effects[norm])
     culprits = _culprits(
-        [n.entry.name for n in by_suspicion], lambda excluded: _is_harmful(without(excluded), stock, size)
+        [n.entry.name for n in by_suspicion] + called,
+        lambda excluded: _is_harmful(without(excluded), stock, size),
     )
 
     def comparison(result: Deviation) -> Comparison:

@@ -69,7 +69,10 @@ def estimate(
         moved_bytes={method: count.all_moved - rest for method, count in counts.items()},
         other_moved_bytes=rest,
         norms=[_calls_of(entry, counts[STOCK], counts[OURS]) for entry in entries],
-        functional_calls=[FunctionalCalls(*site, calls) for site, calls in counts[STOCK].functional.items()],
+        functional_calls=[
+            FunctionalCalls(*site, calls)
+            for site, calls in (counts[STOCK].functional & counts[OURS].functional).items()
+        ],
         notes=[*notes, *filter(None, [counts[STOCK].failure])],
         kept_by_layer={method: count.kept_by_layer for method, count in counts.items()},
         assumptions=assumptions,

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import without_function_modes
+from normsurgery._compat import is_faking, without_function_modes
 from normsurgery.listeners import LISTENERS
-from normsurgery.modules import LowPrecision
 from normsurgery.options import ComputeOptions
-from normsurgery.surgery.swap.selection import find_norms
+from normsurgery.surgery.finding import all_norms
 from normsurgery.tools.estimating import cuda_limits
 from normsurgery.tools.estimating.faking import users_line
 from normsurgery.tools.estimating.keepers import Keepers
@@ -65,11 +64,13 @@ class Tally(Allocations):
 
     @contextlib.contextmanager
     def listening(self, model: nn.Module) -> Iterator[None]:
-        for module, _, (name, *_) in find_norms(model):
-            self.keepers.norms.add(module)
-            if isinstance(module, LowPrecision):
-                self._names[id(module.low_precision)] = name
-            else:
+        for norm in all_norms(model):
+            module, name = norm.module, norm.names[0]
+            if not norm.is_called:
+                self.keepers.norms.add(module)
+            if norm.taken is not None:
+                self._names[id(norm.taken.low_precision)] = name
+            elif not norm.is_called:
                 module.register_forward_pre_hook(functools.partial(self._enter_norm, name))
                 module.register_forward_hook(self._leave_norm, always_call=True)
         LISTENERS.append(self)
@@ -132,7 +133,8 @@ class Tally(Allocations):
         self._fusing = None
 
     def on_torchs_norm(self, function: str) -> None:
-        if self.is_forward and not self._open_norms:
+        # Our own trial calls of torch's norm run outside the fake mode.
+        if self.is_forward and not self._open_norms and is_faking():
             line = users_line()
             self.count.functional[function, f"{line.filename}:{line.lineno}"] += 1
 
