@@ -1,52 +1,62 @@
-"""GroupNorm over one image that is split among processes. It runs on CPUs:
+"""Train a network of convolutions and GroupNorms on images whose rows are split among processes.
 
-torchrun --nnodes 1 --nproc-per-node 4 --master-addr 127.0.0.1 examples/sharded.py
+It needs `pip install nvidia-physicsnemo`, and runs on CPUs:
+
+torchrun --nnodes 1 --nproc-per-node 3 --master-addr 127.0.0.1 examples/sharded.py
 """
 
-from unittest import mock
+import copy
 
 import torch
 import torch.distributed as dist
+from physicsnemo.distributed import DistributedManager
+from physicsnemo.domain_parallel import ShardTensor, register_custom_ops
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Shard
 
-from normsurgery import apply_low_precision_norm
-from normsurgery.distributed import sharded_group_norm
-from normsurgery.tools.memory import live_bytes
+from normsurgery import apply_low_precision_norm, summary
 
-dist.init_process_group("gloo")
-rank, ranks = dist.get_rank(), dist.get_world_size()
 
-torch.manual_seed(0)  # every rank makes the same image, to check its own part against
-image = (torch.randn(1, 128, 256, 256) + torch.linspace(-5, 5, 256)[:, None]).bfloat16()
-block = nn.Sequential(nn.GroupNorm(32, 128), nn.SiLU())
-norm = block[0]
-nn.init.normal_(norm.weight)
-expected = block(image.float()).detach()
+def network():
+    layers = [nn.Conv2d(3, 16, 3, padding=1)]
+    for channels in (16, 3):
+        layers += [nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, channels, 3, padding=1)]
+    return nn.Sequential(*layers)
 
-# With plain tensors: each rank passes its own rows.
-local = image.chunk(ranks, dim=2)[rank].contiguous().requires_grad_()
-with (
-    mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
-    mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
-):
-    y, allocated = live_bytes(
-        lambda: sharded_group_norm(local, 32, norm.weight, norm.bias, activation="silu")
-    )
-    y.float().square().mean().backward()
-torch.testing.assert_close(y.float(), expected.chunk(ranks, dim=2)[rank], rtol=2**-7, atol=1e-4)
 
-# With a DTensor: a swapped GroupNorm needs nothing more.
-apply_low_precision_norm(block)
-whole = block(distribute_tensor(image, init_device_mesh("cpu", (ranks,)), [Shard(2)]))
-torch.testing.assert_close(whole.to_local(), y)
+def train(model, noisy, clean):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss = (model(noisy) - clean).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append((loss.full_tensor() if isinstance(loss, ShardTensor) else loss).item())
+    return losses
 
-if rank == 0:
-    print(f"{ranks} ranks agree with the unsharded norm.")
-    print(f"Input, output and statistics on rank 0: {(local.nbytes + allocated) / 2**20:.2f} MiB")
-    print(
-        f"Forward: {gather.call_count} all-gather of {gather.call_args.args[1].nbytes} bytes from each rank"
-    )
-    print(f"Backward: {reduce.call_count} all-reduce of {reduce.call_args.args[0].nbytes} bytes")
-dist.destroy_process_group()
+
+def sharded(images):
+    """Return this rank's rows. The shards are uneven unless the ranks divide the height."""
+    rows = images.tensor_split(mesh.size(), dim=2)[mesh.get_local_rank()]
+    return ShardTensor.from_local(rows.to(device).contiguous(), mesh, [Shard(2)])
+
+
+DistributedManager.initialize()
+register_custom_ops()  # PhysicsNeMo does this itself only where there is a GPU
+device = DistributedManager().device
+mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+torch.backends.cudnn.allow_tf32 = False
+
+torch.manual_seed(0)  # every rank makes the same images and weights
+clean = torch.randn(2, 3, 50, 32) + torch.linspace(-2, 2, 50)[:, None]
+noisy, stock = clean + 0.3 * torch.randn_like(clean), network().to(device)
+model = apply_low_precision_norm(copy.deepcopy(stock))
+
+losses = train(model, sharded(noisy), sharded(clean))
+on_one_device = train(stock, noisy.to(device), clean.to(device))
+torch.testing.assert_close(losses, on_one_device, rtol=1e-4, atol=0)
+if dist.get_rank() == 0:
+    print(summary(model))
+    print(f"{mesh.size()} ranks agree with one device:", *(f"{loss:.4f}" for loss in losses))
+DistributedManager.cleanup()

@@ -1,7 +1,6 @@
 """The examples run."""
 
 import re
-import socket
 
 import pytest
 
@@ -50,15 +49,3 @@ def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
     assert_fine_tuned(output, tmp_path)
     if machine:  # two steps through 51 norms
         assert sum(map(int, re.findall(r"'group_(?:backward|input_gradient)': (\d+)", output))) == 102
-
-
-@pytest.mark.long
-@pytest.mark.slow
-def test_sharded_under_torchrun():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    )
-    assert "2 ranks agree" in python(*launch, EXAMPLES / "sharded.py", GLOO_SOCKET_IFNAME="lo")

@@ -17,11 +17,13 @@ import onnxruntime
 from composer import Event, Trainer
 from composer.callbacks import ExportForInferenceCallback
 from composer.core import Precision
+from composer.distributed.shared_utils import add_fsdp_oom_hooks
 from composer.loggers import InMemoryLogger
 from composer.models import ComposerClassifier
 from composer.utils import export_for_inference
 from omegaconf import OmegaConf
 
+from helpers import composer_work
 from helpers.models import DEVICE, autocast, small_images, small_net
 from helpers.processes import WITHOUT_NORMSURGERY, python
 from helpers.results import assert_identical, assert_same
@@ -69,7 +71,36 @@ def test_fit_trains_the_norms_and_logs_the_surgery(backend, caplog):
     losses = [value for _, value in logger.data["loss/train/total"]]
     assert sum(losses[-2:]) < sum(losses[:2]) and not any(map(torch.equal, before, weights(run)))
     assert caplog.text.count("3 of 3 norms taken") == 1
-    assert logger.hyperparameters["LowPrecisionNorm/fused"] == 1
+    assert [logger.hyperparameters[f"LowPrecisionNorm/{n}"] for n in ("taken", "fused", "skipped")] == [
+        3,
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute_output": True, "save_format": "int8"}], ids=str)
+def test_the_hooks_of_automatic_microbatching_cost_no_memory(options, ranks):
+    hooked, plain = (ranks(2).run(composer_work.kept_bytes, on, **options) for on in (True, False))
+    assert hooked == pytest.approx(plain, rel=0.001)
+
+
+@pytest.mark.parametrize("unit", [0, 1])
+def test_the_ranks_still_learn_that_one_has_run_out_of_memory(unit, ranks):
+    assert ranks(2).run(composer_work.error_after_the_other_runs_out, unit) == [
+        "out of memory here",
+        "CUDA out of memory encountered on a different rank",
+    ]
+
+
+def test_hooks_that_the_trainer_adds_again_are_moved_again():
+    run = trainer([LowPrecisionNorm()], "1ba")
+    for _ in range(2):
+        handles = run.state.automicrobatch_fsdp_hook_handles = add_fsdp_oom_hooks(
+            run.state.model, run.state.device
+        )
+        assert summary(run.state.model).counts["fused"] == 0
+        run.fit(duration="1ba")
+        assert handles and summary(run.state.model).counts == ALL_TAKEN
 
 
 @pytest.mark.parametrize("event", [Event.BEFORE_LOAD, "after_load"])

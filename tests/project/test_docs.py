@@ -19,7 +19,9 @@ def blocks(page, language):
 
 def has_its_libraries(snippet):
     """One stack has Composer, and the other has the model libraries."""
-    needed = re.findall(r"^from (diffusers|monai|peft|transformers)[ .]", snippet, re.MULTILINE)
+    needed = re.findall(
+        r"^from (diffusers|monai|nnunetv2|peft|physicsnemo|transformers)[ .]", snippet, re.MULTILINE
+    )
     return all(map(importlib.util.find_spec, needed + ["composer"] * ("LowPrecisionNorm(" in snippet)))
 
 
