@@ -35,7 +35,7 @@ WIDE_ROW = [
 PATHS = {
     Workload("groupnorm", (3, 20, 7, 9), 2): RESIDENT_GROUP,
     Workload("groupnorm", (2, 40, 6, 5), 4, channels_last=True): RESIDENT_GROUP,
-    Workload("groupnorm", (1, 6, 82, 84), 2): SPLIT_GROUP,
+    Workload("groupnorm", (1, 6, 82, 83), 2): SPLIT_GROUP,
     Workload("groupnorm", (1, 72, 13, 23), 2, channels_last=True): SPLIT_GROUP,
     Workload("layernorm", (3, 23, 96)): RESIDENT_ROW,
     Workload("rmsnorm", (9, 1000)): RESIDENT_ROW,

@@ -147,7 +147,7 @@ def public(workload, **options):
     options |= {"activation": workload.activation, "eps": workload.eps}
     options |= {"channels_first": True} if workload.channels_first else {}
 
-    def norm(x, weight, bias, dy, scale, shift, residual, of_sum, gate):
+    def norm(x, weight, bias, dy, scale, shift, residual, of_sum, gate, add):
         more = {name: t for name, t in (("bias", bias), ("residual", residual)) if t is not None}
         return function(x, over, weight, scale=scale, shift=shift, **more, **options)
 

@@ -1,7 +1,10 @@
 """What tests ask of the process that compiles kernels. See the `uninterpreted` fixture."""
 
 import contextlib
+import io
+import os
 import re
+import threading
 import warnings
 from unittest import mock
 
@@ -15,7 +18,7 @@ from normsurgery import apply_low_precision_norm, backends
 from normsurgery.backends import variants
 from normsurgery.backends.on_triton import building, launch, row_kernels
 from normsurgery.backends.on_triton.constants import constants
-from normsurgery.backends.plans import Chip, Tile
+from normsurgery.backends.plans import Chip, Tile, Tuning
 from normsurgery.backends.settings import override
 from normsurgery.core.function import saved_by_norm
 from normsurgery.tools.bench.models import UNet
@@ -76,6 +79,43 @@ def unet_variants(batch):
     ):
         model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
     return built
+
+
+def unet_bytes_over_floor(batch):
+    with torch.device("meta"):
+        model = apply_low_precision_norm(UNet().bfloat16(), backend="triton")
+        inputs = torch.empty(batch, 4, 64, 64), torch.ones(batch), torch.empty(batch, 77, 768)
+    with compile_only("sm_90"), override(builds=False), launch.recording() as launches:
+        model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
+    launches = [n for n in launches if n.name.startswith("group")]
+    floor = sum(5 * n.operands["y_ptr"].nbytes for n in launches if "y_ptr" in n.operands)
+    return sum(sum(traffic(n).values()) for n in launches) / floor
+
+
+def kernels_that_evict(workload, evicts):
+    with compile_only("sm_90"), override(tuning=Tuning(evicts=evicts)), launch.recording() as launches:
+        step(workload)
+    return [n.name for n in launches if "evict_first" in n.result.asm["ptx"]]
+
+
+def compiled_in_threads(workload):
+    """Return the kernels that the forward pass compiles in other threads, and what is printed meanwhile."""
+    names, real, printed = [], building._compile, io.StringIO()
+
+    def note(kernel, *rest):
+        if threading.current_thread() is not threading.main_thread():
+            names.append(kernel.fn.__name__)
+        return real(kernel, *rest)
+
+    with (
+        compile_only("sm_90"),
+        override(compiles_only=False),
+        mock.patch.dict(os.environ, NORMSURGERY_SELF_CHECK="0"),
+        mock.patch.multiple(building, _compile=note, SECONDS_BETWEEN_REPORTS=0),
+        contextlib.redirect_stderr(printed),
+    ):
+        workload.ours(workload.empty_tensors("cpu"), backend="triton")
+    return sorted(names), printed.getvalue()
 
 
 def statistics_layouts(workload, save_format):

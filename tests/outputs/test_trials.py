@@ -258,6 +258,26 @@ def test_a_channels_last_model_stays_so(dtype, kernels):
 # Checkpoints
 
 
+@pytest.mark.parametrize("save_format", ["half", "int8"])
+def test_a_checkpoint_repeats_a_trial_on_channels_last_input(save_format):
+    """The scales of 8-bit codes have another shape in each layout."""
+    stock = randomised(nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3)))
+    model = swapped(stock, save_format=save_format)
+    x = (
+        torch.randn(2, 8, 12, 12, device=DEVICE)
+        .contiguous(memory_format=torch.channels_last)
+        .requires_grad_()
+    )
+
+    def results(each):
+        with autocast():
+            y = checkpoint(each, x, use_reentrant=False)
+        return [y, *torch.autograd.grad(y.float().square().sum(), [x, *each.parameters()])]
+
+    for _ in range(2):
+        assert_same(results(model), results(stock), 0.03)
+
+
 def keeping_casts():
     def policy(context, operator, *args, **kwargs):
         return (

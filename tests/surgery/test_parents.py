@@ -261,7 +261,7 @@ def test_a_parent_whose_forward_is_replaced_afterwards():
 def test_accelerator_prepare_keeps_fusion_and_the_summary():
     accelerate = pytest.importorskip("accelerate")
     model = swapped(unet())
-    before, launched = summary(model), fused_in_kernels(model, small_images(), 1)
+    launched, before = fused_in_kernels(model, small_images(), 1), summary(model)
     try:
         accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
         model = accelerator.prepare(model)

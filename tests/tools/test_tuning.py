@@ -78,7 +78,8 @@ def test_only_a_clear_win_is_kept(factors, expected, speed_up):
 
 
 def test_a_winner_has_to_win_again():
-    planted = Planted(merge_launch_bytes_0=[0.5] * 40 + [1.0] * 20)
+    # It is timed for itself, against its one alternative, and on both sides for each of the four later fields.
+    planted = Planted(merge_launch_bytes_0=[0.5] * 20 * (2 + 2 * 4) + [1.0] * 20)
     assert search.choose(planted).tuning == Tuning() and planted.timed[-1] == Tuning(merge_launch_bytes=0)
 
 

@@ -51,7 +51,6 @@ def run_as_stock(
         trials.note_norm(inputs)
         if form is not None:
             return _in_form(form, stock, may_narrow, call, inputs, parameters, options)
-        # A channels-last kernel serves later steps too, unless a reader needs the other layout.
         y, total = dispatch(changed(call, out_dtype=stock.dtype), inputs, parameters, options)
         y = y.contiguous() if stock.drops_layout else y
         trials.add(y, record.site(inputs.x), steps, narrow if may_narrow else stock.dtype)  # type: ignore[arg-type]
@@ -91,10 +90,9 @@ def _in_form(
         autocast_dtype(inputs.x) or inputs.x.dtype
     ):
         call = call._replace(out_dtype=stock.dtype)
-    if stock.drops_layout and not form.keeps_layout:
-        call = call if inputs.add is not None else call._replace(copies_input=False)
-        inputs = inputs._replace(x=inputs.x.contiguous())
-    return dispatch(call, inputs, parameters, options)
+    outputs = dispatch(call, inputs, parameters, options)
+    # The norm itself works in its input's layout in every form, because a checkpoint may repeat it in another form.
+    return Outputs(outputs.y.contiguous()) if stock.drops_layout and not form.keeps_layout else outputs
 
 
 def _compiled(

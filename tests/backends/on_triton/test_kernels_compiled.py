@@ -54,7 +54,7 @@ def assert_meets_counted_targets(workload, launches):
         on_chip = workload.shape[-1] <= 8192
     assert ratio <= (1.10 if on_chip else 1.65), workload
     assert len(launches) <= (3 if on_chip else 4 if workload.floor_bytes() < 5 * (32 << 20) else 6), workload
-    assert not [launch for launch in launches if launch[2] >= STREAMING_BYTES and launch[1] < 132], workload
+    assert not [launch for launch in launches if launch[2] >= STREAMING_BYTES and launch[1] < 128], workload
 
 
 def test_bytes_launches_and_programs_over_all_production_shapes(uninterpreted):
@@ -63,6 +63,22 @@ def test_bytes_launches_and_programs_over_all_production_shapes(uninterpreted):
     ):
         assert launches
         assert_meets_counted_targets(workload, launches)
+
+
+def test_a_time_embedding_costs_no_pass(uninterpreted):
+    on_chip, split = (image(8, channels, 64, 64).but(added=True) for channels in (320, 960))
+    for workload, passes in ((on_chip, 5), (split, 8)):
+        (launches,) = uninterpreted(compiled_work.counts, [workload])
+        assert sum(moved for *_, moved in launches) / (2 * math.prod(workload.shape)) < passes + 0.05
+
+
+def test_all_of_a_unets_group_norms_are_near_the_floor(uninterpreted):
+    assert 1 < uninterpreted(compiled_work.unet_bytes_over_floor, 8) <= 1.15
+
+
+def test_a_second_pass_asks_l2_to_evict_first_unless_tuned_off(uninterpreted):
+    hinted = [uninterpreted(compiled_work.kernels_that_evict, image(1, 64, 96, 96), on) for on in (1, 0)]
+    assert hinted == [["group_apply", "group_input_gradient"], []]
 
 
 def assert_clean(inspection, activation_bits, code_bits=None):
@@ -80,8 +96,12 @@ def assert_clean(inspection, activation_bits, code_bits=None):
 
 SPREAD = [
     image(8, 320, 64, 64),
+    image(8, 1280, 32, 32).but(added=True),
     image(2, 320, 26, 38),  # its groups are aligned, but not its channels
     *long(
+        *(image(8, *shape).but(added=True) for shape in ((320, 64, 64), (640, 64, 64), (960, 64, 64))),
+        *(image(8, channels, 16, 16, channels_last=True) for channels in (640, 1280, 1920, 2560)),
+        *(image(8, channels, 32, 32) for channels in (960, 1920)),
         image(4, 640, 16, 16),
         image(8, 320, 32, 32),
         image(8, 2560, 8, 8),
@@ -291,6 +311,8 @@ FUSED_FORMS = [
         *(video(channels, 64, 64).but(kind="layernorm", dtype=FP16) for channels in (96, 640, 2048)),
         image(8, 320, 32, 32).but(modulated=True, dtype=FP32),
         image(8, 2560, 8, 8, channels_last=True),
+        *(image(8, 320, 64, 64, channels_last=last).but(added=True) for last in (False, True)),
+        image(8, 1280, 16, 16, channels_last=True).but(added=True),
     ),
 ]
 

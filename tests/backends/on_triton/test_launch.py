@@ -12,12 +12,19 @@ def image(*shape, channels_last=False):
     return Workload("groupnorm", shape, activation="silu", channels_last=channels_last)
 
 
-@pytest.mark.parametrize("batch", [1, 8, 32])
-def test_a_unets_first_step_compiles_few_variants(batch, uninterpreted):
-    """56 for the norms. A fused residual sum adds a forward and a backward kernel at each of three widths."""
+@pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="an older Triton compiles one kernel at a time")
+def test_a_calls_kernels_are_compiled_together_and_not_in_silence(uninterpreted):
+    names, printed = uninterpreted(compiled_work.compiled_in_threads, image(2, 14, 4, 4).but(groups=2))
+    assert names == ["group_backward", "group_forward", "merge_sums"]
+    assert "normsurgery is compiling kernels" in printed
+
+
+@pytest.mark.parametrize(("batch", "most"), [(1, 70), (8, 62), (32, 62)])
+def test_a_unets_first_step_compiles_few_variants(batch, most, uninterpreted):
+    """Of those, six are for fused residual sums, and eight or more for fused time embeddings."""
     built = uninterpreted(compiled_work.unet_variants, batch)
     assert built.count("row_forward") == built.count("row_backward") == 2 * 3
-    assert 20 < len(built) <= 56 + 6
+    assert 20 < len(built) <= most
 
 
 @pytest.mark.both_stacks("each Triton's launcher takes other arguments")
@@ -26,7 +33,7 @@ def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
         Workload("layernorm", (batch, length, 320)) for batch in (1, 3, 16) for length in (1, 16, 77, 1023)
     ]
     assert uninterpreted(compiled_work.distinct_kernels, sequences) == 3
-    images = [image(batch, 320, height, 64) for batch in (1, 2, 7, 16) for height in (64, 72, 96)]
+    images = [image(batch, 960, height, 64) for batch in (1, 2, 7, 16) for height in (64, 72, 96)]
     assert uninterpreted(compiled_work.distinct_kernels, images) == 4
 
 

@@ -32,9 +32,9 @@ class Remote:
         self._requests, self._answers = requests, answers
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *arguments: self._ask((method, arguments))
+        return lambda *arguments: self.ask((method, arguments))
 
-    def _ask(self, request: tuple) -> Any:
+    def ask(self, request: tuple) -> Any:
         try:
             _send(request, self._requests)
             answer, trace = pickle.load(self._answers)
@@ -52,7 +52,7 @@ def in_another_process(cls: type, *arguments: Any) -> Iterator[Any]:
     """Yield a stand-in for `cls(*arguments)`. The process ends with the block."""
     with started() as (requests, answers):
         remote = Remote(requests, answers)
-        remote._ask((cls, arguments))
+        remote.ask((cls, arguments))
         yield remote
 
 
