@@ -227,6 +227,15 @@ def test_code_without_source_is_listed_with_the_reason():
     assert (entry.status, entry.reason) == ("skipped", "Typed.forward has no source that can be rewritten")
 
 
+def test_a_hook_that_costs_nothing_gets_no_warning():
+    model = apply_low_precision_norm(nn.Sequential(nn.LayerNorm(64), nn.SiLU(), nn.Linear(64, 64)).to(DEVICE))
+    model[2].register_forward_pre_hook(lambda *_: None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step(model, batch())
+    assert not [w for w in caught if w.category is NormSurgeryWarning]
+
+
 def test_estimate_and_audit_cover_them():
     report = estimate(Helper(), lambda model: model(torch.randn(8, 64)).sum(), progress=False)
     assert [(norm.name, norm.on_kernels) for norm in report.norms] == [

@@ -163,7 +163,8 @@ def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -
         return False
     for callee in others[: len(form.callees)]:
         if isinstance(callee, nn.Module) and is_observed(callee):
-            warn_of_hooks(callee)
+            if len(form.callees) == 1 and step.recognise is not None and step.recognise(callee) is not None:
+                warn_of_hooks(callee)
             return False
     is_taken = step.take(norm, *others, **keywords)
     if is_taken and step.order != ANYWHERE:
