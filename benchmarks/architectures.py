@@ -27,8 +27,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import shrunk_models
 from normsurgery import apply_low_precision_norm, summary
+from normsurgery.kernel_tools.accuracy import relative_error
 from normsurgery.tables import Table
-from normsurgery.tools.accuracy import relative_error
 from normsurgery.tools.baselines import CudaNorms
 
 PRECISIONS = ("fp32", "bf16", "autocast")

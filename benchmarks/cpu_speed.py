@@ -11,11 +11,11 @@ import torch
 
 from normsurgery import functional
 from normsurgery.backends.on_cpu import build
+from normsurgery.kernel_tools.bench.clock import Clock
+from normsurgery.kernel_tools.bench.run import environment
+from normsurgery.kernel_tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 from normsurgery.tables import Table
-from normsurgery.tools.bench.clock import Clock
-from normsurgery.tools.bench.run import environment
 from normsurgery.tools.progress import Progress
-from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 
 SMALL = 1_000_000  # elements
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -37,7 +37,7 @@ def ratio(workload, clock):
     """Both sides are called the same way, with nothing else inside the timing."""
     tensors = workload.random_tensors("cpu")
     call, leaves, name = workload.call(), tensors.leaves(), workload.kind.replace("norm", "_norm")
-    arguments = (tensors.x, call.over, *leaves[1:], call.eps)
+    arguments = (tensors.x, call.groups_or_shape, *leaves[1:], call.eps)
     ours, stock, grad = getattr(functional, name), getattr(torch.nn.functional, name), torch.autograd.grad
     runs = {
         "ours": lambda: grad(ours(*arguments), leaves, tensors.dy),

@@ -11,11 +11,11 @@ from diffusers import DDPMScheduler, UNet2DModel
 from sklearn.datasets import load_sample_images
 from torch.nn import functional
 
+from normsurgery.kernel_tools.accuracy import relative_error
+from normsurgery.kernel_tools.bench.peers import COMPOSER, OURS, STOCK
+from normsurgery.kernel_tools.bench.training import OUR_MODES, using
 from normsurgery.tables import Table
-from normsurgery.tools.accuracy import relative_error
 from normsurgery.tools.baselines import CudaNorms
-from normsurgery.tools.bench.peers import COMPOSER, OURS, STOCK
-from normsurgery.tools.bench.steps import OUR_MODES, using
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOPICS = ("objects", "naming", "exceptions", "compound", "function", "class", "import", "types")

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from normsurgery import apply_low_precision_norm
+from normsurgery.kernel_tools.accuracy import reference, relative_error
+from normsurgery.kernel_tools.workloads import Workload, with_gradients
 from normsurgery.tables import Table
-from normsurgery.tools.accuracy import reference, relative_error
-from normsurgery.tools.workloads import Workload, with_gradients
 
 LAYER = Workload("layernorm", (1024, 1024))
 IMAGE = Workload("groupnorm", (4, 320, 32, 32), activation="silu")

@@ -17,7 +17,7 @@ from torch import nn
 import real_models
 from normsurgery import apply_low_precision_norm, compile_options, estimate
 from normsurgery.tables import Table
-from normsurgery.tools.plots import new_figure
+from normsurgery.tools.reports import new_figure
 
 LEANEST = "normsurgery int8 recompute"
 

@@ -7,8 +7,8 @@ import pytest
 from helpers.processes import python
 from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows, split_kernels
 from normsurgery.cli import main
+from normsurgery.kernel_tools import check
 from normsurgery.spec import Outputs
-from normsurgery.tools import check
 
 
 @pytest.mark.long

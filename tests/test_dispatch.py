@@ -14,7 +14,7 @@ from helpers.results import assert_accurate, assert_identical, run
 from normsurgery import LowPrecisionLayerNorm, functional
 from normsurgery.backends.on_triton.launch import Launcher
 from normsurgery.core import routes
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.workloads import Workload
 
 IMAGE = Workload("groupnorm", (2, 8, 4, 4), 2, dtype=torch.float32)
 

@@ -14,7 +14,7 @@ import stored_models
 from helpers.results import assert_same
 from normsurgery import pickles, restore_torch_norms, summary
 from normsurgery.backends.on_triton import tuned
-from normsurgery.tools.bench import report
+from normsurgery.kernel_tools.bench import report
 from normsurgery.tools.memory import live_bytes
 from stored_models import STORED, images
 

@@ -1,6 +1,6 @@
 """Low-precision Triton GroupNorm, LayerNorm and RMSNorm for any PyTorch model."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from normsurgery import functional, pickles
@@ -59,5 +59,5 @@ pickles.provide_released_names()
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
-        return getattr(importlib.import_module(f"normsurgery.{_LAZY[name]}"), name)
+        return pkgutil.resolve_name(f"normsurgery.{_LAZY[name]}:{name}")
     raise AttributeError(f"module 'normsurgery' has no attribute {name!r}")

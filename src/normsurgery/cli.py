@@ -17,11 +17,11 @@ from typing import Any
 import torch
 
 import normsurgery
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.options import CHOICES
 from normsurgery.spec import KINDS
 from normsurgery.spec.activations import ACTIVATIONS, GATE_ACTIVATIONS
-from normsurgery.tools.plots import new_figure
-from normsurgery.tools.workloads import Workload
+from normsurgery.tools.reports import new_figure
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -197,7 +197,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     if _device() == "cpu":
         raise RuntimeError("tuning times the Triton kernels, so it needs a GPU.")
     os.environ["TRITON_INTERPRET"] = "0"
-    from normsurgery.tools.tuning import run
+    from normsurgery.kernel_tools.tuning import run
 
     print(run.tune(given or run.production(arguments.kind), arguments.out, arguments.seconds))
     return 0
@@ -207,7 +207,7 @@ def _check(arguments: argparse.Namespace) -> int:
     """Verify the kernels against float64 on this machine."""
     device = _device()
     os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
-    from normsurgery.tools import check
+    from normsurgery.kernel_tools import check
 
     print(
         f"Checking on {torch.cuda.get_device_name()}."
@@ -227,7 +227,7 @@ def _check(arguments: argparse.Namespace) -> int:
 def _inspect(arguments: argparse.Namespace) -> int:
     """Count a norm's bytes, instructions and launches and read its machine code, without a GPU."""
     os.environ["TRITON_INTERPRET"] = "0"
-    from normsurgery.tools.inspection.counts import inspect_workload
+    from normsurgery.kernel_tools.inspection.counts import inspect_workload
 
     workload = _workload(arguments, arguments.shape)
     options = {name: getattr(arguments, name) for name in (*_STORAGE, "recompute_output")}
@@ -239,7 +239,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     """Time normsurgery beside its peers."""
     os.environ["TRITON_INTERPRET"] = "0"
-    from normsurgery.tools.bench import report, run
+    from normsurgery.kernel_tools.bench import report, run
 
     if arguments.report:
         print(report.write(report.read(arguments.report), arguments.out))

@@ -13,7 +13,7 @@ from normsurgery.core import rearranging, routes
 from normsurgery.core.arguments import autocast_dtype, is_training, refusal
 from normsurgery.core.rearranging import Route
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, changed, layouts, operators, row_of
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, layouts, operators, replace_fields, row_of
 
 MOST_ROUTES = 4096
 _facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -54,7 +54,10 @@ def in_groups(
             tensor = operators.spread(tensor, inputs.x.dim(), False, True).expand_as(inputs.x)
         return split(tensor)
 
-    call, parameters = changed(call, over=(width // groups,)), Parameters(*[split(p) for p in parameters])
+    call, parameters = (
+        replace_fields(call, groups_or_shape=(width // groups,)),
+        Parameters(*[split(p) for p in parameters]),
+    )
     y, total = run(call, Inputs(*[for_every_element(t) for t in inputs]), parameters, options)
     return Outputs(y.flatten(-2), total if total is None else total.flatten(-2))
 
@@ -86,7 +89,7 @@ def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOpt
     # 32.0 equals 32, but is no number of groups.
     facts = [
         call,
-        type(call.over),
+        type(call.groups_or_shape),
         options.identity,
         settings.current,
         is_training(),

@@ -20,7 +20,7 @@ from normsurgery.core.arguments import activation_refusal, channels_of, dtype_of
 from normsurgery.core.modulation import checked_modulation
 from normsurgery.dispatch import dispatch, in_groups
 from normsurgery.options import ComputeKeywords, compute_options, suggest
-from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, changed, operators, row_of
+from normsurgery.spec import INTEGERS, Call, Inputs, Parameters, operators, replace_fields, row_of
 from normsurgery.spec.activations import GATE_ACTIVATIONS
 
 if TYPE_CHECKING:
@@ -109,8 +109,10 @@ def rms_norm(
 
 def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: Any) -> Any:
     options = compute_options(keywords)
-    if type(call.over) is list and call.kind != "groupnorm":
-        call = changed(call, over=tuple(call.over))  # so that its route can be kept
+    if type(call.groups_or_shape) is list and call.kind != "groupnorm":
+        call = replace_fields(
+            call, groups_or_shape=tuple(call.groups_or_shape)
+        )  # so that its route can be kept
     if not operators.is_plain(call, inputs):
         inputs = _checked(call, inputs)
     run = dispatch if call.row_groups == 1 else in_groups
@@ -130,7 +132,9 @@ def _with_gate(call: Call, gate_activation: Any, gate_first: Any, num_groups: An
         isinstance(num_groups, INTEGERS) and num_groups > 0 and row[0] % num_groups == 0
     ):
         raise ValueError(f"num_groups must be a positive integer that divides {row[0]}, not {num_groups!r}.")
-    return changed(call, gate_activation=gate_activation, gate_first=bool(gate_first), row_groups=num_groups)
+    return replace_fields(
+        call, gate_activation=gate_activation, gate_first=bool(gate_first), row_groups=num_groups
+    )
 
 
 def _checked(call: Call, inputs: Inputs) -> Inputs:
@@ -144,9 +148,11 @@ def _checked(call: Call, inputs: Inputs) -> Inputs:
     _check_like_input("residual", inputs.residual, x)
     _check_like_input("gate", inputs.gate, x)
     if (add := checked_modulation("add", inputs.add, call, x, channels)) is not None:
-        inputs = changed(inputs, add=operators.spread(add.expand(x.shape[:2]), x.dim(), True, True))
+        inputs = replace_fields(inputs, add=operators.spread(add.expand(x.shape[:2]), x.dim(), True, True))
     scale = checked_modulation("scale", inputs.scale, call, x, channels)
-    return changed(inputs, scale=scale, shift=checked_modulation("shift", inputs.shift, call, x, channels))
+    return replace_fields(
+        inputs, scale=scale, shift=checked_modulation("shift", inputs.shift, call, x, channels)
+    )
 
 
 def _check_like_input(name: str, value: Any, x: Tensor) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from tabulate import tabulate
 
 
 class Table(NamedTuple):
@@ -12,34 +13,16 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
 
     def __str__(self) -> str:
-        """Aligned columns that are also valid Markdown."""
-        cells = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(3, *map(len, column)) for column in zip(*cells)]
-        cells.insert(1, ["-" * width for width in widths])
-        return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+        """Return aligned columns that are also valid Markdown."""
+        return self._formatted("github")
 
     def html(self) -> str:
-        def line(row: Sequence[object], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in row) + "</tr>"
+        """Return it as HTML, with each cell escaped."""
+        return str(self._formatted("html"))
 
-        return (
-            "<table>" + line(self.header, "th") + "".join(line(row, "td") for row in self.rows) + "</table>"
-        )
-
-
-class Printed:
-    """A report that prints its `sections` in a terminal and in a notebook."""
-
-    def sections(self) -> list[Table | str]:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return "\n\n".join(map(str, self.sections()))
-
-    def _repr_html_(self) -> str:
-        return "".join(
-            s.html() if isinstance(s, Table) else f"<pre>{html.escape(s)}</pre>" for s in self.sections()
-        )
+    def _formatted(self, style: str) -> str:
+        cells = [[str(cell) for cell in row] for row in self.rows]
+        return tabulate(cells, list(self.header), style, disable_numparse=True)
 
 
 def group_name(names: Sequence[str]) -> str:

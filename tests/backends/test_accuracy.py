@@ -13,10 +13,10 @@ from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
-from normsurgery.tools import accuracy
-from normsurgery.tools.inspection.work import trips
+from normsurgery.kernel_tools import accuracy
+from normsurgery.kernel_tools.inspection.work import trips
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.tools.memory import live_bytes
-from normsurgery.tools.workloads import Workload
 
 pytestmark = pytest.mark.on_operators_too
 

@@ -13,7 +13,7 @@ from normsurgery import apply_low_precision_norm, compile_options, functional, s
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.workloads import Workload
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SMALL = Workload("groupnorm", (3, 16, 6, 8), 4, "silu", added=True)

@@ -15,7 +15,7 @@ from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.choice import chip_of
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.workloads import Workload
 
 
 def test_auto_is_triton_on_a_gpu_and_torch_elsewhere():

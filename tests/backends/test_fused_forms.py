@@ -11,10 +11,10 @@ from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
+from normsurgery.kernel_tools.accuracy import reference
+from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 from normsurgery.spec.activations import ACTIVATIONS
-from normsurgery.tools.accuracy import reference
 from normsurgery.tools.memory import live_bytes
-from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
 pytestmark = pytest.mark.on_operators_too
 
@@ -143,7 +143,10 @@ def test_compiled_in_one_graph(workload, options):
 
 
 def public(workload, **options):
-    function, over = getattr(functional, workload.kind.replace("norm", "_norm")), workload.call().over
+    function, over = (
+        getattr(functional, workload.kind.replace("norm", "_norm")),
+        workload.call().groups_or_shape,
+    )
     options |= {"activation": workload.activation, "eps": workload.eps}
     options |= {"channels_first": True} if workload.channels_first else {}
 

@@ -12,8 +12,8 @@ from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
+from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by, with_gradients
 from normsurgery.tools.memory import live_bytes
-from normsurgery.tools.workloads import Consumer, Workload, kept_by, with_gradients
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 AFTER = Workload("rmsnorm", (2, 9, 64), gate="silu")

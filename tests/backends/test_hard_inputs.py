@@ -13,9 +13,9 @@ from helpers.models import DEVICE
 from helpers.results import assert_accurate, assert_identical, run
 from normsurgery import backends
 from normsurgery.backends.on_triton.launch import recording
+from normsurgery.kernel_tools.accuracy import reference, relative_error
+from normsurgery.kernel_tools.workloads import Tensors, Workload, with_gradients
 from normsurgery.spec import Saved
-from normsurgery.tools.accuracy import reference, relative_error
-from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 
 pytestmark = pytest.mark.on_operators_too
 

@@ -15,9 +15,9 @@ from helpers.results import run
 from normsurgery import _compat
 from normsurgery.backends import self_check
 from normsurgery.backends.on_torch.norms import OnOperators
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.spec import Inputs, Outputs, layouts
 from normsurgery.tools.memory import Allocations
-from normsurgery.tools.workloads import Workload
 
 FP32 = torch.float32
 FORMS = [

@@ -10,11 +10,11 @@ from normsurgery import apply_low_precision_norm, backends, functional, recomput
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.core.arguments import checked
+from normsurgery.kernel_tools.accuracy import reference, relative_error
+from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Parameters, Saved
-from normsurgery.tools.accuracy import reference, relative_error
 from normsurgery.tools.memory import live_bytes
-from normsurgery.tools.workloads import Consumer, Workload, kept_by
 
 pytestmark = pytest.mark.on_operators_too
 

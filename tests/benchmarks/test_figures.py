@@ -15,7 +15,7 @@ from normsurgery.backends import settings
 from normsurgery.backends.on_triton.groups import Groups
 from normsurgery.backends.on_triton.rows import Rows
 from normsurgery.backends.plans import Chip
-from normsurgery.tools.bench.clock import Clock
+from normsurgery.kernel_tools.bench.clock import Clock
 
 
 def test_cpu_speed_has_a_row_for_each_kind_of_norm():
@@ -25,7 +25,7 @@ def test_cpu_speed_has_a_row_for_each_kind_of_norm():
 
 
 def test_the_published_table_of_8_bit_errors_is_current():
-    published = (ROOT / "docs/memory.md").read_text()
+    published = (ROOT / "docs/memory-options.md").read_text()
     figures = [
         [float(n) for n in re.findall(r"([\d.]+)%", line)]
         for line in published.splitlines()
@@ -37,7 +37,7 @@ def test_the_published_table_of_8_bit_errors_is_current():
 
 def test_the_published_errors_of_a_shared_input_are_current():
     published = re.search(
-        r"([\d.]+)% with int8,? and ([\d.]+)% with fp8", (ROOT / "docs/memory.md").read_text()
+        r"([\d.]+)% with int8,? and ([\d.]+)% with fp8", (ROOT / "docs/memory-options.md").read_text()
     )
     measured = [100 * storage_accuracy.shared_input_error(save_format) for save_format in ("int8", "fp8")]
     assert measured == pytest.approx([float(figure) for figure in published.groups()], abs=0.06)

@@ -14,7 +14,7 @@ from helpers.models import autocast
 from helpers.quick_bf16 import QuickBf16
 from helpers.selection import long
 from normsurgery import apply_low_precision_norm, audit, summary
-from normsurgery.tools.accuracy import relative_error
+from normsurgery.kernel_tools.accuracy import relative_error
 
 pytestmark = pytest.mark.network
 

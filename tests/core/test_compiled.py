@@ -10,7 +10,7 @@ import compiled_bytes
 from helpers.models import DEVICE, KINDS, autocast, randomised, small_images, small_net, step
 from helpers.results import assert_identical, assert_same
 from normsurgery import apply_low_precision_norm, functional
-from normsurgery.tools.workloads import Workload, with_gradients
+from normsurgery.kernel_tools.workloads import Workload, with_gradients
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers.models import DEVICE
 from normsurgery import functional
-from normsurgery.tools.accuracy import reference, relative_error
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.accuracy import reference, relative_error
+from normsurgery.kernel_tools.workloads import Workload
 
 pytestmark = pytest.mark.on_operators_too
 

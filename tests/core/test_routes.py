@@ -17,7 +17,7 @@ from helpers.models import DEVICE, KINDS, autocast, randomised
 from helpers.results import assert_accurate, assert_identical, assert_same, peak_bytes, run
 from normsurgery import apply_low_precision_norm, functional
 from normsurgery.backends.on_cpu import norms as on_cpu
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.workloads import Workload
 
 pytestmark = pytest.mark.on_operators_too
 

@@ -7,7 +7,7 @@ from helpers import rank_work
 from helpers.ranks import Ranks
 from helpers.selection import long
 from normsurgery.distributed import sharded_group_norm
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.workloads import Workload
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 IMAGE = Workload("groupnorm", (2, 12, 12, 10), 3, "silu")

@@ -21,11 +21,11 @@ from normsurgery.backends.on_triton.constants import constants
 from normsurgery.backends.plans import Chip, Tile, Tuning
 from normsurgery.backends.settings import override
 from normsurgery.core.function import saved_by_norm
-from normsurgery.tools.bench.models import UNet
-from normsurgery.tools.inspection import machine_code
-from normsurgery.tools.inspection.driver import Driver, compile_only
-from normsurgery.tools.inspection.work import traffic
-from normsurgery.tools.workloads import Workload, with_gradients
+from normsurgery.kernel_tools.bench.models import UNet
+from normsurgery.kernel_tools.inspection import machine_code
+from normsurgery.kernel_tools.inspection.driver import Driver, compile_only
+from normsurgery.kernel_tools.inspection.work import traffic
+from normsurgery.kernel_tools.workloads import Workload, with_gradients
 
 
 def step(workload, device="meta", **options):

@@ -9,11 +9,11 @@ from normsurgery import recomputing
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
-from normsurgery.tools import check
-from normsurgery.tools.accuracy import errors
-from normsurgery.tools.inspection.driver import compile_only
-from normsurgery.tools.inspection.work import trips
-from normsurgery.tools.workloads import with_gradients
+from normsurgery.kernel_tools import check
+from normsurgery.kernel_tools.accuracy import errors
+from normsurgery.kernel_tools.inspection.driver import compile_only
+from normsurgery.kernel_tools.inspection.work import trips
+from normsurgery.kernel_tools.workloads import with_gradients
 
 
 def checked(case, target="sm_90"):

@@ -18,8 +18,8 @@ from helpers.models import randomised, step
 from normsurgery import apply_low_precision_norm, backends, notices, summary
 from normsurgery.backends import guard, self_check
 from normsurgery.backends.on_triton import building
-from normsurgery.tools.accuracy import relative_error
-from normsurgery.tools.inspection.driver import Driver
+from normsurgery.kernel_tools.accuracy import relative_error
+from normsurgery.kernel_tools.inspection.driver import Driver
 from ptx_machine import driver
 
 _devices = itertools.count()

@@ -4,8 +4,8 @@ import torch
 
 from helpers.models import DEVICE
 from helpers.results import assert_accurate
-from normsurgery.tools.accuracy import reference, relative_error
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.accuracy import reference, relative_error
+from normsurgery.kernel_tools.workloads import Workload
 
 
 def long_sums_of_16_bit_values(backend):

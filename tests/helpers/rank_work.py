@@ -15,8 +15,8 @@ from helpers.ranks import collectives
 from helpers.results import assert_same
 from normsurgery import apply_low_precision_norm, recomputing, restore_torch_norms, summary
 from normsurgery.distributed import sharded_group_norm
-from normsurgery.tools.accuracy import errors
-from normsurgery.tools.workloads import with_gradients
+from normsurgery.kernel_tools.accuracy import errors
+from normsurgery.kernel_tools.workloads import with_gradients
 
 _meshes = {}
 

@@ -5,9 +5,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers.models import DEVICE
-from normsurgery.tools.accuracy import errors, relative_error
-from normsurgery.tools.bench import norms
-from normsurgery.tools.workloads import with_gradients
+from normsurgery.kernel_tools.accuracy import errors, relative_error
+from normsurgery.kernel_tools.bench import norms
+from normsurgery.kernel_tools.workloads import with_gradients
 
 
 def run(workload, tensors, **options):

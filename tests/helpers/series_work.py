@@ -4,7 +4,7 @@ import torch
 
 import ptx_machine
 from normsurgery import functional, recomputing
-from normsurgery.tools.accuracy import relative_error
+from normsurgery.kernel_tools.accuracy import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OPERANDS = ("x", "weight", "bias", "residual", "gate", "scale", "shift", "add")

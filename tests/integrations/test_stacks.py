@@ -32,7 +32,9 @@ def with_physicsnemo(tmp_path_factory):
 
 def recipe(package, then, folder):
     """Write a script of the page's first snippet, the one that imports the package, and one more line."""
-    first, *snippets = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/jobs.md").read_text(), re.M | re.S)
+    first, *snippets = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.M | re.S
+    )
     (own,) = [snippet for snippet in snippets if f"from {package}" in snippet]
     (folder / "recipe.py").write_text("\n".join([first, own, then]))
     return folder / "recipe.py"

@@ -17,7 +17,7 @@ from helpers.readers import NEED_FP32, ROUND, Reading, rows, through_torchscript
 from helpers.results import assert_identical, assert_same, flat
 from normsurgery import LowPrecisionLayerNorm, _compat, apply_low_precision_norm, functional, summary
 from normsurgery.backends.on_triton.launch import recording
-from normsurgery.tools.accuracy import relative_error
+from normsurgery.kernel_tools.accuracy import relative_error
 from normsurgery.tools.baselines import CudaNorms
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from triton.runtime.cache import get_cache_manager
 
-from normsurgery.tools.inspection import driver
+from normsurgery.kernel_tools.inspection import driver
 from ptx_machine.arithmetic import Arithmetic
 from ptx_machine.memory import Memory
 from ptx_machine.parsing import parse

@@ -7,8 +7,8 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from helpers.launches import kernels_run
 from helpers.models import DEVICE
 from helpers.results import assert_accurate, assert_identical, run
-from normsurgery.tools.accuracy import errors, relative_error
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.accuracy import errors, relative_error
+from normsurgery.kernel_tools.workloads import Workload
 
 pytestmark = pytest.mark.on_operators_too
 

@@ -402,7 +402,11 @@ def test_the_command_shows_progress_prints_a_table_and_writes_json_and_a_plot(tm
     assert (
         printed.out == f"{found}\n" and "This is a count" in printed.out and "leaves 38.4 MiB" in printed.out
     )
-    assert "######...... [3/4" in printed.err and sum(map(len, found.counts.values())) <= 16
+    assert (
+        "| 4/4 [" in printed.err
+        and printed.err.count("\n") == 2
+        and sum(map(len, found.counts.values())) <= 16
+    )
     stored = json.loads(files[0].read_text())
     assert (stored["size"], stored["options"], stored["stock_size"]) == (
         found.size,

@@ -33,7 +33,7 @@ def refusal(call: Call, x: Any, parameters: Parameters) -> tuple[type[Exception]
                 TypeError,
                 f"{name} must be a floating-point tensor of 16 bits or more, not {dtype_of(parameter)}.",
             )
-    kind, over, eps = call.kind, call.over, call.eps
+    kind, over, eps = call.kind, call.groups_or_shape, call.eps
     if not (isinstance(eps, _NUMBERS) and eps >= 0) and not (eps is None and kind == "rmsnorm"):
         return ValueError, f"eps must be a number that is not negative, not {eps!r}."
     if kind == "groupnorm" and not (isinstance(over, INTEGERS) and over > 0):
@@ -89,7 +89,7 @@ def describe(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
     eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps if call.eps is None else float(call.eps)
     spec = Spec(
         kind=call.kind,
-        size=int(call.over) if grouped else len(channels),
+        size=int(call.groups_or_shape) if grouped else len(channels),
         eps=eps,
         activation=call.activation,
         unit_offset=call.unit_offset and parameters.weight is not None,
@@ -146,8 +146,10 @@ def channels_of(call: Call, shape: torch.Size) -> tuple[int, ...]:
     if call.kind == "groupnorm":
         if len(shape) < 2:
             raise ValueError(f"groupnorm needs input of shape (N, C, ...), not {tuple(shape)}.")
-        if shape[1] % call.over:
-            raise ValueError(f"the input's {shape[1]} channels are not divisible by num_groups={call.over}.")
+        if shape[1] % call.groups_or_shape:
+            raise ValueError(
+                f"the input's {shape[1]} channels are not divisible by num_groups={call.groups_or_shape}."
+            )
         return (shape[1],)
     row = row_of(call)
     if call.channels_first and (not row or shape[1:2] != row):

@@ -19,7 +19,7 @@ from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec
 
 
-class _Watched(NamedTuple):
+class _CopiedInput(NamedTuple):
     counter: Tensor  # it has the version of the tensor that the model holds
     version: int
     kept: StorageWeakRef  # it expires once backward is over
@@ -50,7 +50,7 @@ def with_copies(
         copy = tensor.clone()
         held, kept = (copy, tensor) if keeps_original else (tensor, copy)
         if record.input_is_changed is None and REPLACES_SAVED_TENSORS:
-            watched = _Watched(
+            watched = _CopiedInput(
                 version_counter(held), version_of(held), StorageWeakRef(kept.untyped_storage())
             )
             record.watched_inputs.append(watched)

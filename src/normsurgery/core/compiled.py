@@ -18,7 +18,7 @@ from normsurgery.backends.on_inductor import OnInductor
 from normsurgery.core.function import differentiable
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Inputs, Outputs, Parameters, Saved, Spec, changed
+from normsurgery.spec import Inputs, Outputs, Parameters, Saved, Spec, replace_fields
 from normsurgery.spec.formats import EIGHT_BIT
 
 _OPTIONS = ComputeOptions()
@@ -32,7 +32,9 @@ def run(spec: Spec, inputs: Inputs, parameters: Parameters, options: ComputeOpti
         return Outputs(_norm(spec, inputs, parameters, backend)[0])
     if spec.keep in EIGHT_BIT:
         if _has_compile_options():
-            return Outputs(_norm(changed(spec, is_rebuilt=True), inputs, parameters, options.backend)[0])
+            return Outputs(
+                _norm(replace_fields(spec, is_rebuilt=True), inputs, parameters, options.backend)[0]
+            )
         warn_once(
             "Under torch.compile, recompute_output keeps 16 bits whatever save_format says. For 8, compile with "
             "options=normsurgery.compile_options()."
@@ -40,8 +42,8 @@ def run(spec: Spec, inputs: Inputs, parameters: Parameters, options: ComputeOpti
     # The compiler repeats in backward only what it ran in forward, so the output has to come from what is kept.
     # An output from 8-bit codes would be too coarse, so 16 bits are kept.
     if spec.in_dtype is torch.float32 and spec.out_dtype is not torch.float32:
-        return Outputs(_from_half(changed(spec, keep="half"), inputs, parameters, options.backend))
-    exact, backend = changed(spec, keep="input"), "inductor" if is_fusible else options.backend
+        return Outputs(_from_half(replace_fields(spec, keep="half"), inputs, parameters, options.backend))
+    exact, backend = replace_fields(spec, keep="input"), "inductor" if is_fusible else options.backend
     return Outputs(checkpoint(lambda: _norm(exact, inputs, parameters, backend)[0], use_reentrant=False))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normsurgery.core.arguments import DTYPES, dtype_of
-from normsurgery.spec import Call, Inputs, Parameters, changed
+from normsurgery.spec import Call, Inputs, Parameters, replace_fields
 
 
 def by_sample(value: Tensor, call: Call, shape: torch.Size, channels: tuple[int, ...]) -> Tensor | None:
@@ -72,8 +72,8 @@ def folded(call: Call, inputs: Inputs, parameters: Parameters) -> tuple[Call, In
         p if p is None or p.shape == shape else p.expand(shape) if per_sample else p.reshape(shape)
         for p in (weight, bias)
     ]
-    call = changed(call, unit_offset=unit_offset, per_sample=per_sample)
-    return call, changed(inputs, scale=None, shift=None), Parameters(weight, bias)
+    call = replace_fields(call, unit_offset=unit_offset, per_sample=per_sample)
+    return call, replace_fields(inputs, scale=None, shift=None), Parameters(weight, bias)
 
 
 def _wide(tensor: Tensor) -> Tensor:

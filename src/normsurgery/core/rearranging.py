@@ -17,10 +17,10 @@ from normsurgery.spec import (
     Outputs,
     Parameters,
     Spec,
-    changed,
     is_per_element,
     layouts,
     operators,
+    replace_fields,
 )
 from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
 
@@ -97,8 +97,10 @@ def _along_last_dimension(
     again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     x, residual = inputs.x, inputs.residual
-    rows = changed(inputs, x=x.movedim(1, -1), residual=None if residual is None else residual.movedim(1, -1))
-    y, total = again(changed(call, channels_first=False), rows, parameters, options)
+    rows = replace_fields(
+        inputs, x=x.movedim(1, -1), residual=None if residual is None else residual.movedim(1, -1)
+    )
+    y, total = again(replace_fields(call, channels_first=False), rows, parameters, options)
     y = y.movedim(-1, 1)
     return Outputs(
         y.contiguous() if x.is_contiguous() else y, None if total is None else total.movedim(-1, 1)
@@ -140,14 +142,14 @@ def _with_sum_first(
     again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     total = inputs.x + inputs.residual
-    return Outputs(again(call, changed(inputs, x=total, residual=None), parameters, options).y, total)
+    return Outputs(again(call, replace_fields(inputs, x=total, residual=None), parameters, options).y, total)
 
 
 def _with_added_first(
     again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    summed = changed(inputs, x=inputs.x + inputs.add, add=None)
-    return again(changed(call, copies_input=False), summed, parameters, options)
+    summed = replace_fields(inputs, x=inputs.x + inputs.add, add=None)
+    return again(replace_fields(call, copies_input=False), summed, parameters, options)
 
 
 def _with_terms_swapped(

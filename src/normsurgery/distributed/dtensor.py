@@ -46,7 +46,7 @@ def run_on_dtensor(
     local = x.to_local()
     parameters = _local_parameters(x, parameters, list(shards), by_channel, channels)
     if by_channel:
-        call = call._replace(over=max(1, local.shape[1] * spec.size // x.shape[1]))
+        call = call._replace(groups_or_shape=max(1, local.shape[1] * spec.size // x.shape[1]))
     if by_position and local.shape[0] * local.shape[1]:
         y = run_sharded(
             call, local, parameters, options, _process_group(mesh, by_position), reduce_param_grads=False

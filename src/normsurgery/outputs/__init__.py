@@ -18,7 +18,7 @@ from normsurgery.options import ComputeOptions
 from normsurgery.outputs import graph
 from normsurgery.outputs.stock import Stock
 from normsurgery.outputs.trial import Trials
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, changed
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, replace_fields
 
 _UNSEEN = OutputForm(reader="code outside the model")
 
@@ -51,7 +51,7 @@ def run_as_stock(
         trials.note_norm(inputs)
         if form is not None:
             return _in_form(form, stock, may_narrow, call, inputs, parameters, options)
-        y, total = dispatch(changed(call, out_dtype=stock.dtype), inputs, parameters, options)
+        y, total = dispatch(replace_fields(call, out_dtype=stock.dtype), inputs, parameters, options)
         y = y.contiguous() if stock.drops_layout else y
         trials.add(y, record.site(inputs.x), steps, narrow if may_narrow else stock.dtype)  # type: ignore[arg-type]
     return Outputs(y, total)
@@ -103,11 +103,11 @@ def _compiled(
     parameters: Parameters,
     options: ComputeOptions,
 ) -> Outputs:
-    wide, total = dispatch(changed(call, out_dtype=stock.dtype), inputs, parameters, options)
+    wide, total = dispatch(replace_fields(call, out_dtype=stock.dtype), inputs, parameters, options)
     is_plain = type(wide) in (*PLAIN_TYPES, _compat.FakeTensor) and not routes.is_exporting(inputs.x)
     if not (is_plain and (may_narrow or stock.drops_layout)):
         return Outputs(wide.contiguous() if stock.drops_layout else wide, total)
     if total is not None:
-        inputs = changed(inputs, x=total, residual=None)
+        inputs = replace_fields(inputs, x=total, residual=None)
     narrow = dispatch(call, inputs, parameters, options).y if may_narrow else wide
     return Outputs(graph.either(wide, narrow, stock.drops_layout), total)

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     """What the caller asked for, in the terms of `torch.nn.functional`. Nothing in it has been checked."""
 
     kind: str
-    over: Any  # num_groups, or normalized_shape
+    groups_or_shape: Any  # num_groups, or normalized_shape
     eps: Any
     activation: str | None = None
     unit_offset: bool = False  # scale by 1 + weight
@@ -40,7 +40,7 @@ class Call(NamedTuple):
 
 def row_of(call: Call) -> tuple[int, ...]:
     """A row norm's `normalized_shape`, which may have been given as one number."""
-    over = call.over
+    over = call.groups_or_shape
     return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, INTEGERS) else (over,)
 
 
@@ -49,7 +49,7 @@ def is_per_element(value: Any, call: Call) -> bool:
     return value is not None and call.kind != "groupnorm" and value.dim() > len(row_of(call)) + 1
 
 
-def changed(record: Any, **fields: Any) -> Any:
+def replace_fields(record: Any, **fields: Any) -> Any:
     """As `_replace`, which Dynamo 2.7 cannot trace."""
     return type(record)(*map(fields.get, type(record)._fields, record))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, changed, row_of
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, replace_fields, row_of
 from normsurgery.spec.activations import activate, gated
 
 # A norm of one tensor over its usual dimensions, with nothing around it but an activation.
@@ -21,7 +21,7 @@ def stock(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
     if call.unit_offset and weight is not None:
         weight = weight + 1
     if call.kind == "groupnorm":
-        y = functional.group_norm(x, call.over, weight, bias, call.eps)
+        y = functional.group_norm(x, call.groups_or_shape, weight, bias, call.eps)
     elif call.kind == "layernorm":
         y = functional.layer_norm(x, row_of(call), weight, bias, call.eps)
     else:
@@ -48,7 +48,7 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
     x = x if inputs.add is None else x + inputs.add
     if inputs.gate is not None and call.gate_first:
         x = gated(x, inputs.gate, call.gate_activation).to(x.dtype)
-    plain = changed(call, activation=None, channels_first=False, row_groups=1)
+    plain = replace_fields(call, activation=None, channels_first=False, row_groups=1)
     own = parameters if call.row_groups == 1 else Parameters()
     y = norm(plain, x.movedim(1, -1) if call.channels_first else x, own)
     y = y.movedim(-1, 1) if call.channels_first else y

@@ -194,7 +194,7 @@ def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[
     elif own is None:
         call, parameters = modules.call_of(norm)
         kind, eps, weight = call.kind, call.eps, parameters.weight
-        width = norm.num_channels if kind == "groupnorm" else math.prod(call.over)
+        width = norm.num_channels if kind == "groupnorm" else math.prod(call.groups_or_shape)
     else:
         kind, eps, weight = own.kind, own.eps, own.weight
         width = None if weight is None else weight.numel()

@@ -1,1 +1,1 @@
-"""Measuring: bench, tune, check, inspect and audit, and what only they use. Each loads on first use."""
+"""What users call on their own models: `estimate`, `what_fits` and `audit`."""

@@ -1,16 +1,24 @@
-"""Progress on standard error: one line in a terminal, and a line per step in a log."""
+"""A progress bar on standard error, whose steps have labels."""
 
 from __future__ import annotations
 
 import sys
 import time
 
-_BAR_WIDTH = 12
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LOGS = 30
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm would leave a thread behind
 
 
 class Progress:
     def __init__(self, total: int | None = None, enabled: bool = True) -> None:
-        self.total, self.enabled, self.done, self.started = total, enabled, 0, time.monotonic()
+        self.done, self.started = 0, time.monotonic()
+        interval = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else SECONDS_BETWEEN_LOGS
+        self._bar = _Bar(total=total, disable=not enabled, mininterval=interval, miniters=0, unit="step")
 
     def __enter__(self) -> Progress:
         return self
@@ -29,15 +37,9 @@ class Progress:
 
     def show(self, label: object) -> None:
         """Say what the present step is doing."""
-        if not self.enabled:
-            return
-        line = f"[{self.done}{f'/{self.total}' if self.total else ''}, {self.seconds:.0f} s] {label}"
-        if self.total:
-            line = ("#" * (_BAR_WIDTH * (self.done - 1) // self.total)).ljust(_BAR_WIDTH, ".") + " " + line
-        # In a terminal, the cursor returns to the start, so that whatever is printed next replaces it.
-        text = f"\x1b[K{line[:78]}\r" if sys.stderr.isatty() else f"{line}\n"
-        print(text, end="", file=sys.stderr, flush=True)
+        self._bar.set_description_str(str(label), refresh=False)
+        self._bar.update(max(self.done - 1, 0) - self._bar.n)
 
     def close(self) -> None:
-        if self.enabled and sys.stderr.isatty():
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+        self._bar.update(self.done - self._bar.n)
+        self._bar.close()

@@ -10,8 +10,8 @@ from torch._subclasses import FakeTensorMode
 from helpers.results import assert_accurate, assert_identical, run
 from normsurgery import functional
 from normsurgery.backends.on_cpu import build, calls
-from normsurgery.tools.accuracy import errors, reference, relative_error
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.accuracy import errors, reference, relative_error
+from normsurgery.kernel_tools.workloads import Workload
 
 pytestmark = pytest.mark.skipif(bool(build.why_not()), reason=build.why_not())
 

@@ -12,8 +12,8 @@ from normsurgery.backends.on_torch import pieces
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.spec import Saved
-from normsurgery.tools.workloads import Workload
 
 ON_CHIP, MANY_SPANS = (
     {},

@@ -9,8 +9,8 @@ from helpers.results import run
 from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.on_triton.interpreter import interpret
 from normsurgery.backends.on_triton.launch import recording
-from normsurgery.tools.inspection.work import traffic
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.inspection.work import traffic
+from normsurgery.kernel_tools.workloads import Workload
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the kernels run on a GPU")
 

@@ -10,8 +10,8 @@ from helpers import compiled_work
 from helpers.selection import long
 from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import STREAMING_BYTES
-from normsurgery.tools.inspection.counts import inspect_workload
-from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
+from normsurgery.kernel_tools.inspection.counts import inspect_workload
+from normsurgery.kernel_tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Workload
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -8,8 +8,8 @@ from helpers.processes import ROOT, install, python
 from helpers.selection import long
 from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import Tuning
-from normsurgery.tools.check import CASES, Case
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.check import CASES, Case
+from normsurgery.kernel_tools.workloads import Workload
 from ptx_machine import Fault
 
 LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient", "row_backward"}
@@ -131,7 +131,7 @@ def test_checks_cases_on_triton_3_6(tmp_path):
     """The H100 that results come from has it, and neither stack does."""
     install(tmp_path, "triton==3.6.0")
     script = (
-        "import triton; from helpers import executed_work; from normsurgery.tools.check import CASES\n"
+        "import triton; from helpers import executed_work; from normsurgery.kernel_tools.check import CASES\n"
         "print(triton.__version__, [p for case in CASES for p in executed_work.checked(case)[0].problems])"
     )
     paths = f"{tmp_path}:{ROOT / 'src'}:{ROOT / 'tests'}"

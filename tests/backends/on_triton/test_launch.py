@@ -5,7 +5,7 @@ import torch
 
 from helpers import compiled_work
 from normsurgery.backends.on_triton.building import TRITON_VERSION
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.workloads import Workload
 
 
 def image(*shape, channels_last=False):

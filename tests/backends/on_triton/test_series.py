@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from helpers import executed_work
 from helpers.selection import long
 from helpers.series_work import BF16, CHOICES, FP16, FP32, OPERANDS, errors_of_series
-from normsurgery.tools.inspection.driver import WrongOperand
+from normsurgery.kernel_tools.inspection.driver import WrongOperand
 
 ROW_FORMS = [("residual",), ("gate",), ("scale", "shift"), ("residual", "scale")]
 FORMS = [("group_norm", ()), ("group_norm", ("scale", "shift")), ("group_norm", ("add",))]

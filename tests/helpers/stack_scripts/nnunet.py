@@ -1,4 +1,4 @@
-"""It runs after the snippet of docs/jobs.md that makes a trainer, in a process that can import nnU-Net."""
+"""It runs after the snippet of docs/recipes.md that makes a trainer, in a process that can import nnU-Net."""
 
 import torch
 

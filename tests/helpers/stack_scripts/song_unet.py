@@ -1,4 +1,4 @@
-"""It runs after the snippets of docs/jobs.md that make `song`, in a process that can import PhysicsNeMo."""
+"""It runs after the snippets of docs/recipes.md that make `song`, in a process that can import PhysicsNeMo."""
 
 import copy
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from helpers.models import DEVICE, autocast, randomised, step
 from helpers.results import assert_identical, assert_same, flat
 from normsurgery import apply_low_precision_norm
-from normsurgery.tools.accuracy import relative_error
+from normsurgery.kernel_tools.accuracy import relative_error
 from normsurgery.tools.memory import live_bytes
 
 pytestmark = pytest.mark.on_operators_too

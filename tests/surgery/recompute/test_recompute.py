@@ -25,8 +25,8 @@ from normsurgery import (
     restore_torch_norms,
 )
 from normsurgery._compat import has_saved_tensor_hooks
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.tools.memory import live_bytes
-from normsurgery.tools.workloads import Workload
 
 pytestmark = pytest.mark.on_operators_too
 

@@ -54,7 +54,7 @@ struct Parameter {
     }
 };
 
-// Packed by `calls.runner`. Activations are (samples, lines, length), as in `contract.Geometry`.
+// `calls.Kernel` packs it. Activations are (samples, lines, length), as in `spec.geometry.Geometry`.
 struct Call {
     double eps;
     Index samples, lines, length, groups, centred, unit_offset;

@@ -89,8 +89,8 @@ def group_backward(
     for chunk in tl.static_range(K.value.chunks):
         loaded += (_load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K),)
 
-    shift = tl.zeros((K.value.slots, K.value.lines), tl.float32)
-    slope = tl.zeros((K.value.slots, K.value.lines), tl.float32)
+    g_term = tl.zeros((K.value.slots, K.value.lines), tl.float32)
+    g_xhat_term = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     for chunk in tl.static_range(K.value.chunks):
         place, own = below(tile, chunk * K.value.lines), loaded[chunk]
         if K.value.packed:  # which has no registers to keep them in
@@ -99,12 +99,12 @@ def group_backward(
         terms = by_channel(dz, place, K)
         dw, db = line_sums(ByChannel(terms.own * normalised, terms.next * normalised), terms, K)
         store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
-        shift += by_slot(weighted(db, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
-        slope += by_slot(weighted(dw, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
+        g_term += by_slot(weighted(db, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
+        g_xhat_term += by_slot(weighted(dw, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
 
     if dx_ptr is not None or add_parts_ptr is not None:
         share = -1.0 / (length.to(tl.float32) * K.value.group)
-        shifts, slopes = tl.sum(shift, 1) * share, tl.sum(slope, 1) * share
+        g_terms, g_xhat_terms = tl.sum(g_term, 1) * share, tl.sum(g_xhat_term, 1) * share
         for chunk in tl.static_range(K.value.chunks):
             # This always holds. Without a branch, ptxas works on all packed chunks at once, and spills.
             if not K.value.packed or opaque_zero() != chunk + 1:
@@ -112,15 +112,15 @@ def group_backward(
                 if K.value.packed:
                     own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
                 dz, normalised, weight = _read_chunk(
-                    dys[chunk], stored[chunk], values_scale_ptr, own, slopes, place, K
+                    dys[chunk], stored[chunk], values_scale_ptr, own, g_xhat_terms, place, K
                 )
                 dx = write_input_gradient(
                     dx_ptr,
                     dz,
                     normalised,
                     ByChannel(*weight),
-                    per_line(shifts, slots, chunk * K.value.lines, K),
-                    per_line(slopes, slots, chunk * K.value.lines, K),
+                    per_line(g_terms, slots, chunk * K.value.lines, K),
+                    per_line(g_xhat_terms, slots, chunk * K.value.lines, K),
                     per_line(rstd, slots, chunk * K.value.lines, K),
                     place,
                     K,
@@ -169,17 +169,17 @@ def write_input_gradient(
     dz: tl.tensor,
     normalised: tl.tensor,
     weight: ByChannel,
-    shift: tl.tensor,
-    slope: tl.tensor,
+    g_term: tl.tensor,
+    g_xhat_term: tl.tensor,
     rstd: tl.tensor,
     place: Place,
     K: tl.constexpr,
 ) -> ByChannel:
     """Store dx if it is wanted, and return it with zeros for padding.
 
-    `shift` and `slope` are the group's means of g and g·x̂, negated, where g is dz times the weight.
+    `g_term` and `g_xhat_term` are the group's means of g and g·x̂, negated, where g is dz times the weight.
     """
-    dx = tl.fma(normalised, slope * rstd, tl.fma(dz, over_chunk(weight, rstd, place, K), shift * rstd))
+    dx = tl.fma(normalised, g_xhat_term * rstd, tl.fma(dz, over_chunk(weight, rstd, place, K), g_term * rstd))
     if dx_ptr is not None:
         store_chunk(dx_ptr, dx, place, K)
     return by_channel(tl.where(inside(place, K), dx, 0.0), place, K)

@@ -64,15 +64,15 @@ def merge_sums(
         sum_columns(parts_ptr, dw_ptr, db_ptr, program - groups, part_rows, parameters, K)
     elif sums_ptr is not None:
         slot = _one_group(program, K)
-        shift = tl.zeros((1, LANES), tl.float32)
-        slope = shift
+        g_term = tl.zeros((1, LANES), tl.float32)
+        g_xhat_term = g_term
         for first in range(0, K.value.reach * splits, LANES):
-            shifts, slopes = load_group_partials(
+            g_terms, g_xhat_terms = load_group_partials(
                 group_parts_ptr, 2, slot, first + tl.arange(0, LANES), splits, K
             )
-            shift, slope = shift + shifts, slope + slopes
-        tl.store(sums_ptr + 2 * slot.group, tl.sum(shift, 1))
-        tl.store(sums_ptr + 2 * slot.group + 1, tl.sum(slope, 1))
+            g_term, g_xhat_term = g_term + g_terms, g_xhat_term + g_xhat_terms
+        tl.store(sums_ptr + 2 * slot.group, tl.sum(g_term, 1))
+        tl.store(sums_ptr + 2 * slot.group + 1, tl.sum(g_xhat_term, 1))
 
 
 @triton.jit

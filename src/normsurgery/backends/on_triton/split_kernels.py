@@ -197,9 +197,9 @@ def group_partial_sums(
     store_line_sums(parts_ptr, span.place.sample * splits + span.split, line_dw, line_db, span.place, K)
     if group_parts_ptr is not None:
         slots = slots_of(span.place, K)
-        shift = tl.sum(by_slot(weighted(line_db, weight, K), slots, 0, K), 1)
-        slope = tl.sum(by_slot(weighted(line_dw, weight, K), slots, 0, K), 1)
-        store_group_partials(group_parts_ptr, (shift, slope), slots, span.tile, span.split, splits, K)
+        g_term = tl.sum(by_slot(weighted(line_db, weight, K), slots, 0, K), 1)
+        g_xhat_term = tl.sum(by_slot(weighted(line_dw, weight, K), slots, 0, K), 1)
+        store_group_partials(group_parts_ptr, (g_term, g_xhat_term), slots, span.tile, span.split, splits, K)
 
 
 @triton.jit(do_not_specialize=["length", "span_length", "splits", "summers", "part_rows"])
@@ -237,16 +237,16 @@ def group_input_gradient(
         bias = load_parameter(bias_ptr, span.place, 0.0, K)
         added, slots = load_added(add_ptr, span.place, K), slots_of(span.place, K)
         if sums_ptr is None:
-            shifts, slopes = load_group_partials(
+            g_terms, g_xhat_terms = load_group_partials(
                 group_parts_ptr, 2, slots, tl.arange(0, K.value.merged), splits, K
             )
-            group_shift, group_slope = tl.sum(shifts, 1), tl.sum(slopes, 1)
+            sum_g, sum_g_xhat = tl.sum(g_terms, 1), tl.sum(g_xhat_terms, 1)
         else:
-            group_shift = load_vector(sums_ptr, 2 * slots.group, slots.real, 0.0)
-            group_slope = load_vector(sums_ptr, 2 * slots.group + 1, slots.real, 0.0)
-        shift, slope = (
-            per_line(group_shift * -share, slots, 0, K),
-            per_line(group_slope * -share, slots, 0, K),
+            sum_g = load_vector(sums_ptr, 2 * slots.group, slots.real, 0.0)
+            sum_g_xhat = load_vector(sums_ptr, 2 * slots.group + 1, slots.real, 0.0)
+        g_term, g_xhat_term = (
+            per_line(sum_g * -share, slots, 0, K),
+            per_line(sum_g_xhat * -share, slots, 0, K),
         )
         own_dx = tl.zeros((K.value.lines, K.value.positions), tl.float32)
         next_dx = own_dx
@@ -266,7 +266,7 @@ def group_input_gradient(
                     place,
                     K,
                 )
-                dx = write_input_gradient(dx_ptr, dz, normalised, weight, shift, slope, rstd, place, K)
+                dx = write_input_gradient(dx_ptr, dz, normalised, weight, g_term, g_xhat_term, rstd, place, K)
                 if add_parts_ptr is not None:
                     own_dx, next_dx = own_dx + dx.own, next_dx + dx.next
         if add_parts_ptr is not None:

@@ -9,9 +9,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
+
 from normsurgery.backends.contract import cache_folder
 from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import ALTERNATIVES, Chip, Tuning
+from normsurgery.files import write_atomically
 from normsurgery.notices import warn_once
 from normsurgery.spec import Spec
 
@@ -82,10 +85,13 @@ def read(path: Path) -> dict[Case, Tuning]:
 def write(path: Path, gpu: str, tunings: dict[Case, Tuning]) -> None:
     plans = [{**case._asdict(), "tuning": changes(tuning)} for case, tuning in sorted(tunings.items())]
     content = {"format": FORMAT, "gpu": gpu, "triton": ".".join(map(str, TRITON_VERSION)), "plans": plans}
-    # Renamed into place, so that a run which starts meanwhile never reads half a file.
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
-    draft.replace(path)
+    write_atomically(path, json.dumps(content, indent=1) + "\n")
+
+
+def update(path: Path, gpu: str, tunings: dict[Case, Tuning]) -> None:
+    """Add these to the file, and keep what other processes have added meanwhile."""
+    with filelock.FileLock(f"{path}.lock"):
+        write(path, gpu, (read(path) if path.exists() else {}) | tunings)
 
 
 def changes(tuning: Tuning) -> dict[str, int]:

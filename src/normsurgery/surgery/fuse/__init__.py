@@ -1,6 +1,6 @@
 """The second pass: running the steps around a norm in the norm's own kernel.
 
-`steps` is the table of what can be fused. `follow` traces each norm's output through a parent's code and returns
+`patterns` is the table of what can be fused. `follow` traces each norm's output through a parent's code and returns
 `chains`. From those, `emit` makes a copy of the code, which calls `run` and `waiting`.
 """
 

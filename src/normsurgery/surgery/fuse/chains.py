@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from normsurgery.surgery.fuse import flow
 from normsurgery.surgery.fuse.forms import Form
 from normsurgery.surgery.fuse.frames import Frame
-from normsurgery.surgery.fuse.steps import ANYWHERE, BEFORE, Step
+from normsurgery.surgery.fuse.patterns import ANYWHERE, BEFORE, Step
 
 MOST_CROSSED = 4
 Condition = tuple[ast.expr, bool, Any]  # the test of an `if`, its outcome, and its `self`
@@ -20,16 +20,18 @@ _SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, 
 class Edit(NamedTuple):
     """One thing that `emit` does to a node of a function.
 
-    site      it goes through `Run`: as its `form`, or as a call if that is None
-    hand      its value stays waiting, on its way to a site, a variable or the caller
-    lend      likewise, but only a sum may stay waiting, because other code reads this variable too
-    give      likewise, but only a sum that has not been lent, because this is its last reader
-    carry     this loop lets a value wait from one trip to the next
-    receive   this parameter may get a waiting norm
+    site               it goes through `Run`: as its `form`, or as a call if that is None
+    pass_waiting       its value stays waiting, on its way to a site, a variable or the caller
+    share_sum          likewise, but only a sum may stay waiting, because other code reads this variable too
+    pass_own_sum       likewise, but only a sum that has not been shared, because this is its last reader
+    wait_across_trips  this loop lets a value wait from one trip to the next
+    receive_waiting    this parameter may get a waiting value
     """
 
     function: Any
-    action: Literal["site", "hand", "lend", "give", "carry", "receive"]
+    action: Literal[
+        "site", "pass_waiting", "share_sum", "pass_own_sum", "wait_across_trips", "receive_waiting"
+    ]
     node: ast.AST
     form: Form | None = None
 
@@ -47,16 +49,16 @@ class Chain(NamedTuple):
     conditions: tuple[Condition, ...] = ()
 
     @property
-    def is_lent(self) -> bool:
+    def shares_its_sum(self) -> bool:
         """Whether other code may read its sum too."""
-        return any(edit.action == "lend" for edit in self.edits)
+        return any(edit.action == "share_sum" for edit in self.edits)
 
     def edited(self, frame: Frame, action: Any, node: ast.AST, form: Form | None = None) -> Chain:
         return self._replace(edits=(*self.edits, Edit(frame.function, action, node, form)))
 
-    def handing(self, frame: Frame, node: ast.AST) -> Chain:
+    def passing_on(self, frame: Frame, node: ast.AST) -> Chain:
         is_sum_in_variable = self.norm is None and isinstance(node, ast.Name)
-        return self.edited(frame, "lend" if is_sum_in_variable else "hand", node)
+        return self.edited(frame, "share_sum" if is_sum_in_variable else "pass_waiting", node)
 
     def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
         return self._replace(callees=(*self.callees, callee)).edited(frame, "site", call)

@@ -48,12 +48,12 @@ class _Emitter:
         }
         edits = [edit for edit in edits if not self.nested.keys() & _around(edit.node, function)]
         self.sites = {edit.node: edit.form for edit in edits if edit.action == "site"}
-        self.handed = {edit.node for edit in edits if edit.action == "hand"}
-        self.lent = {edit.node for edit in edits if edit.action == "lend"}
-        self.given = {edit.node for edit in edits if edit.action == "give"}
-        self.carrying = {edit.node for edit in edits if edit.action == "carry"}
+        self.passed_on = {edit.node for edit in edits if edit.action == "pass_waiting"}
+        self.shared_sums = {edit.node for edit in edits if edit.action == "share_sum"}
+        self.own_sums = {edit.node for edit in edits if edit.action == "pass_own_sum"}
+        self.waiting_loops = {edit.node for edit in edits if edit.action == "wait_across_trips"}
         self.received = {edit.node.arg for edit in edits if isinstance(edit.node, ast.arg)}
-        holders = map(function.holder, self.handed | self.lent)
+        holders = map(function.holder, self.passed_on | self.shared_sums)
         self.holders = self.received | set(filter(None, holders))
 
     def block(self, statements: list[Any]) -> list[ast.stmt]:
@@ -67,7 +67,7 @@ class _Emitter:
                 _with_own_run(node, self.nested[node]) if self.nested.get(node) else node,
             ]
         new, before = self.with_children(node), []
-        if node in self.carrying:
+        if node in self.waiting_loops:
             return [new]
         if flow.is_barrier(node) or any(map(flow.is_barrier, _targets(node))):
             before.append(_flushing(node))
@@ -77,15 +77,21 @@ class _Emitter:
             value = _run("read", node, _like(node.target, ctx=ast.Load()))
             before.append(ast.copy_location(ast.Assign([node.target], value), node))
         if any(isinstance(target, ast.Tuple | ast.List) for target in _targets(node)):
-            new.value = _run("vouch", node, new.value)
+            new.value = _run("flush_unless_harmless", node, new.value)
         return [*before, new]
 
     def expression(self, node: Any) -> ast.expr:
         is_held = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self.holders
         if node in self.sites or is_held:
             new = node if is_held else self.site(node)
-            action = "lend" if node in self.lent else "give" if node in self.given else "read"
-            return new if node in self.handed else _run(action, node, new)
+            action = (
+                "share_sum"
+                if node in self.shared_sums
+                else "pass_own_sum"
+                if node in self.own_sums
+                else "read"
+            )
+            return new if node in self.passed_on else _run(action, node, new)
         match node:
             case ast.Attribute(ast.Name(name), "device", ast.Load()) if name in self.holders:
                 return _run("device", node, node.value)
@@ -95,7 +101,7 @@ class _Emitter:
                 return self.call(node)
         new = self.with_children(node)
         if isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):
-            new.value = _run("vouch", node, new.value)
+            new.value = _run("flush_unless_harmless", node, new.value)
         is_target = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
         is_wrappable = not is_target and not isinstance(node, ast.FormattedValue)
         return _flushed_first(new) if flow.is_barrier(node) and is_wrappable else new
@@ -121,11 +127,11 @@ class _Emitter:
             else:
                 return _flushed_first(new)
         elif isinstance(new.func, ast.Attribute) and not _is_super(new.func.value):
-            new.func.value = _run("vouch", node, new.func.value)
+            new.func.value = _run("flush_unless_harmless", node, new.func.value)
         elif isinstance(new.func, ast.Attribute):
             return _flushed_first(new)
         elif not _is_super(node):
-            new.func = _run("vouch", node, new.func)
+            new.func = _run("flush_unless_harmless", node, new.func)
         return new
 
     def with_children(self, node: Any) -> Any:

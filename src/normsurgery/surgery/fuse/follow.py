@@ -16,8 +16,8 @@ from normsurgery.surgery.fuse.chains import Chain, unbroken
 from normsurgery.surgery.fuse.forms import FORMS, STARTS, SUM, Form, Match
 from normsurgery.surgery.fuse.frames import Frame
 from normsurgery.surgery.fuse.mentions import Mentions
+from normsurgery.surgery.fuse.patterns import NORM, may_follow
 from normsurgery.surgery.fuse.run import function_of
-from normsurgery.surgery.fuse.steps import NORM, may_follow
 from normsurgery.surgery.swap import adapted
 from normsurgery.surgery.swap.called import CalledNorm, called_norms, kind_of_function
 
@@ -85,21 +85,23 @@ class _Follower:
         parent: Any = frame.flow.parents[node]
         is_argument = isinstance(parent, ast.Call) and node in parent.args
         if is_argument and _is_own_sum(chain) and _is_only_reader(frame, [node]):
-            return self.argument(frame, parent, node, chain.edited(frame, "give", node))
-        if (chain.norm is not None and self.step(frame, node, chain)) or not _may_hand(frame, [node], chain):
+            return self.argument(frame, parent, node, chain.edited(frame, "pass_own_sum", node))
+        if (chain.norm is not None and self.step(frame, node, chain)) or not _may_pass_on(
+            frame, [node], chain
+        ):
             return
-        handed = chain.handing(frame, node)
+        passed_on = chain.passing_on(frame, node)
         if is_argument:
-            self.argument(frame, parent, node, handed)
+            self.argument(frame, parent, node, passed_on)
         elif isinstance(parent, ast.Return) and frame.caller is not None and chain.norm is not None:
             if not frame.flow.is_in_context(parent):
-                self.expression(frame.caller, frame.call, handed)
+                self.expression(frame.caller, frame.call, passed_on)
         elif (name := frame.flow.holder(node)) and (chain.norm is not None or chain.names == ("sum",)):
-            self.after(frame, {name}, parent, handed)
+            self.after(frame, {name}, parent, passed_on)
 
     def norm(self, frame: Frame, call: Any, norm: Any, chain: Chain) -> None:
         if "sum" in chain.names and adapted.kind_of_taken(norm) == "groupnorm":
-            if chain.is_lent:
+            if chain.shares_its_sum:
                 return
             chain = chain._replace(names=("add",))
         if isinstance(norm, CalledNorm) or (len(call.args) == 1 and not call.keywords):
@@ -127,14 +129,14 @@ class _Follower:
                 name, callees = _recognised(frame, form, match)
                 others = [each for each in (*match.operands, *match.keywords) if each not in match.subjects]
                 longer = chain.crossing(flow.later_than(node, others))
-                may_take = is_in_place or _may_hand(frame, match.subjects, chain)
+                may_take = is_in_place or _may_pass_on(frame, match.subjects, chain)
                 if name is None or longer is None or not may_take:
                     continue
                 longer = longer.with_step(form.step, name, site, callees)
-                longer = longer.handing(frame, match.operands[form.subject])
+                longer = longer.passing_on(frame, match.operands[form.subject])
                 longer = self.noted(longer.edited(frame, "site", site, None if form.is_call else form))
                 if is_in_place:
-                    self.after(frame, {ast.unparse(node)}, statement, longer.handing(frame, site))
+                    self.after(frame, {ast.unparse(node)}, statement, longer.passing_on(frame, site))
                 else:
                     self.expression(frame, site, longer)
                 return True
@@ -153,7 +155,7 @@ class _Follower:
             elif _may_enter(chain, callee) and (inner := frame.entering(call, callee)):
                 parameter = inner.parameter(len(frame.arguments(earlier, callee)))
                 if parameter is not None and parameter.arg not in inner.flow.shared:
-                    entered = crossed.calling(frame, call, callee).edited(inner, "receive", parameter)
+                    entered = crossed.calling(frame, call, callee).edited(inner, "receive_waiting", parameter)
                     self.statement(inner, {parameter.arg}, inner.source.tree.body[0], entered)
 
     def noted(self, chain: Chain) -> Chain:
@@ -190,11 +192,11 @@ class _Follower:
     ) -> None:
         first = readers[0]
         if chain.norm is None and (alias := frame.flow.holder(first)):  # as in `residual = h`
-            return self.after(frame, holders | {alias}, statement, chain.handing(frame, first))
+            return self.after(frame, holders | {alias}, statement, chain.passing_on(frame, first))
         match = SUM.match(frame.flow.parents[first])
         if chain.norm is None and len(readers) > 1 and match and match.subjects == [first]:
             # In `h + f(norm(h))`, the first `h` is not needed until the norm has made it.
-            chain = chain.handing(frame, first).edited(frame, "site", frame.flow.parents[first], SUM)
+            chain = chain.passing_on(frame, first).edited(frame, "site", frame.flow.parents[first], SUM)
             first = readers[1]
         if (crossed := chain.crossing(flow.earlier_than(first, statement))) is not None:
             self.expression(frame, first, crossed)
@@ -209,7 +211,7 @@ class _Follower:
             self.trip(frame, holders, above, frame.trip[1] + 1, chain)
 
     def trip(self, frame: Frame, holders: set[str], loop: Any, index: int, chain: Chain) -> None:
-        items, chain = frame.loop_items(loop), chain.edited(frame, "carry", loop)
+        items, chain = frame.loop_items(loop), chain.edited(frame, "wait_across_trips", loop)
         if items is not None and index < len(items):
             self.statement(frame.on_trip(loop, index, items[index]), holders, loop.body[0], chain)
         elif items is not None:
@@ -225,7 +227,7 @@ def _holds_norms(module: Any) -> bool:
 
 def _is_own_sum(chain: Chain) -> bool:
     """Whether the value is a sum that no other code has got so far."""
-    return chain.norm is None and chain.names == ("sum",) and not chain.is_lent
+    return chain.norm is None and chain.names == ("sum",) and not chain.shares_its_sum
 
 
 def _may_enter(chain: Chain, callee: Any) -> bool:
@@ -240,7 +242,7 @@ def _may_enter(chain: Chain, callee: Any) -> bool:
     return isinstance(first, LowPrecision) and adapted.kind_of_taken(first) == "groupnorm"
 
 
-def _may_hand(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
+def _may_pass_on(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
     """A step changes a waiting norm, so nothing else may read its variable. A sum only must not escape."""
     if chain.norm is None and isinstance(subjects[0], ast.Name):
         return not frame.flow.escapes(subjects[0])

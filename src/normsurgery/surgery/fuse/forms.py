@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from normsurgery.surgery.fuse.steps import BEFORE, STEPS, Step
+from normsurgery.surgery.fuse.patterns import BEFORE, STEPS, Step
 
 
 class Match(NamedTuple):

@@ -11,8 +11,8 @@ from normsurgery.core.sites import record_of
 from normsurgery.surgery.activations import is_observed
 from normsurgery.surgery.fuse.chains import Chain, Edit
 from normsurgery.surgery.fuse.follow import chains_of
+from normsurgery.surgery.fuse.patterns import WORDS
 from normsurgery.surgery.fuse.run import is_unobserved_sequential
-from normsurgery.surgery.fuse.steps import WORDS
 from normsurgery.surgery.fuse.waiting import obstacle, why_unfusible
 from normsurgery.surgery.swap import adapted
 

@@ -19,7 +19,7 @@ from normsurgery.modules import LowPrecision
 from normsurgery.patches import is_unedited
 from normsurgery.surgery.activations import is_call_observed, is_observed, warn_of_hooks
 from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
-from normsurgery.surgery.fuse.steps import ANYWHERE, BEFORE, may_follow
+from normsurgery.surgery.fuse.patterns import ANYWHERE, BEFORE, may_follow
 from normsurgery.surgery.fuse.waiting import (
     Sum,
     Waiting,
@@ -57,13 +57,15 @@ class Run:
     def read(self, value: Any) -> Any:
         return value.result() if isinstance(value, Waiting) else value
 
-    def lend(self, value: Any) -> Any:
+    def share_sum(self, value: Any) -> Any:
+        """Let a sum go on waiting, although other code can read it too. Compute anything else."""
         if not isinstance(value, Sum):
             return self.read(value)
         value.is_shared = True
         return value
 
-    def give(self, value: Any) -> Any:
+    def pass_own_sum(self, value: Any) -> Any:
+        """Let a sum go on waiting if no other code can read it. Compute anything else."""
         return value if isinstance(value, Sum) and not value.is_shared else self.read(value)
 
     def flush(self, passed: Any = None) -> Any:
@@ -73,7 +75,7 @@ class Run:
             self.waiting.pop().result()
         return passed
 
-    def vouch(self, value: Any) -> Any:
+    def flush_unless_harmless(self, value: Any) -> Any:
         """For what is unpacked, or has a method called that is harmless on a tensor. Other objects may do anything."""
         if self.waiting and not (type(value) in _HARMLESS_TYPES or value is torch or value is isinstance):
             self.flush()

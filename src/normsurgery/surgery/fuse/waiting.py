@@ -19,7 +19,7 @@ from normsurgery.dispatch import dispatch
 from normsurgery.outputs import run_as_stock
 from normsurgery.outputs.stock import Stock
 from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
-from normsurgery.spec import Call, Inputs, Parameters, changed, is_per_element
+from normsurgery.spec import Call, Inputs, Parameters, is_per_element, replace_fields
 from normsurgery.surgery.activations import is_observed, warn_of_hooks
 from normsurgery.surgery.recognition.description import NormSpec, needs_laying_out, prepare
 from normsurgery.surgery.recognition.real_call import confirmed_call
@@ -125,7 +125,7 @@ class WaitingNorm(Waiting):
         x, residual = self.x, None
         if self.total is not None:
             x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
-        call = changed(
+        call = replace_fields(
             self.call,
             activation=self.activation,
             negative_slope=self.negative_slope,

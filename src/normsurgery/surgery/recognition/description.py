@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from normsurgery.dispatch import in_groups
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Inputs, Parameters, changed
+from normsurgery.spec import Call, Inputs, Parameters, replace_fields
 from normsurgery.surgery.activations import (
     Activation,
     activation_of,
@@ -92,7 +92,7 @@ def prepare(spec: NormSpec, x: Tensor, order: tuple[int, ...] | None) -> tuple[C
             shape = x.shape[1:2] if spec.kind == "groupnorm" else over
             weight = x.new_ones(shape, dtype=torch.float32)
         weight = (weight.float() + 1 if spec.unit_offset else weight.float()) * spec.factor
-        call = changed(call, unit_offset=False)
+        call = replace_fields(call, unit_offset=False)
     return call, x, Parameters(weight, bias), dims
 
 
@@ -148,7 +148,7 @@ def run_spec(spec: NormSpec, inputs: Inputs, order: Any, options: ComputeOptions
     call, rows, parameters, dims = prepare(spec, inputs.x, order)
     activation = fused_activation(spec, options)[0] if spec.then else None
     if activation is not None:
-        call = changed(call, activation=activation.name, negative_slope=activation.negative_slope)
+        call = replace_fields(call, activation=activation.name, negative_slope=activation.negative_slope)
     given = inputs if rows is inputs.x else Inputs(rows)
     if call.row_groups == 1 or has_heads(spec):
         y = run(call, given, parameters, options).y

@@ -42,7 +42,7 @@ _RANDOM = re.compile(
 )
 
 
-class Watch(torch.overrides.TorchFunctionMode):
+class OperatorChecker(torch.overrides.TorchFunctionMode):
     """For any number of calls. An operator that is no part of a norm is harmless to run, and so is only noted."""
 
     def __init__(self, has_gate: bool, is_strict: bool) -> None:

@@ -26,7 +26,7 @@ from normsurgery.surgery.recognition.description import (
     row_shape,
     run_spec,
 )
-from normsurgery.surgery.recognition.operators import Watch
+from normsurgery.surgery.recognition.operators import OperatorChecker
 from normsurgery.surgery.recognition.registry import is_registered
 from normsurgery.surgery.recognition.sandbox import Reads, Refusal, Sandbox
 
@@ -121,7 +121,11 @@ class Probe:
         self, module: Any, is_strict: bool, has_gate: bool = False, reads: Reads | None = None
     ) -> None:
         self.module, self.reads = module, reads or Reads()
-        self.watch, self.is_strict, self.has_own_dtype = Watch(has_gate, is_strict), is_strict, False
+        self.watch, self.is_strict, self.has_own_dtype = (
+            OperatorChecker(has_gate, is_strict),
+            is_strict,
+            False,
+        )
         self.constants: set[float] = set()  # that the class computes with, once `compare` has passed
         self.followed: set[str] = set()
         self.generator = torch.Generator().manual_seed(0)

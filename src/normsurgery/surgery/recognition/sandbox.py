@@ -81,13 +81,15 @@ class Sandbox:
     def __init__(self, module: nn.Module, reads: Reads, is_strict: bool) -> None:
         self.module, self.reads, self.is_strict = module, reads, is_strict
         self.self_, self.refusal, self._names_own_class = _Self(self), "", False
-        self._lent: list[tuple[str, Any, Any]] = []  # each list that was read, as a copy and as it was
+        self._copied_lists: list[
+            tuple[str, Any, Any]
+        ] = []  # each list that was read, as a copy and as it was
 
     def forward(self, *inputs: Tensor) -> Any:
         self._note(type(self.module), "forward")
         result = self.call(type(self.module).forward, self.self_, *inputs)
-        for name, lent, original in self._lent:
-            if self.is_strict and lent != original:
+        for name, copied, original in self._copied_lists:
+            if self.is_strict and copied != original:
                 self.refuse(f"it has a side effect on {name}")
         if self.refusal:  # which a bare `except` has swallowed
             self.refuse(self.refusal)
@@ -124,7 +126,7 @@ class Sandbox:
             self.refuse(f"it reads self.{name}, where a change could not be noticed")
         if value is MISSING:
             raise AttributeError(name)
-        return self._lend(f"self.{name}", value) if isinstance(value, list) else value
+        return self._checked_copy(f"self.{name}", value) if isinstance(value, list) else value
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is not FunctionType:
@@ -159,7 +161,7 @@ class Sandbox:
     def outside(self, path: str, value: Any) -> Any:
         """Return what the code gets in place of a value from outside the module."""
         if is_plain(value):
-            return self._lend(path, value) if isinstance(value, list) else value
+            return self._checked_copy(path, value) if isinstance(value, list) else value
         name, package = (
             getattr(value, "__name__", ""),
             str(getattr(value, "__module__", "")).partition(".")[0],
@@ -211,9 +213,9 @@ class Sandbox:
                 (holder, name, copy.deepcopy(value) if isinstance(value, list) and is_plain(value) else value)
             )
 
-    def _lend(self, path: str, values: list) -> list:
-        self._lent.append((path, copy.deepcopy(values) if is_plain(values) else list(values), values))
-        return self._lent[-1][1]
+    def _checked_copy(self, path: str, values: list) -> list:
+        self._copied_lists.append((path, copy.deepcopy(values) if is_plain(values) else list(values), values))
+        return self._copied_lists[-1][1]
 
 
 class _Self:

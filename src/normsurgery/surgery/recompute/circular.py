@@ -74,7 +74,7 @@ def _described(chain: list[Any], shape: Any) -> list[tuple[Any, list[str], Any]]
     """For each assignment: where it writes, the operators of its backward, and which slice of the result it reads."""
     assignments = []
     for node in chain:
-        with torch.no_grad(), _Watch() as watch:
+        with torch.no_grad(), _OperatorRecorder() as watch:
             node(torch.empty(shape, device="meta"))
         (before, _), (source, _) = node.next_functions
         read = None
@@ -94,7 +94,7 @@ def _without_casts(described: list[tuple[Any, list[str], Any]]) -> list[Any]:
     ]
 
 
-class _Watch(TorchDispatchMode):
+class _OperatorRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.place: Any = None

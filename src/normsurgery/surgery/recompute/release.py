@@ -26,7 +26,7 @@ from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
-from normsurgery.surgery.recompute import checks, steps
+from normsurgery.surgery.recompute import checks, replays
 from normsurgery.surgery.recompute.sources import IS_DERIVED, Replay, Source
 
 _VISITED = "normsurgery"  # in a node's metadata
@@ -140,7 +140,7 @@ def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
             _follow(trail, consumers)
         if _VISITED not in marks:
             marks[_VISITED] = True
-            trail = (node, trail) if type(node) in steps.CHEAP_NODES else (node, None)
+            trail = (node, trail) if type(node) in replays.CHEAP_NODES else (node, None)
             for earlier, _ in edges:
                 pending.append((earlier, trail))
     return consumers
@@ -154,7 +154,7 @@ def _follow(trail: Any, consumers: dict[Any, None]) -> None:
             return
         if _compat.is_backward_hook(reader):
             warn_of_a_costly_hook()
-        if type(reader) in steps.CHEAP_NODES:
+        if type(reader) in replays.CHEAP_NODES:
             reader.metadata.setdefault(IS_DERIVED, None)
         # A norm's own output is rebuilt from what it has saved.
         if reader.metadata.get(IS_DERIVED) is None:
@@ -186,12 +186,12 @@ def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[
     replay = (
         _view_of(source, tensor.dtype, layout)
         if source and is_output
-        else steps.way_to_rebuild(tensor, consumer)
+        else replays.way_to_rebuild(tensor, consumer)
     )
     if replay is None or replay.version != version_of(tensor):
         return None
-    if steps.reads_only_the_shape(consumer):
-        return steps.blank_like(tensor)
+    if replays.reads_only_the_shape(consumer):
+        return replays.blank_like(tensor)
     verdict = checks.verdict(replay, tensor, consumer)
     if verdict is False:
         warn_not_applied(

@@ -5,15 +5,15 @@ from __future__ import annotations
 import glob
 import json
 import math
-import os
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from normsurgery.tables import Printed, Table, size_text
-from normsurgery.tools.files import json_text
-from normsurgery.tools.plots import new_figure
+from normsurgery.tables import Table, size_text
+from normsurgery.tools.reports import Report, new_figure
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 PRINTED_NORMS = 15
 NOISY = 0.25  # where stock autocast's own gradient error passes this, it can hide any harm
 
@@ -43,7 +43,7 @@ class NormAudit:
 
 
 @dataclass(frozen=True, repr=False)
-class AuditReport(Printed):
+class AuditReport(Report):
     autocast_dtype: str
     device: str
     options: dict[str, Any]
@@ -77,13 +77,11 @@ class AuditReport(Printed):
             f"{self.compared}s stay near stock autocast's error."
         )
 
-    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Values that are not finite become null."""
-        loose = json.dumps({"format": FORMAT, **asdict(self), "recipe": self.recipe})
-        return json_text(json.loads(loose, parse_constant=lambda name: None), path)
+    def content(self) -> dict[str, object]:
+        return {**asdict(self), "recipe": self.recipe}
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of each norm's estimated effect beside the model's measured errors."""
+    def figure(self) -> Figure:
+        """Plot each norm's estimated effect beside the model's measured errors."""
         figure = new_figure(10, 4.5)
         axes = figure.subplots()
         for excluded, label, color in ((False, "taken", "tab:blue"), (True, "to exclude", "tab:red")):
@@ -109,8 +107,6 @@ class AuditReport(Printed):
             title=f"Audit in {self.autocast_dtype} against fp32",
         )
         figure.legend(loc="outside right upper", fontsize="small")
-        if path is not None:
-            figure.savefig(path)
         return figure
 
     def _effect(self, norm: NormAudit) -> float:

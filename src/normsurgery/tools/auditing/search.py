@@ -15,9 +15,9 @@ from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.surgery.finding import all_norms
 from normsurgery.surgery.report import summary
 from normsurgery.tools.arguments import check_arguments
+from normsurgery.tools.auditing.measuring import MeasuredNorm, measuring
 from normsurgery.tools.auditing.passes import Deviation, Pass, Runner, deviation, sizes
 from normsurgery.tools.auditing.report import AuditReport, Comparison, NormAudit
-from normsurgery.tools.auditing.watch import WatchedNorm, watching
 from normsurgery.tools.progress import Progress
 
 if TYPE_CHECKING:
@@ -57,17 +57,17 @@ def _audit(runner: Runner) -> AuditReport:
     entries, dtype = summary(runner.model), runner.dtype
     taken = [(e, norm) for e, norm in zip(entries, all_norms(runner.model)) if e.status != "skipped"]
     # No hook sees a call of a function, so those have no estimates. They can still be found to blame.
-    norms = [WatchedNorm(entry, norm.module) for entry, norm in taken if not norm.is_called]
+    norms = [MeasuredNorm(entry, norm.module) for entry, norm in taken if not norm.is_called]
     called = [entry.name for entry, norm in taken if norm.is_called]
 
-    reference = runner.in_fp32("fp32 reference", watching(norms, WatchedNorm.in_reference, dtype))
+    reference = runner.in_fp32("fp32 reference", measuring(norms, MeasuredNorm.in_reference, dtype))
     size = sizes(reference)
     if not (math.isfinite(reference.loss) and 0 < size.norm() < math.inf):
         raise ValueError(
             f"audit needs a finite loss and gradient in fp32, not {reference.loss} and {size.norm():g}."
         )
     if runner.trains:
-        runner.in_fp32("fp32 sensitivity", watching(norms, WatchedNorm.in_nudged, dtype), nudged=True)
+        runner.in_fp32("fp32 sensitivity", measuring(norms, MeasuredNorm.in_nudged, dtype), nudged=True)
     stock = _stock(runner, norms, reference)
 
     measured: dict[frozenset[str], Deviation] = {}
@@ -122,9 +122,9 @@ def _audit(runner: Runner) -> AuditReport:
     )
 
 
-def _stock(runner: Runner, norms: list[WatchedNorm], reference: Pass) -> Deviation:
+def _stock(runner: Runner, norms: list[MeasuredNorm], reference: Pass) -> Deviation:
     """In fp16, also settles on the largest loss scale that does not overflow, as GradScaler would."""
-    watched: Any = watching(norms, WatchedNorm.in_stock, runner.dtype)
+    watched: Any = measuring(norms, MeasuredNorm.in_stock, runner.dtype)
     for scale in FP16_LOSS_SCALES if runner.dtype == torch.float16 else (1.0,):
         runner.loss_scale = scale
         result, watched = deviation(runner.in_autocast("stock autocast", None, watched), reference), None
@@ -155,7 +155,7 @@ def _culprits(names: list[str], is_harmful: Callable[[list[str]], bool]) -> list
     return culprits
 
 
-def _row(norm: WatchedNorm, gradient_size: float, excluded: bool) -> NormAudit:
+def _row(norm: MeasuredNorm, gradient_size: float, excluded: bool) -> NormAudit:
     on_loss, on_gradient = norm.effects()
     return NormAudit(
         name=norm.entry.name,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-import os
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from normsurgery.tables import Printed, Table, group_name, size_text
+from normsurgery.tables import Table, group_name, size_text
 from normsurgery.tools.estimating.methods import (
     APPROXIMATE,
     OURS,
@@ -18,10 +17,11 @@ from normsurgery.tools.estimating.methods import (
     is_approximate,
     preference,
 )
-from normsurgery.tools.files import json_text
-from normsurgery.tools.plots import new_figure
+from normsurgery.tools.reports import Report, new_figure
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 # A saving is worth a dependency from this share of the weights and the peak together, or of the step's traffic.
 WORTHWHILE = 0.05
 _MOST_KINDS = 8  # of layers in the table
@@ -49,7 +49,7 @@ class FunctionalCalls:
 
 
 @dataclass(frozen=True, repr=False)
-class EstimateReport(Printed):
+class EstimateReport(Report):
     """The dicts are by method: "stock", "normsurgery", and "normsurgery" with each further memory option."""
 
     autocast_dtype: str | None
@@ -124,12 +124,12 @@ class EstimateReport(Printed):
             f"{_less(self.traffic_saving(), 'fewer')} bytes."
         )
 
-    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+    def content(self) -> dict[str, object]:
         answers = {"verdict": self.verdict, "best_options": self.best_options}
-        return json_text({"format": FORMAT, **asdict(self), **answers}, path)
+        return {**asdict(self), **answers}
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of the table's three columns."""
+    def figure(self) -> Figure:
+        """Plot the table's three columns."""
         figure = new_figure(11, 3.2)
         for axes, (title, sizes) in zip(figure.subplots(1, 3, sharey=True), self._columns().items()):
             colors = ["tab:gray" if method == STOCK else "tab:blue" for method in sizes]
@@ -140,8 +140,6 @@ class EstimateReport(Printed):
         figure.suptitle(
             f"Counted, not timed. The weights take {size_text(self.weight_bytes)} more.", size="medium"
         )
-        if path is not None:
-            figure.savefig(path)
         return figure
 
     def _columns(self) -> dict[str, dict[str, int]]:

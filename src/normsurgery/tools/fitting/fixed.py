@@ -15,7 +15,7 @@ from normsurgery.tools.estimating.optimizers import OptimizerBytes
 
 @dataclass(frozen=True)
 class Job:
-    """How the steps are run. docs/estimate.md describes each field."""
+    """How the steps are run. docs/counting-memory.md describes each field."""
 
     micro_batches: int = 1
     weight_copies: int = 0

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import numbers
-import os
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from normsurgery.tables import Printed, Table, size_text
+from normsurgery.tables import Table, size_text
 from normsurgery.tools.estimating.methods import (
     APPROXIMATE,
     STOCK,
@@ -17,11 +16,11 @@ from normsurgery.tools.estimating.methods import (
     is_approximate,
     preference,
 )
-from normsurgery.tools.files import json_text
 from normsurgery.tools.fitting.fixed import FixedBytes, Job
-from normsurgery.tools.plots import new_figure
+from normsurgery.tools.reports import Report, new_figure
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class SizeCount:
 
 
 @dataclass(frozen=True, repr=False)
-class FitReport(Printed):
+class FitReport(Report):
     """The dicts are by method, as those of `estimate` are."""
 
     autocast_dtype: str | None
@@ -176,12 +175,12 @@ class FitReport(Printed):
             self.verdict,
         ]
 
-    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+    def content(self) -> dict[str, object]:
         answers = {name: getattr(self, name) for name in ("size", "options", "stock_size", "verdict")}
-        return json_text({"format": FORMAT, **answers, **asdict(self)}, path)
+        return {**answers, **asdict(self)}
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure of memory against size, with a point for each count."""
+    def figure(self) -> Figure:
+        """Plot memory against size, with a point for each count."""
         figure = new_figure(7.5, 4.2)
         axes = figure.subplots()
         sizes = sorted({count.size for counts in self.counts.values() for count in counts})
@@ -199,8 +198,6 @@ class FitReport(Printed):
         axes.set(xlabel="size", ylabel="GiB", ylim=(0, 1.5 * self.budget_bytes / 2**30))
         axes.set_title("Memory of a training step. This is a count, not a run.", size="medium")
         axes.legend(loc="lower right", fontsize="small")
-        if path is not None:
-            figure.savefig(path)
         return figure
 
 

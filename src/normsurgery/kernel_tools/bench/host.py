@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import functional
+from normsurgery.kernel_tools.bench import peers
+from normsurgery.kernel_tools.bench.norms import skipped
+from normsurgery.kernel_tools.inspection.driver import LAUNCHES, compile_only, without_checking_operands
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.spec import Call, Parameters
 from normsurgery.surgery import apply_low_precision_norm
 from normsurgery.surgery.swap.selection import find_norms
-from normsurgery.tools.bench import peers
-from normsurgery.tools.bench.norms import skipped
-from normsurgery.tools.inspection.driver import LAUNCHES, compile_only, without_checking_operands
 from normsurgery.tools.memory import TorchLaunches
-from normsurgery.tools.workloads import Workload
 
 # One for each path. They have no activation, which Liger would compute on the CPU.
 WORKLOADS = (
@@ -101,7 +101,9 @@ def time_host(workload: Workload, rounds: int = 200) -> dict[str, Any]:
     call, leaves = workload.call(), tensors.leaves()
     function = getattr(functional, workload.kind.replace("norm", "_norm"))
     forwards: dict[str, Run] = {
-        peers.OURS: functools.partial(function, tensors.x, call.over, *leaves[1:], call.eps, backend="triton")
+        peers.OURS: functools.partial(
+            function, tensors.x, call.groups_or_shape, *leaves[1:], call.eps, backend="triton"
+        )
     }
     if not peers.why_no_liger("cuda"):
         forwards[peers.LIGER] = functools.partial(peers.liger, call, tensors.x, tensors.parameters)

@@ -13,12 +13,12 @@ from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
+from normsurgery.kernel_tools.accuracy import errors, relative_error
+from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 from normsurgery.spec.formats import FORMATS
 from normsurgery.surgery.recompute.release import recomputing
 from normsurgery.tables import Table
-from normsurgery.tools.accuracy import errors, relative_error
 from normsurgery.tools.progress import Progress
-from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
 # Planned for two SMs, so that programs loop even at a size that the interpreter can run.
 LOOPING = {"chip": Chip(sms=2)}

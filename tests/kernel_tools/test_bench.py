@@ -15,8 +15,8 @@ from helpers.selection import long
 from normsurgery import summary
 from normsurgery.backends import plans
 from normsurgery.cli import main
-from normsurgery.tools.bench import clock, models, norms, peers, report, run, steps
-from normsurgery.tools.workloads import Workload
+from normsurgery.kernel_tools.bench import clock, models, norms, peers, report, run, training
+from normsurgery.kernel_tools.workloads import Workload
 
 SMALL = Workload("groupnorm", (2, 8, 8, 8), 2, "silu")
 
@@ -161,11 +161,11 @@ def test_a_whole_run_writes_its_files(monkeypatch, tmp_path):
 
     def tiny(device):
         model, tokens = models.Transformer(16, 8, 16, 1, 2).to(device), torch.arange(8, device=device)[None]
-        return steps.Job("tiny", model, lambda m: m(tokens).float().square().mean())
+        return training.Job("tiny", model, lambda m: m(tokens).float().square().mean())
 
     monkeypatch.setattr(norms, "workloads", lambda *_: [SMALL])
-    monkeypatch.setattr(steps, "unet_job", tiny)
-    monkeypatch.setattr(steps, "transformer_job", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(training, "unet_job", tiny)
+    monkeypatch.setattr(training, "transformer_job", mock.Mock(side_effect=torch.OutOfMemoryError))
     monkeypatch.setattr(run, "Clock", lambda device, seconds: clock.Clock(device, 0))
     real = torch.compile
     monkeypatch.setattr(
@@ -199,10 +199,12 @@ def test_a_case_or_a_peer_that_fails_is_recorded_and_the_rest_go_on(monkeypatch,
 
 
 def test_a_step_is_timed_even_if_stock_runs_out_of_memory(monkeypatch):
-    monkeypatch.setitem(steps.BASELINES, peers.STOCK, mock.Mock(side_effect=torch.OutOfMemoryError("full")))
+    monkeypatch.setitem(
+        training.BASELINES, peers.STOCK, mock.Mock(side_effect=torch.OutOfMemoryError("full"))
+    )
     model, tokens = models.Transformer(16, 8, 16, 1, 2).to(DEVICE), torch.arange(8, device=DEVICE)[None]
-    job = steps.Job("tiny", model, lambda m: m(tokens).float().square().mean())
-    case = steps.time_step(job, clock.Clock(DEVICE, 0), False)
+    job = training.Job("tiny", model, lambda m: m(tokens).float().square().mean())
+    case = training.time_step(job, clock.Clock(DEVICE, 0), False)
     text = report.markdown({**run.environment(DEVICE), "timed": "a test", "skipped": {}, "steps": [case]})
     assert (
         case["methods"][peers.OURS]["step_ms"] > 0 and "Skipped stock autocast on tiny: OutOfMemory" in text
@@ -212,7 +214,7 @@ def test_a_step_is_timed_even_if_stock_runs_out_of_memory(monkeypatch):
 @pytest.mark.parametrize("name", ["ResnetBlock2D", *long("Qwen3, two layers")])
 def test_whole_blocks_are_timed_on_the_host_beside_stock_and_liger(name, uninterpreted):
     pytest.importorskip("diffusers")
-    from normsurgery.tools.bench import host
+    from normsurgery.kernel_tools.bench import host
 
     methods = uninterpreted(host.time_block, name, 1)["methods"]
     assert list(methods) == [peers.EAGER, *host.SURGERY, peers.LIGER]
@@ -234,9 +236,9 @@ def test_the_unets_step_comes_first(quick):
 
 def test_an_interrupted_run_writes_what_it_has_timed(monkeypatch, tmp_path):
     model, tokens = models.Transformer(16, 8, 16, 1, 2).to(DEVICE), torch.arange(8, device=DEVICE)[None]
-    job = steps.Job("tiny", model, lambda m: m(tokens).float().square().mean())
-    monkeypatch.setattr(steps, "unet_job", lambda device: job)
-    monkeypatch.setitem(steps.BASELINES, peers.COMPOSER, mock.Mock(side_effect=KeyboardInterrupt))
+    job = training.Job("tiny", model, lambda m: m(tokens).float().square().mean())
+    monkeypatch.setattr(training, "unet_job", lambda device: job)
+    monkeypatch.setitem(training.BASELINES, peers.COMPOSER, mock.Mock(side_effect=KeyboardInterrupt))
     text = run.run(tmp_path, device=DEVICE, quick=True, sweep=False, host=False, compiled=False, only=None)
     results = report.read(tmp_path / "results.json")
     timed = [name for name, result in results["steps"][0]["methods"].items() if "step_ms" in result]
@@ -250,8 +252,8 @@ def test_after_compiling_ahead_a_step_compiles_nothing(tmp_path):
     script.write_text("""
 import os, torch
 from normsurgery import functional
-from normsurgery.tools.bench.ahead import compile_ahead
-from normsurgery.tools.inspection.driver import compile_only
+from normsurgery.kernel_tools.bench.ahead import compile_ahead
+from normsurgery.kernel_tools.inspection.driver import compile_only
 
 def step():
     x, weight = torch.randn(4, 24, requires_grad=True), torch.randn(24, requires_grad=True)
@@ -281,7 +283,7 @@ def test_the_unet_is_stable_diffusions():
         )
     assert (sum(copies), len(copies)) == (16, 48)  # as in diffusers
     assert sum(p.numel() for p in model.parameters()) == 859_520_964
-    with steps.using(model, peers.OURS, "auto"):
+    with training.using(model, peers.OURS, "auto"):
         assert summary(model).counts == {"fused": 45, "taken": 64}
 
 

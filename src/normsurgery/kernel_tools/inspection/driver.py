@@ -14,9 +14,9 @@ from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
+from normsurgery.kernel_tools.inspection.machine_code import registers_and_spills
 from normsurgery.options import suggest
 from normsurgery.spec.layouts import ALIGNMENT
-from normsurgery.tools.inspection.machine_code import registers_and_spills
 
 
 class Target(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normsurgery.kernel_tools.workloads import Consumer, Tensors, Workload, as_returned
 from normsurgery.spec import Call, Inputs, Parameters, operators
 from normsurgery.spec.activations import activate
 from normsurgery.surgery.recompute import releasing
 from normsurgery.tools import baselines
 from normsurgery.tools.memory import TorchLaunches
-from normsurgery.tools.workloads import Consumer, Tensors, Workload, as_returned
 
 OURS, STOCK, COMPOSER, LIGER = "normsurgery", "stock autocast", "Composer's method", "Liger"
 SAME_DTYPES, COPY, EAGER = "torch, same dtypes", "device copy", "stock"
@@ -112,7 +112,9 @@ def liger(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
     if call.kind == "layernorm" and weight is None:
         return operators.stock(call, x, parameters)  # Liger's needs parameters
     if call.kind == "groupnorm":
-        y = _liger_function("group_norm", "GroupNorm").apply(x, weight, bias, x.shape[1], call.over, call.eps)
+        y = _liger_function("group_norm", "GroupNorm").apply(
+            x, weight, bias, x.shape[1], call.groups_or_shape, call.eps
+        )
     elif call.kind == "layernorm":
         y = _liger_function("layer_norm", "LayerNorm").apply(x, weight, bias, call.eps)
     else:

@@ -7,9 +7,10 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from normsurgery.files import write_atomically
+from normsurgery.kernel_tools.bench.peers import COPY, EAGER, OURS, STOCK
 from normsurgery.tables import Table
-from normsurgery.tools.bench.peers import COPY, EAGER, OURS, STOCK
-from normsurgery.tools.plots import new_figure
+from normsurgery.tools.reports import json_text, new_figure, save_figure
 
 FORMAT = 1
 PHASES = {"total_ms": "forward + backward", "forward_ms": "forward"}
@@ -34,11 +35,11 @@ def read(path: Path) -> dict[str, Any]:
 
 def write(results: dict[str, Any], out: Path) -> str:
     out.mkdir(parents=True, exist_ok=True)
-    (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    json_text(results, out / "results.json")
     text = markdown(results)
-    (out / "results.md").write_text(text, encoding="utf-8")
+    write_atomically(out / "results.md", text)
     try:
-        plot(results).savefig(out / "results.png")
+        save_figure(plot(results), out / "results.png")
     except ImportError as error:
         text += f"\nNo plot was drawn ({error}). `normsurgery bench --report {out / 'results.json'}` draws it later.\n"
     return text

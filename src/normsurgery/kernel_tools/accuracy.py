@@ -17,11 +17,11 @@ from torch import Tensor
 
 from normsurgery.core.arguments import checked
 from normsurgery.core.modulation import folded
+from normsurgery.kernel_tools.workloads import Tensors, Workload, with_gradients
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, operators
 from normsurgery.spec.activations import gated
 from normsurgery.spec.formats import EIGHT_BIT, FORMATS
-from normsurgery.tools.workloads import Tensors, Workload, with_gradients
 
 TORCH_ERRORS = 3  # times the error of torch computing in fp32 and rounding once
 FLOOR = 2.0**-19  # of the largest term, for the cases where torch happens to be exact

@@ -9,13 +9,13 @@ from typing import Any
 from normsurgery.backends.on_triton.launch import Launch, recording
 from normsurgery.backends.plans import REGISTERS_PER_SM, ceil_div
 from normsurgery.core.function import saved_by_norm
+from normsurgery.kernel_tools.inspection import machine_code
+from normsurgery.kernel_tools.inspection.driver import Target, compile_only
+from normsurgery.kernel_tools.inspection.work import traffic, trips
+from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 from normsurgery.surgery.recompute.release import recomputing
 from normsurgery.tables import Table
-from normsurgery.tools.inspection import machine_code
-from normsurgery.tools.inspection.driver import Target, compile_only
-from normsurgery.tools.inspection.work import traffic, trips
 from normsurgery.tools.memory import TorchLaunches
-from normsurgery.tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
 
 _READ_ACTIVATIONS = {"x_ptr", "values_ptr", "dy_ptr", "residual_ptr", "onto_ptr", "gate_ptr", "shift_ptr"}
 

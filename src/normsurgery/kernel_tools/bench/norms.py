@@ -11,10 +11,17 @@ from torch import Tensor
 
 from normsurgery.backends.plans import ALTERNATIVES, Tuning
 from normsurgery.backends.settings import override
-from normsurgery.tools.accuracy import reference, relative_error
-from normsurgery.tools.bench import peers
-from normsurgery.tools.bench.clock import Clock
-from normsurgery.tools.workloads import ROW_WIDTHS, UNET_SHAPES, VAE_SHAPES, Tensors, Workload, with_gradients
+from normsurgery.kernel_tools.accuracy import reference, relative_error
+from normsurgery.kernel_tools.bench import peers
+from normsurgery.kernel_tools.bench.clock import Clock
+from normsurgery.kernel_tools.workloads import (
+    ROW_WIDTHS,
+    UNET_SHAPES,
+    VAE_SHAPES,
+    Tensors,
+    Workload,
+    with_gradients,
+)
 
 # Relative L2 error against fp32 beyond which a result is wrong, not just rounded.
 TOLERANCE, TOLERANCE_8_BIT = 0.02, 0.1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import functools
 import importlib.metadata
-import json
 import platform
 import re
 from collections.abc import Callable
@@ -16,9 +15,10 @@ import torch
 
 from normsurgery._version import __version__
 from normsurgery.backends.on_cpu import build
-from normsurgery.tools.bench import norms, peers, report, steps
-from normsurgery.tools.bench.clock import Clock
+from normsurgery.kernel_tools.bench import norms, peers, report, training
+from normsurgery.kernel_tools.bench.clock import Clock
 from normsurgery.tools.progress import Progress
+from normsurgery.tools.reports import json_text
 
 # A quick run starts no case after this, which leaves a minute of its six for the last one.
 QUICK_SECONDS = 290
@@ -58,17 +58,17 @@ def run(
     is_interrupted = False
     for section, label, measure in cases:
         if is_interrupted or (quick and progress.seconds > QUICK_SECONDS):
-            results["skipped"][label] = steps.INTERRUPTED if is_interrupted else "--quick ran out of time"
+            results["skipped"][label] = training.INTERRUPTED if is_interrupted else "--quick ran out of time"
             continue
         progress.step(label)
         try:
             result = measure()
             results.setdefault(section, []).append(result)
-        except steps.Interrupted as interruption:
+        except training.Interrupted as interruption:
             results.setdefault(section, []).append(interruption.args[0])
-            results.setdefault("failed", {})[label], is_interrupted = steps.INTERRUPTED, True
+            results.setdefault("failed", {})[label], is_interrupted = training.INTERRUPTED, True
         except KeyboardInterrupt:
-            results.setdefault("failed", {})[label], is_interrupted = steps.INTERRUPTED, True
+            results.setdefault("failed", {})[label], is_interrupted = training.INTERRUPTED, True
         except ModuleNotFoundError as error:
             results["skipped"][label] = f"{error.name} is not installed"
         except torch.OutOfMemoryError:
@@ -76,7 +76,7 @@ def run(
         except Exception as error:  # one case must not cost the rest of the run
             results.setdefault("failed", {})[label] = norms.cause(error)
         # After every case, so that even a run that is killed leaves what it has.
-        (out / "results.json").write_text(json.dumps(results, indent=1))
+        json_text(results, out / "results.json")
     progress.close()
     return report.write(results, out)
 
@@ -87,10 +87,10 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
     if sweep:
         return [("sweep", str(w), functools.partial(norms.sweep_norm, w, clock)) for w in workloads]
 
-    def time_job(build: Callable[[str], steps.Job]) -> dict[str, Any]:
-        return steps.time_step(build(device), clock, compiled and not quick)
+    def time_job(build: Callable[[str], training.Job]) -> dict[str, Any]:
+        return training.time_step(build(device), clock, compiled and not quick)
 
-    jobs = {"UNet step": steps.unet_job, "transformer step": steps.transformer_job}
+    jobs = {"UNet step": training.unet_job, "transformer step": training.transformer_job}
     whole: list[Case] = [
         ("steps", label, functools.partial(time_job, build)) for label, build in jobs.items()
     ]
@@ -102,7 +102,7 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
 
 
 def _host_cases() -> list[Case]:
-    from normsurgery.tools.bench import host
+    from normsurgery.kernel_tools.bench import host
 
     blocks: list[Case] = [("blocks", name, functools.partial(host.time_block, name)) for name in host.BLOCKS]
     return blocks + [("host", str(w), functools.partial(host.time_host, w)) for w in host.WORKLOADS]

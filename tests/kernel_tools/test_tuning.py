@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -20,12 +21,12 @@ from normsurgery.backends.on_triton.rows import Rows
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
 from normsurgery.cli import main
+from normsurgery.kernel_tools import accuracy
+from normsurgery.kernel_tools.bench.clock import Clock
+from normsurgery.kernel_tools.tuning import run, search, trials
+from normsurgery.kernel_tools.workloads import Workload, with_gradients
 from normsurgery.spec import Outputs
-from normsurgery.tools import accuracy
-from normsurgery.tools.bench.clock import Clock
 from normsurgery.tools.memory import Allocations
-from normsurgery.tools.tuning import run, search, trials
-from normsurgery.tools.workloads import Workload, with_gradients
 
 GPU = "NVIDIA Pretend 80GB"
 ROWS = Workload("layernorm", (16, 1024))
@@ -250,3 +251,11 @@ def test_the_check_against_float64_works_in_pieces(workload, monkeypatch):
     results[1] = results[1].clone()
     results[1].view(-1)[-1] += 1
     assert [e.name for e in accuracy.errors(workload, tensors, results) if not e.ok] == ["dx"]
+
+
+def test_two_tuners_keep_each_others_plans(tmp_path):
+    cases = [tuned.Case("layernorm", 0, 0, 64, False, 2, batch) for batch in range(1, 41)]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for pool, case in zip(itertools.cycle([first, second]), cases):
+            pool.submit(tuned.update, tmp_path / "plans.json", GPU, {case: Tuning()})
+    assert sorted(tuned.read(tmp_path / "plans.json")) == cases

@@ -9,12 +9,12 @@ import torch
 
 from normsurgery.backends.on_triton import tuned
 from normsurgery.backends.plans import Tuning
+from normsurgery.kernel_tools.bench import norms
+from normsurgery.kernel_tools.tuning import search
+from normsurgery.kernel_tools.tuning.trials import DeviceTrials, Worker
+from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.tables import Table
-from normsurgery.tools.bench import norms
 from normsurgery.tools.progress import Progress
-from normsurgery.tools.tuning import search
-from normsurgery.tools.tuning.trials import DeviceTrials, Worker
-from normsurgery.tools.workloads import Workload
 
 
 def production(kind: str | None) -> list[Workload]:
@@ -29,14 +29,13 @@ def tune(workloads: list[Workload], out: Path | None, seconds: float) -> str:
     path = out or tuned.chosen_file() or tuned.default_file(gpu)
     if path is None:
         raise ValueError("there is no home folder to keep the tuning in. Choose a file with --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        kept = tuned.read(path) if path.exists() else {}
+        tuned.update(path, gpu, {})  # find out now whether it can be read and written
     except ValueError as error:
         raise ValueError(
             f"{path} would be overwritten, but {error}. Delete it, or choose another with --out."
         ) from None
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tuned.write(path, gpu, kept)  # find out now whether it can be written
 
     progress, rows, notes = Progress(len(workloads)), [], []
     with contextlib.closing(Worker()) as worker:
@@ -54,8 +53,7 @@ def tune(workloads: list[Workload], out: Path | None, seconds: float) -> str:
                 continue
             # A default is kept too, or a neighbouring batch size would lend this one its plan.
             if choice.complete or choice.tuning != Tuning():
-                kept[case] = choice.tuning
-                tuned.write(path, gpu, kept)
+                tuned.update(path, gpu, {case: choice.tuning})
             changes = " ".join(f"{name}={value}" for name, value in tuned.changes(choice.tuning).items())
             rows.append((workload, changes or "default", f"{choice.speed_up:.2f}"))
             notes += [f"- Rejected {change} on {workload}: {why}" for change, why in choice.rejected.items()]

@@ -37,7 +37,7 @@ class _Call:
     gradients: list[Tensor] = field(default_factory=list)  # in the reference pass, then in the nudged one
 
 
-class WatchedNorm:
+class MeasuredNorm:
     def __init__(self, entry: NormEntry, module: Any) -> None:
         """Made while `module` is swapped. The twin stays so, and shares its parameters."""
         self.entry, self.module, self.twin = entry, module, copy.copy(module)
@@ -106,12 +106,12 @@ class WatchedNorm:
 
 
 @contextlib.contextmanager
-def watching(
-    norms: Sequence[WatchedNorm], observe: Callable[..., None], dtype: torch.dtype
+def measuring(
+    norms: Sequence[MeasuredNorm], observe: Callable[..., None], dtype: torch.dtype
 ) -> Iterator[None]:
     """Inside, each call of a norm goes to `observe`, one of the `in_*` methods."""
 
-    def hook(norm: WatchedNorm, module: nn.Module, args: tuple, kwargs: dict, y: Any) -> None:
+    def hook(norm: MeasuredNorm, module: nn.Module, args: tuple, kwargs: dict, y: Any) -> None:
         inputs = [value for value in (*args, *kwargs.values()) if value is not None]
         if (
             0 < len(inputs) <= 1 + (norm.spec.gate_activation is not None)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 
 from normsurgery.backends.on_triton import activation_io
-from normsurgery.tools.inspection import sass
+from normsurgery.kernel_tools.inspection import sass
 
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _AMD_BITS = {"dwordx4": 128, "dwordx3": 96, "dwordx2": 64, "dword": 32, "short": 16, "byte": 8}

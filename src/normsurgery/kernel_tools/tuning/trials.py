@@ -13,11 +13,11 @@ import torch
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Tuning
 from normsurgery.backends.settings import override
-from normsurgery.tools.bench.clock import Clock
-from normsurgery.tools.bench.norms import cause
-from normsurgery.tools.check import Case, check_case
-from normsurgery.tools.tuning.search import Rejected
-from normsurgery.tools.workloads import Workload, with_gradients
+from normsurgery.kernel_tools.bench.clock import Clock
+from normsurgery.kernel_tools.bench.norms import cause
+from normsurgery.kernel_tools.check import Case, check_case
+from normsurgery.kernel_tools.tuning.search import Rejected
+from normsurgery.kernel_tools.workloads import Workload, with_gradients
 
 PATIENCE_SECONDS = 180
 ROUNDS = 25

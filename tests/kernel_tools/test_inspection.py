@@ -1,7 +1,7 @@
 """The reader of machine code."""
 
 from helpers import compiled_work
-from normsurgery.tools.inspection import sass
+from normsurgery.kernel_tools.inspection import sass
 
 
 def test_the_reader_of_machine_code_finds_planted_faults(uninterpreted):

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normsurgery.kernel_tools.bench import peers
+from normsurgery.kernel_tools.bench.clock import Clock
+from normsurgery.kernel_tools.bench.models import Transformer, UNet
+from normsurgery.kernel_tools.bench.norms import TOLERANCE, WrongResult, skipped
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.tools import baselines
-from normsurgery.tools.bench import peers
-from normsurgery.tools.bench.clock import Clock
-from normsurgery.tools.bench.models import Transformer, UNet
-from normsurgery.tools.bench.norms import TOLERANCE, WrongResult, skipped
 from normsurgery.tools.memory import live_bytes
 
 OUR_MODES: dict[str, dict[str, Any]] = {
@@ -126,7 +126,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
             optimizer.zero_grad()
 
     if on_gpu:
-        from normsurgery.tools.bench.ahead import compile_ahead
+        from normsurgery.kernel_tools.bench.ahead import compile_ahead
 
         compile_ahead(each_of_our_modes)
     # The two that matter most come first, in case time runs out.

@@ -1,0 +1,20 @@
+"""The one place where the library writes a file that something reads later."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+FilePath = str | os.PathLike[str]
+
+
+def write_atomically(path: FilePath, content: str | bytes) -> None:
+    """Rename a draft into place, so that no reader finds half a file, even if this process is killed."""
+    target, data = Path(path), content.encode() if isinstance(content, str) else content
+    if target.exists() and not target.is_file():  # such as /dev/stdout, which must not be replaced
+        target.write_bytes(data)
+        return
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    draft.write_bytes(data)
+    draft.replace(target)
