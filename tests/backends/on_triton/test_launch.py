@@ -19,7 +19,7 @@ def test_a_calls_kernels_are_compiled_together_and_not_in_silence(uninterpreted)
     assert "normsurgery is compiling kernels" in printed
 
 
-@pytest.mark.parametrize(("batch", "most"), [(1, 70), (8, 62), (32, 62)])
+@pytest.mark.parametrize(("batch", "most"), [(1, 58), (8, 58), (32, 58)])
 def test_a_unets_first_step_compiles_few_variants(batch, most, uninterpreted):
     """Of those, six are for fused residual sums, and eight or more for fused time embeddings."""
     built = uninterpreted(compiled_work.unet_variants, batch)

@@ -29,16 +29,16 @@ class ByChannel(NamedTuple):
 
 
 @triton.jit
-def _next_channel(channel: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def _next_channel(channel: tl.tensor, place: Place) -> tl.tensor:
     """A group's last line ends with the group, so it can wrap round."""
     following = channel.to(tl.uint32) + 1
-    return tl.where(following % K.value.group == 0, channel + 1 - K.value.group, channel + 1)
+    return tl.where(following % place.group.to(tl.uint32) == 0, channel + 1 - place.group, channel + 1)
 
 
 @triton.jit
 def load_parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
     if K.value.per_sample and ptr is not None:
-        ptr += place.sample * K.value.channels
+        ptr += place.sample * place.channels
     return _load_channels(ptr, place, ABSENT, K)
 
 
@@ -46,7 +46,7 @@ def load_parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.const
 def load_added(ptr: Pointer, place: Place, K: tl.constexpr) -> ByChannel:
     """Load what is added to each of the sample's channels before the norm."""
     if ptr is not None:
-        ptr += place.sample * K.value.channels
+        ptr += place.sample * place.channels
     return _load_channels(ptr, place, 0.0, K)
 
 
@@ -64,7 +64,7 @@ def _load_channels(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.const
     own = load_vector(ptr, channel, real, ABSENT)
     following = own
     if K.value.snapped:
-        following = load_vector(ptr, _next_channel(channel, K), real, ABSENT)
+        following = load_vector(ptr, _next_channel(channel, place), real, ABSENT)
     return ByChannel(own, following)
 
 
@@ -117,8 +117,10 @@ def store_line_sums(
     channel, real = lines_of(place, K)
     if K.value.snapped:
         row *= 2
-        store_partials(parts_ptr, row + 1, _next_channel(channel, K), dw.next, db.next, real, K)
-    store_partials(parts_ptr, row, channel, dw.own, db.own, real, K)
+        store_partials(
+            parts_ptr, row + 1, _next_channel(channel, place), dw.next, db.next, real, place.channels, K
+        )
+    store_partials(parts_ptr, row, channel, dw.own, db.own, real, place.channels, K)
 
 
 @triton.jit
@@ -127,5 +129,7 @@ def store_added_gradient(ptr: Pointer, row: tl.tensor, dx: ByChannel, place: Pla
     channel, real = lines_of(place, K)
     if K.value.snapped:
         row *= 2
-        store_vector(ptr + (row + 1) * K.value.channels, _next_channel(channel, K), tl.sum(dx.next, 1), real)
-    store_vector(ptr + row * K.value.channels, channel, tl.sum(dx.own, 1), real)
+        store_vector(
+            ptr + (row + 1) * place.channels, _next_channel(channel, place), tl.sum(dx.next, 1), real
+        )
+    store_vector(ptr + row * place.channels, channel, tl.sum(dx.own, 1), real)

@@ -21,12 +21,11 @@ INTERPRETED = not isinstance(locate, JITFunction)
 class Fields(NamedTuple):
     """Beside those of the `Tile`. A launch sets only what its kernel reads, since each value is a variant."""
 
-    channels: int = 0  # of a GroupNorm; the number of rows is a runtime argument
+    channels: int = 0  # of a GroupNorm that is on chip or channels-last; for the others it is an argument
     interleaved: bool = False
-    group: int = 0  # channels in a group
+    group: int = 0  # channels in a group, likewise
     tile_channels: int = 0  # that one program works on
     slots: int = 0  # groups that those channels can belong to
-    reach: int = 0  # tiles that one group can lie in
     merged: int = 0  # room for one group's partials, where a second pass merges them
 
     activation: str = "none"

@@ -192,7 +192,18 @@ def _whole_groups(length: tl.tensor, K: tl.constexpr) -> tuple:
     first = (program % TILES).to(tl.int32) * K.value.tile_channels
     lines = tl.full((), K.value.tile_channels, tl.int32)
     zero = tl.full((), 0, tl.int64)
-    tile = Place((program // TILES).to(tl.int64), first, lines, zero, length, length.to(tl.int64), zero)
+    channels, group = tl.full((), K.value.channels, tl.int32), tl.full((), K.value.group, tl.int32)
+    tile = Place(
+        (program // TILES).to(tl.int64),
+        first,
+        lines,
+        zero,
+        length,
+        length.to(tl.int64),
+        zero,
+        channels,
+        group,
+    )
     return tile, slots_of(tile, K)
 
 

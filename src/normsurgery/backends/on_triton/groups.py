@@ -189,7 +189,7 @@ class Groups(OnTriton):
         fused_columns = FUSED_COLUMNS_PER_SAMPLE if spec.per_sample else FUSED_COLUMNS
         tile, fields = (
             reading_two(self._split_tile(), self.tuning),
-            columns.fields | {"summed_columns": fused_columns},
+            columns.fields | {"summed_columns": fused_columns, "parameters": 0},
         )
         fixed = self._split_constants(tile, spec.keeps_input, **fields)
         last_read = self._split_constants(tile, spec.keeps_input, evicts=self.tuning.evicts, **fields)
@@ -223,10 +223,7 @@ class Groups(OnTriton):
         )
 
     def _split_constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
-        spans = self._spans
-        return self._constants(
-            tile, raw, slots=spans.slots, merged=self._split.merged, **spans.fields, **fields
-        )
+        return self._constants(tile, raw, merged=self._split.merged, **self._spans.fields, **fields)
 
     def _constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
         spec = self.spec

@@ -11,23 +11,26 @@ from normsurgery.backends.on_triton.tiles import Pointer, store_vector
 LANES = tl.constexpr(256)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "channels", "group", "reach"])
 def merge_moments(
     moments_ptr: Pointer,  # group partials: count, mean and M2
     mean_ptr: Pointer,  # (N, G), or None to take the second moment about zero
     m2_ptr: Pointer,
     rstd_ptr: Pointer,
     splits: tl.int32,
+    channels: tl.int32,
+    group: tl.int32,
+    reach: tl.int32,
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
     """One program for each group, with Chan's update in every lane."""
-    slot = _one_group(tl.program_id(0), K)
+    slot = _one_group(tl.program_id(0), channels, group)
     count = tl.zeros((1, LANES), tl.float32)
     mean, m2 = count, count
-    for first in range(0, K.value.reach * splits, LANES):
+    for first in range(0, reach * splits, LANES):
         added, part_mean, part_m2 = load_group_partials(
-            moments_ptr, 3, slot, first + tl.arange(0, LANES), splits, K
+            moments_ptr, 3, slot, first + tl.arange(0, LANES), splits, reach, K
         )
         deviation = tl.where(added > 0, part_mean - mean, 0.0)
         share = tl.div_rn(added, tl.maximum(count + added, 1.0))
@@ -45,7 +48,7 @@ def merge_moments(
     store_vector(rstd_ptr, slot.group, tl.rsqrt(variance + eps), None)
 
 
-@triton.jit(do_not_specialize=["part_rows", "parameters", "splits", "groups"])
+@triton.jit(do_not_specialize=["part_rows", "parameters", "splits", "channels", "group", "reach", "groups"])
 def merge_sums(
     parts_ptr: Pointer,  # partial dW and dB
     dw_ptr: Pointer,
@@ -55,6 +58,9 @@ def merge_sums(
     part_rows: tl.int32,
     parameters: tl.int64,  # not a constant, so that norms of all widths share this kernel
     splits: tl.int32,
+    channels: tl.int32,
+    group: tl.int32,
+    reach: tl.int32,
     groups: tl.int32,
     K: tl.constexpr,
 ) -> None:
@@ -63,12 +69,12 @@ def merge_sums(
     if program >= groups:
         sum_columns(parts_ptr, dw_ptr, db_ptr, program - groups, part_rows, parameters, K)
     elif sums_ptr is not None:
-        slot = _one_group(program, K)
+        slot = _one_group(program, channels, group)
         g_term = tl.zeros((1, LANES), tl.float32)
         g_xhat_term = g_term
-        for first in range(0, K.value.reach * splits, LANES):
+        for first in range(0, reach * splits, LANES):
             g_terms, g_xhat_terms = load_group_partials(
-                group_parts_ptr, 2, slot, first + tl.arange(0, LANES), splits, K
+                group_parts_ptr, 2, slot, first + tl.arange(0, LANES), splits, reach, K
             )
             g_term, g_xhat_term = g_term + g_terms, g_xhat_term + g_xhat_terms
         tl.store(sums_ptr + 2 * slot.group, tl.sum(g_term, 1))
@@ -76,7 +82,7 @@ def merge_sums(
 
 
 @triton.jit
-def _one_group(program: tl.tensor, K: tl.constexpr) -> Slots:
+def _one_group(program: tl.tensor, channels: tl.tensor, size: tl.tensor) -> Slots:
     group = program + tl.arange(0, 1)
-    first_channel = group % (K.value.channels // K.value.group) * K.value.group
-    return Slots(group.to(tl.int64), first_channel, group >= 0, tl.full((), 0, tl.int32))
+    first_channel = group % (channels // size) * size
+    return Slots(group.to(tl.int64), first_channel, group >= 0, tl.full((), 0, tl.int32), size)

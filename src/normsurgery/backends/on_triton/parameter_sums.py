@@ -16,13 +16,14 @@ def store_partials(
     dw: tl.tensor,
     db: tl.tensor,
     mask: tl.tensor,
+    parameters: tl.tensor,
     K: tl.constexpr,
 ) -> None:
-    first = row * (K.value.sums_dw + K.value.sums_db) * K.value.parameters
+    first = row * (K.value.sums_dw + K.value.sums_db) * parameters
     if K.value.sums_dw:
         tl.store(parts_ptr + first + column, dw, mask)
     if K.value.sums_db:
-        tl.store(parts_ptr + first + K.value.sums_dw * K.value.parameters + column, db, mask)
+        tl.store(parts_ptr + first + K.value.sums_dw * parameters + column, db, mask)
 
 
 @triton.jit

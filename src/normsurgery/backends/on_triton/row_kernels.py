@@ -247,7 +247,8 @@ def row_backward(
     for chunk in tl.static_range(K.value.chunks):
         column, real = _columns(along(first, chunk * K.value.positions), K)
         part = sample * stripes + stripe
-        store_partials(parts_ptr, part, column, tl.sum(dws[chunk], 0), tl.sum(dbs[chunk], 0), real, K)
+        dw, db = tl.sum(dws[chunk], 0), tl.sum(dbs[chunk], 0)
+        store_partials(parts_ptr, part, column, dw, db, real, K.value.parameters, K)
 
 
 @triton.jit
@@ -317,7 +318,8 @@ def _tile(
     lines, columns = tl.minimum(rows - first, K.value.lines), tl.minimum(width - start, COLUMNS)
     rows = tl.cast(rows, tl.int64)
     first = first * K.value.row_groups + sample if K.value.row_groups > 1 else sample * rows + first
-    return Place(sample, first, lines.to(tl.int32), start, columns.to(tl.int32), width, rows)
+    zero = tl.full((), 0, tl.int32)
+    return Place(sample, first, lines.to(tl.int32), start, columns.to(tl.int32), width, rows, zero, zero)
 
 
 @triton.jit

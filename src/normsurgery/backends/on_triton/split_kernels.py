@@ -27,10 +27,12 @@ from normsurgery.backends.on_triton.group_kernels import read_gradient, write_in
 from normsurgery.backends.on_triton.parameter_sums import sum_columns
 from normsurgery.backends.on_triton.slots import (
     by_slot,
+    first_group,
     load_group_partials,
     per_line,
     slots_of,
     store_group_partials,
+    whole_groups,
 )
 from normsurgery.backends.on_triton.storage import read_normalised
 from normsurgery.backends.on_triton.tiles import (
@@ -44,6 +46,9 @@ from normsurgery.backends.on_triton.tiles import (
     whole_vectors,
 )
 
+# These are arguments, so that all shapes share a few variants.
+SIZES = ["length", "span_length", "splits", "channels", "group", "reach"]
+
 
 class Span(NamedTuple):
     place: Place  # of its first trip
@@ -52,7 +57,7 @@ class Span(NamedTuple):
     trips: tl.tensor
 
 
-@triton.jit(do_not_specialize=["length", "span_length", "splits"])
+@triton.jit(do_not_specialize=SIZES)
 def group_partial_moments(
     x_ptr: Pointer,
     add_ptr: Pointer,
@@ -60,10 +65,13 @@ def group_partial_moments(
     length: tl.int64,
     span_length: tl.int32,
     splits: tl.int32,
+    channels: tl.int32,
+    group: tl.int32,
+    reach: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """Welford's update in every lane, so that the loop needs no exchange between threads."""
-    span = _span(tl.program_id(0), length, span_length, splits, K)
+    span = _span(tl.program_id(0), length, span_length, splits, channels, group, K)
     mean = tl.zeros((K.value.lines, K.value.positions), tl.float32)
     m2 = tl.zeros((K.value.lines, K.value.positions), tl.float32)
     seen, added = tl.zeros((), tl.float32), load_added(add_ptr, span.place, K)
@@ -93,10 +101,10 @@ def group_partial_moments(
         counts, by_slot(line_mean, slots, 0, K), by_slot(line_m2, slots, 0, K), total
     )
     moments = total, group_mean, group_m2
-    store_group_partials(moments_ptr, moments, slots, span.tile, span.split, splits, K)
+    store_group_partials(moments_ptr, moments, slots, span.tile, span.split, splits, reach, K)
 
 
-@triton.jit(do_not_specialize=["length", "span_length", "splits"])
+@triton.jit(do_not_specialize=SIZES)
 def group_apply(
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
@@ -112,11 +120,14 @@ def group_apply(
     length: tl.int64,
     span_length: tl.int32,
     splits: tl.int32,
+    channels: tl.int32,
+    group: tl.int32,
+    reach: tl.int32,
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
     """Retraces the first pass from its end, which is the part still in L2."""
-    span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, K)
+    span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, channels, group, K)
     weight, bias = (
         load_parameter(weight_ptr, span.place, 1.0, K),
         load_parameter(bias_ptr, span.place, 0.0, K),
@@ -128,7 +139,7 @@ def group_apply(
         # Every program of a group does the same sums in the same order, and the first stores the result.
         slots = slots_of(span.place, K)
         counts, means, m2s = load_group_partials(
-            moments_ptr, 3, slots, tl.arange(0, K.value.merged), splits, K
+            moments_ptr, 3, slots, tl.arange(0, K.value.merged), splits, reach, K
         )
         count = tl.sum(counts, 1)
         group_mean, m2 = merge_lanes(counts, means, m2s, count)
@@ -147,7 +158,7 @@ def group_apply(
             write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
-@triton.jit(do_not_specialize=["length", "span_length", "splits"])
+@triton.jit(do_not_specialize=SIZES)
 def group_partial_sums(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -162,9 +173,12 @@ def group_partial_sums(
     length: tl.int64,
     span_length: tl.int32,
     splits: tl.int32,
+    channels: tl.int32,
+    group: tl.int32,
+    reach: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    span = _span(tl.program_id(0), length, span_length, splits, K)
+    span = _span(tl.program_id(0), length, span_length, splits, channels, group, K)
     mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
     weight, bias = (
         load_parameter(weight_ptr, span.place, 1.0, K),
@@ -199,10 +213,12 @@ def group_partial_sums(
         slots = slots_of(span.place, K)
         g_term = tl.sum(by_slot(weighted(line_db, weight, K), slots, 0, K), 1)
         g_xhat_term = tl.sum(by_slot(weighted(line_dw, weight, K), slots, 0, K), 1)
-        store_group_partials(group_parts_ptr, (g_term, g_xhat_term), slots, span.tile, span.split, splits, K)
+        store_group_partials(
+            group_parts_ptr, (g_term, g_xhat_term), slots, span.tile, span.split, splits, reach, K
+        )
 
 
-@triton.jit(do_not_specialize=["length", "span_length", "splits", "summers", "part_rows"])
+@triton.jit(do_not_specialize=[*SIZES, "summers", "part_rows"])
 def group_input_gradient(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -222,6 +238,9 @@ def group_input_gradient(
     length: tl.int64,
     span_length: tl.int32,
     splits: tl.int32,
+    channels: tl.int32,
+    group: tl.int32,
+    reach: tl.int32,
     summers: tl.int32,
     part_rows: tl.int32,
     share: tl.float32,  # one over the size of a group
@@ -229,16 +248,18 @@ def group_input_gradient(
 ) -> None:
     """Retraces the first pass from its end. The first `summers` programs add up dW and dB, to save a launch."""
     if tl.program_id(0) < summers:
-        sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, K.value.parameters, K)
+        sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, channels, K)
     else:
-        span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, K)
+        span = _span(
+            tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, channels, group, K
+        )
         mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
         weight = load_parameter(weight_ptr, span.place, 1.0, K)
         bias = load_parameter(bias_ptr, span.place, 0.0, K)
         added, slots = load_added(add_ptr, span.place, K), slots_of(span.place, K)
         if sums_ptr is None:
             g_terms, g_xhat_terms = load_group_partials(
-                group_parts_ptr, 2, slots, tl.arange(0, K.value.merged), splits, K
+                group_parts_ptr, 2, slots, tl.arange(0, K.value.merged), splits, reach, K
             )
             sum_g, sum_g_xhat = tl.sum(g_terms, 1), tl.sum(g_xhat_terms, 1)
         else:
@@ -276,20 +297,28 @@ def group_input_gradient(
 
 @triton.jit
 def _span(
-    program: tl.tensor, length: tl.tensor, span_length: tl.tensor, splits: tl.tensor, K: tl.constexpr
+    program: tl.tensor,
+    length: tl.tensor,
+    span_length: tl.tensor,
+    splits: tl.tensor,
+    channels: tl.tensor,
+    group: tl.tensor,
+    K: tl.constexpr,
 ) -> Span:
-    TILES: tl.constexpr = (K.value.channels + K.value.lines - 1) // K.value.lines
+    if K.value.interleaved:  # where every address depends on them, so they pay as constants
+        channels, group = tl.full((), K.value.channels, tl.int32), tl.full((), K.value.group, tl.int32)
     # Unsigned division takes fewer instructions. Neighbouring programs take neighbouring memory.
     index, count = program.to(tl.uint32), splits.to(tl.uint32)
+    tiles = (channels + (K.value.lines - 1)).to(tl.uint32) // K.value.lines
     if K.value.interleaved:
-        tile, split, sample = index % TILES, index // TILES % count, index // TILES // count
+        tile, split, sample = index % tiles, index // tiles % count, index // tiles // count
     else:
-        tile, split, sample = index // count % TILES, index % count, index // count // TILES
+        tile, split, sample = index // count % tiles, index % count, index // count // tiles
     TRIP: tl.constexpr = K.value.chunks * K.value.positions
     first, start = tile.to(tl.int32) * K.value.lines, split.to(tl.int64) * whole_vectors(span_length, TRIP)
     left = tl.minimum(length - start, span_length).to(tl.int32)
     trips = ((left + (TRIP - 1)).to(tl.uint32) // TRIP).to(tl.int32)
-    place = Place(sample.to(tl.int64), first, K.value.channels - first, start, left, length, length)
+    place = Place(sample.to(tl.int64), first, channels - first, start, left, length, length, channels, group)
     return Span(place, tile.to(tl.int32), split.to(tl.int32), trips)
 
 
@@ -302,9 +331,9 @@ def _trip(span: Span, trip: tl.tensor, K: tl.constexpr) -> Place:
 def _scatter(ptr: Pointer, values: tl.tensor, span: Span, K: tl.constexpr) -> None:
     """The reverse of `_gather`, by each group's first line. So what is stored is the very value that was used."""
     channel, real = lines_of(span.place, K)
-    group = (channel.to(tl.uint32) // K.value.group).to(tl.int32)
-    stores = real & (group * K.value.group == channel) & (span.split == 0)
-    ptr += span.place.sample * (K.value.channels // K.value.group)
+    group = whole_groups(channel, span.place.group)
+    stores = real & (group * span.place.group == channel) & (span.split == 0)
+    ptr += first_group(span.place)
     tl.store(ptr + group[:, None], values, stores[:, None])
 
 
@@ -312,7 +341,7 @@ def _scatter(ptr: Pointer, values: tl.tensor, span: Span, K: tl.constexpr) -> No
 def _gather(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
     """A value for each group, spread over the tile's channels."""
     channel, real = lines_of(place, K)
-    group = (channel.to(tl.uint32) // K.value.group).to(tl.int32)
+    group = whole_groups(channel, place.group)
     if ptr is not None:
-        ptr += place.sample * (K.value.channels // K.value.group)
+        ptr += first_group(place)
     return load_vector(ptr, group, real, 0.0)[:, None]

@@ -21,6 +21,7 @@ from normsurgery.spec.geometry import Geometry
 
 MERGE_TILE = plans.Tile(1, 1, 1, 4)  # the merge kernels read only its warps
 PER_SAMPLE_COLUMNS = 64
+NO_SPANS = {"splits": 0, "channels": 0, "group": 0, "reach": 0}  # the scalars of a merge that has no groups
 
 
 class OnTriton:
@@ -70,10 +71,12 @@ class Spans:
         met = overlap(shape.lines, group, lines)
         self.groups = shape.samples * groups
         self.partials = self.groups * met.reach * plan.splits  # for each term
-        self.fields = {"channels": shape.lines, "group": group, "tile_channels": lines, "reach": met.reach}
-        self.slots = met.slots
+        grouping = {"channels": shape.lines, "group": group}
+        self.fields = {"tile_channels": lines, "slots": met.slots} | (grouping if shape.interleaved else {})
         self.scalars = {"length": shape.length, "span_length": plan.span, "splits": plan.splits}
-        fixed = constants(plan.tile, interleaved=shape.interleaved, slots=met.slots, **self.fields)
+        self.scalars |= grouping | {"reach": met.reach}
+        self.merge_scalars = {name: self.scalars[name] for name in NO_SPANS}
+        fixed = constants(plan.tile, interleaved=shape.interleaved, **self.fields)
         self._new_moments = backend.new.maker([3 * self.partials])
         self._first_pass = backend.launcher(
             split_kernels.group_partial_moments, plan.programs, fixed, **self.scalars
@@ -81,8 +84,8 @@ class Spans:
         self.merge = backend.launcher(
             merge_kernels.merge_moments,
             self.groups,
-            constants(MERGE_TILE, **self.fields),
-            splits=plan.splits,
+            constants(MERGE_TILE, tile_channels=lines),
+            **self.merge_scalars,
             eps=backend.spec.eps,
         )
 
@@ -125,15 +128,16 @@ def plan_columns(backend: OnTriton, rows: int) -> Columns:
 
 def merging_sums(backend: OnTriton, columns: Columns, spans: Spans | None = None) -> Launcher:
     """The launch that adds up dW and dB; with `spans`, also the sums of each group."""
-    groups, splits, fields = (spans.groups, spans.scalars["splits"], spans.fields) if spans else (0, 0, {})
+    groups, scalars = (spans.groups, spans.merge_scalars) if spans else (0, NO_SPANS)
+    fields = {"tile_channels": spans.fields["tile_channels"]} if spans else {}
     return backend.launcher(
         merge_kernels.merge_sums,
         groups + columns.programs(columns.fields["summed_columns"]),
         constants(MERGE_TILE, **fields, **columns.fields | {"parameters": 0}),
         part_rows=columns.rows,
         parameters=columns.fields["parameters"],
-        splits=splits,
         groups=groups,
+        **scalars,
     )
 
 

@@ -83,7 +83,17 @@ def _locate_scales(place: Place, K: tl.constexpr) -> tuple:
     start = whole_vectors(place.start, K.value.block) // K.value.block
     length = (place.length + (K.value.block - 1)) // K.value.block
     left = (place.positions_left + (K.value.block - 1)) // K.value.block
-    blocks = Place(place.sample, place.first_line, place.lines_left, start, left, length, place.rows)
+    blocks = Place(
+        place.sample,
+        place.first_line,
+        place.lines_left,
+        start,
+        left,
+        length,
+        place.rows,
+        place.channels,
+        place.group,
+    )
     return locate(blocks, K.value.blocks, 1, K)
 
 

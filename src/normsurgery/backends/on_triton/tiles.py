@@ -20,18 +20,40 @@ class Place(NamedTuple):
     positions_left: tl.tensor  # int32
     length: tl.tensor  # int64: of a whole line
     rows: tl.tensor  # int64: in a sample, for a row norm; its `first_line` counts from the first sample
+    channels: tl.tensor  # int32: of a GroupNorm, or else zero
+    group: tl.tensor  # int32: channels in a group
 
 
 @triton.jit
 def along(place: Place, positions: tl.tensor) -> Place:
     start, left = place.start + positions, place.positions_left - positions
-    return Place(place.sample, place.first_line, place.lines_left, start, left, place.length, place.rows)
+    return Place(
+        place.sample,
+        place.first_line,
+        place.lines_left,
+        start,
+        left,
+        place.length,
+        place.rows,
+        place.channels,
+        place.group,
+    )
 
 
 @triton.jit
 def below(place: Place, lines: tl.tensor) -> Place:
     first, left = place.first_line + lines, place.lines_left - lines
-    return Place(place.sample, first, left, place.start, place.positions_left, place.length, place.rows)
+    return Place(
+        place.sample,
+        first,
+        left,
+        place.start,
+        place.positions_left,
+        place.length,
+        place.rows,
+        place.channels,
+        place.group,
+    )
 
 
 @triton.jit
@@ -80,14 +102,14 @@ def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.co
         offsets = position * K.value.channels + line
         lines_left = whole_vectors(lines_left, VECTOR)
     elif K.value.snapped and VECTOR > 1:
-        base = whole_vectors((place.sample * K.value.channels + place.first_line) * length, VECTOR)
+        base = whole_vectors((place.sample * place.channels + place.first_line) * length, VECTOR)
         base += place.start
         begin, _, end = snapped_bounds(place, K)
         offsets = begin[:, None] + position
         left = (end - begin - place.start.to(tl.int32))[:, None]
     else:
         length = whole_vectors(length, VECTOR)
-        base = (place.sample * K.value.channels + place.first_line) * length + place.start
+        base = (place.sample * place.channels + place.first_line) * length + place.start
         offsets = line * (length.to(tl.int32) * K.value.row_groups) + position
         left = whole_vectors(left, VECTOR)
     # Hides any alignment beyond one vector. Otherwise 8-bit stores would bring their own thread layout, and

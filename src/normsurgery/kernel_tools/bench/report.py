@@ -162,7 +162,7 @@ def plot(results: dict[str, Any]) -> Any:
     names = dict.fromkeys(name for _, ratios in rows for name in ratios if name != base)
     for index, name in enumerate(names):
         points = [(ratios[name], row) for row, (_, ratios) in enumerate(rows) if name in ratios]
-        style = (
+        style: dict[str, Any] = (
             {"marker": "|", "color": "black", "s": 120}
             if name == COPY
             else {"marker": "osD^vP<>X"[index % 9], "alpha": 0.8}

@@ -18,10 +18,11 @@ def traffic(launch: Launch) -> dict[str, int]:
     fields = launch.constants.fields
     moved = {name: tensor.nbytes for name, tensor in launch.operands.items()}
     for name in moved.keys() & {"moments_ptr", "group_parts_ptr"}:
-        met = overlap(fields.channels, fields.group, fields.tile_channels)
+        channels, group = launch.scalars["channels"], launch.scalars["group"]
+        met = overlap(channels, group, fields.tile_channels)
         merges_itself = launch.name in ("group_apply", "group_input_gradient")
         accesses = met.read * launch.scalars["splits"] if merges_itself else met.written
-        moved[name] = moved[name] * accesses // (fields.channels // fields.group * met.reach)
+        moved[name] = moved[name] * accesses // (channels // group * met.reach)
     if launch.name == "row_backward" and "sums_ptr" in moved:
         moved["sums_ptr"] *= fields.column_tiles
     return moved
@@ -37,7 +38,7 @@ def trips(launch: Launch) -> int:
         return scalars["samples"] * ceil_div(scalars["rows"], tile.lines) * fields.column_tiles
     if launch.name.startswith("merge"):
         groups = scalars.get("groups", launch.programs)
-        total = groups * ceil_div(fields.reach * scalars["splits"], LANES.value)
+        total = groups * ceil_div(scalars["reach"] * scalars["splits"], LANES.value)
         if groups < launch.programs:
             rows_at_once = SUMMED_AT_ONCE.value // fields.summed_columns
             total += (launch.programs - groups) * ceil_div(scalars["part_rows"], rows_at_once)
