@@ -38,7 +38,7 @@ def _find(path: str, cost: str, fallback: Any = None) -> Any:
 
 
 def _owner(path: str, cost: str, fallback: Any) -> Any:
-    """For a value that changes: its module, or a stand-in that always has `fallback`."""
+    """Return the module that holds a value which changes, or a stand-in that always has `fallback`."""
     module, _, name = path.partition(":")
     is_missing = _find(path, cost, _owner) is _owner
     return types.SimpleNamespace(**{name: fallback}) if is_missing else pkgutil.resolve_name(module)
@@ -74,7 +74,7 @@ _is_zero_tensor = _find(
 
 
 def is_transforming() -> bool:
-    """Under torch.func or forward-mode derivatives."""
+    """Return whether torch.func or forward-mode derivatives are at work."""
     return _functorch_is_active() or _forward_ad._current_level >= 0
 
 
@@ -85,7 +85,7 @@ def is_under_make_fx() -> bool:
 
 
 def is_faking() -> bool:
-    """Whether new tensors are fake, even if the arguments are real."""
+    """Return whether new tensors are fake, even if the arguments are real."""
     return _SEES_MODES and _count_modes() > 0 and _mode(_FAKE) is not None
 
 
@@ -99,7 +99,10 @@ _is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.
 
 
 def is_watched() -> bool:
-    """Whether any compiler, tracer, transform or mode may be looking on. A pre-dispatch make_fx is a function mode."""
+    """Return whether any compiler, tracer, transform or mode may be looking on.
+
+    A pre-dispatch make_fx is a function mode.
+    """
     return bool(
         torch.compiler.is_dynamo_compiling()
         or _count_modes()
@@ -111,7 +114,7 @@ def is_watched() -> bool:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """Not so for a batch of gradients under vmap, or for the zeros that autograd makes up."""
+    """Return False for a batch of gradients under vmap, and for the zeros that autograd makes up."""
     return _has_storage(tensor) and not _is_zero_tensor(tensor)
 
 
@@ -130,7 +133,7 @@ never_compiled = _find("torch:_disable_dynamo", "importing takes longer") or tor
 
 
 def constant_while_compiling(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`. If Dynamo ignores the mark, the call is a graph break."""
+    """Act as `torch.compiler.assume_constant_result`. If Dynamo ignores the mark, the call is a graph break."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -147,14 +150,17 @@ def eager_unless_inlined(function: Function, with_callees: bool = True) -> Funct
 
 
 def is_exporting(may_be_strict: bool) -> bool:
-    """Under torch.export. A strict one on torch 2.7 sets no flag, and asking Dynamo would import it."""
+    """Return whether torch.export is at work.
+
+    A strict one on torch 2.7 sets no flag, and asking Dynamo would import it.
+    """
     if _compiler._is_exporting_flag is None:
         return torch.compiler.is_compiling()
     return _compiler._is_exporting_flag or (may_be_strict and _dynamo_is_exporting())
 
 
 def _dynamo() -> Any:
-    """The translator of the outermost frame that Dynamo is compiling, if any."""
+    """Return the translator of the outermost frame that Dynamo is compiling, if any."""
     try:
         return pkgutil.resolve_name("torch._dynamo.symbolic_convert:tls").current_tx
     except (ImportError, AttributeError):
@@ -170,7 +176,7 @@ JOINT_PASS = "joint_custom_post_pass"  # Inductor's option for a pass over forwa
 
 
 def joint_pass_in_use() -> Any:
-    """That of the `torch.compile` call which is tracing now. Without it, compiled norms keep 16 bits."""
+    """Return the pass of the `torch.compile` call that is tracing now. Without it, compiled norms keep 16 bits."""
     compiler = getattr(getattr(_dynamo(), "output", None), "compiler_fn", None)
     return (getattr(compiler, "config", None) or {}).get(JOINT_PASS)
 
@@ -273,14 +279,14 @@ def _unless_hooked(slot: Any) -> Tensor | None:
 
 
 def saved_attribute(node: Any, name: str) -> Any:
-    """An integer argument of the node's operator, or a list of them. torch hands negative ones back unsigned."""
+    """Return an integer argument of the node's operator, or a list of them. torch hands negative ones back unsigned."""
     value = getattr(node, f"_saved_{name}")
     signed = [n - 2**64 if n is not None and n >= 2**63 else n for n in _listed(value)]
     return signed if isinstance(value, tuple) else signed[0]
 
 
 def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
-    """The shape and dtype of one of the results of the node's operator."""
+    """Return the shape and dtype of one of the results of the node's operator."""
     metadata = node._input_metadata[index]
     return metadata.shape, metadata.dtype
 
@@ -317,7 +323,7 @@ def _listed(value: Any) -> tuple:
 
 
 def _unpack_without_hooks(node: Any, slot_name: str) -> tuple:
-    """For torch 2.7, which cannot be asked whether a slot has hooks. A checkpoint's would run its forward again.
+    """Unpack a slot on torch 2.7, which cannot say whether it has hooks. A checkpoint's would run its forward again.
 
     So a trace function stops any hook before its first line. No other Python code may start meanwhile: the
     three steps run from C, between signal handlers, and the collector waits. The guard is
@@ -362,7 +368,7 @@ _has_kernel = _find(
 
 
 def has_autocast_rule(operator: str, device: str) -> bool:
-    """For the name of an operator of aten, and "CUDA" or "CPU"."""
+    """Return whether autocast treats that operator of aten specially on "CUDA" or "CPU"."""
     return _has_kernel is None or _has_kernel(f"aten::{operator}", f"Autocast{device}")
 
 
@@ -396,13 +402,13 @@ _CALLING_CODE |= {
 
 
 def module_being_called(depth: int) -> nn.Module | None:
-    """If the frame that far above the caller's is torch calling a module's `forward`."""
+    """Return the module whose `forward` torch is calling in the frame that far above the caller's, if any."""
     frame = sys._getframe(depth + 1)
     return frame.f_locals["self"] if id(frame.f_code) in _CALLING_CODE else None
 
 
 def innermost_module() -> nn.Module | None:
-    """The module whose `forward` is running now."""
+    """Return the module whose `forward` is running now."""
     frame: Any = sys._getframe()
     while frame is not None and id(frame.f_code) not in _CALLING_CODE:
         frame = frame.f_back
@@ -419,7 +425,7 @@ def own_annotations(cls: type) -> dict[str, Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether any hook, its own or a global one, sees a call of it."""
+    """Return whether any hook, its own or a global one, sees a call of it."""
     return bool(
         not _SEES_HOOKS
         or module._forward_hooks
@@ -434,7 +440,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
-    """Whether its `compile` method has been called."""
+    """Return whether its `compile` method has been called."""
     return getattr(module, "_compiled_call_impl", None) is not None
 
 
@@ -453,22 +459,22 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def is_backward_hook(node: object) -> bool:
-    """Whether it is the autograd node that a module's backward hook puts around the inputs or the outputs."""
+    """Return whether it is the autograd node that a module's backward hook puts around the inputs or the outputs."""
     return type(node).__name__ == "BackwardHookFunctionBackward"
 
 
 def backward_hooks(module: nn.Module) -> dict[int, Callable]:
-    """By the id of each one's handle."""
+    """Return its backward hooks by the id of each one's handle."""
     return getattr(module, "_backward_hooks", {})
 
 
 def flat_parameter(unit: nn.Module) -> Tensor | None:
-    """The one tensor in which that unit of FSDP has all its weights, if it has any."""
+    """Return the one tensor in which that unit of FSDP has all its weights, if it has any."""
     return getattr(unit, "_flat_param", None)
 
 
 def shard_shapes(x: Any) -> Any:
-    """Of PhysicsNeMo's ShardTensor, on every rank. Working them out again would wait for the other ranks."""
+    """Return the shapes of a ShardTensor on every rank. Working them out again would wait for the other ranks."""
     return x._spec.sharding_shapes() or "infer"
 
 
@@ -546,7 +552,7 @@ _dispatch_modes = _find(
 
 
 def is_checkpointing_selectively() -> bool:
-    """Whether a checkpoint's mode is keeping the results of some operators, or handing them out again."""
+    """Return whether a checkpoint's mode is keeping the results of some operators, or handing them out again."""
     if not _count_modes() or without_dispatch_modes is _unavailable:
         return False
     classes = [cls for mode in _dispatch_modes() for cls in type(mode).__mro__]

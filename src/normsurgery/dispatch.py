@@ -39,7 +39,10 @@ def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: Comput
 def in_groups(
     call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, run: Route = dispatch
 ) -> Outputs:
-    """As `dispatch`, where the `row_groups` are parts of the last dimension. It gives them a dimension of their own."""
+    """Act as `dispatch`, where the `row_groups` are parts of the last dimension.
+
+    It gives them a dimension of their own.
+    """
     groups, (width,) = call.row_groups, row_of(call)
     for name, parameter in zip(Parameters._fields, parameters):
         if parameter is not None and parameter.shape != (width,):
@@ -85,7 +88,7 @@ def _choose(
 
 
 def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> tuple | None:
-    """All that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
+    """Return all that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
     # 32.0 equals 32, but is no number of groups.
     facts = [
         call,

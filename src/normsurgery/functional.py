@@ -43,7 +43,7 @@ def group_norm(
     add: Tensor | None = None,
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
-    """GroupNorm. With a group for each channel, it is InstanceNorm.
+    """Apply GroupNorm. With a group for each channel, it is InstanceNorm.
 
     With `add`, which is shaped as `scale` is, it is the norm of `input + add`.
     """
@@ -70,7 +70,7 @@ def layer_norm(
     num_groups: int = 1,
     **options: Unpack[ComputeKeywords],
 ) -> Any:
-    """LayerNorm over the trailing `normalized_shape`, or with `channels_first` over dimension 1.
+    """Apply LayerNorm over the trailing `normalized_shape`, or with `channels_first` over dimension 1.
 
     With a `residual`, it returns the norm of `input + residual`, and that sum. A `gate` of the input's shape
     multiplies the result by `gate_activation(gate)`, which is "silu" or "sigmoid"; with `gate_first`, it multiplies the
@@ -100,7 +100,7 @@ def rms_norm(
     num_groups: int = 1,
     **options: Unpack[ComputeKeywords],
 ) -> Any:
-    """As `layer_norm`, without a mean or a bias. As in torch, `eps` defaults to fp32's epsilon."""
+    """Act as `layer_norm`, without a mean or a bias. As in torch, `eps` defaults to fp32's epsilon."""
     call = Call("rmsnorm", normalized_shape, eps, activation, False, negative_slope, bool(channels_first))
     if gate is not None or num_groups != 1:
         call = _with_gate(call, gate_activation, gate_first, num_groups)

@@ -38,7 +38,7 @@ class _TakesOptions(LowPrecision):
     low_precision_stock: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """The arguments of torch's class, and the keyword options of `normsurgery.functional`."""
+        """Take the arguments of torch's class, and the keyword options of `normsurgery.functional`."""
         options = compute_options({name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
         super().__init__(*args, **kwargs)
         self.low_precision = options
@@ -51,7 +51,7 @@ class _TakesOptions(LowPrecision):
 
 
 def reduce_swapped(norm: Any, protocol: Any, swapped: type, original: Any) -> Any:
-    """As `__reduce_ex__`, with our loader and the original class in place of the swapped class."""
+    """Act as `__reduce_ex__`, with our loader and the original class in place of the swapped class."""
     reduced = original.__reduce_ex__(norm, protocol)
     names_us = type(norm) is swapped and any(part is swapped for part in (reduced[0], *reduced[1][:1]))
     return (*pickles.reduced("norm", original), *reduced[2:]) if names_us and len(reduced) > 2 else reduced
@@ -100,7 +100,7 @@ class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
 
 
 def is_patched(norm: Any) -> bool:
-    """Whether the class that it stands in for now has another `forward`."""
+    """Return whether the class that it stands in for now has another `forward`."""
     return isinstance(norm, _TakesOptions) and not computes_as(
         norm.low_precision_base.forward, norm.low_precision_stock
     )
@@ -136,7 +136,7 @@ def _run(norm: Any, x: Tensor) -> Tensor:
 
 
 def follows_stock(options: ComputeOptions, x: Any) -> bool:
-    """Whether the output is to be as stock's. Anything but a floating-point tensor goes to torch's own norm."""
+    """Return whether the output is to be as stock's. Anything but a floating-point tensor goes to torch's own norm."""
     return (
         options.output_dtype == "auto"
         and not (is_watched() and is_exporting(x))

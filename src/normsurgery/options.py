@@ -94,7 +94,7 @@ class Options(ComputeOptions):
         return ComputeOptions(**{f.name: getattr(self, f.name) for f in dataclasses.fields(ComputeOptions)})
 
     def changed(self) -> dict[str, Any]:
-        """The options that differ from their defaults, as plain Python values."""
+        """Return the options that differ from their defaults, as plain Python values."""
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         return {
             name: list(value) if isinstance(value, tuple) else value
@@ -146,7 +146,7 @@ _parsed: dict[tuple, ComputeOptions] = {}
 
 
 def compute_options(keywords: Mapping[str, Any]) -> ComputeOptions:
-    """Validated once for each distinct call, since the functions are on the hot path."""
+    """Validate the options once for each distinct call, since the functions are on the hot path."""
     return _compute_options(*keywords, *keywords.values()) if keywords else _DEFAULTS
 
 
@@ -168,7 +168,7 @@ def _check_names(given: Iterable[str], known: tuple[str, ...]) -> None:
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else all of them."""
+    """Return a sentence that offers the nearest known word, or else all of them."""
     known = list(known)
     nearest = difflib.get_close_matches(str(word).lower(), known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -27,7 +27,7 @@ _STOCK_CALL = nn.Module.__call__ if nn.Module.__call__.__module__ == nn.Module._
 
 
 def _origin(function: object) -> str:
-    """Where it was written. Nothing for a wrapper, which has copied its names from what it wraps."""
+    """Return where it was written. Nothing for a wrapper, which has copied its names from what it wraps."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return ""
     return f"{function.__globals__.get('__name__')}.{function.__qualname__}"
@@ -35,7 +35,7 @@ def _origin(function: object) -> str:
 
 @constant_while_compiling
 def is_forward_of(function: object, cls: type) -> bool:
-    """Whether it is the `forward` in the source of `cls`. A patch may be older than this module's import."""
+    """Return whether it is the `forward` in the source of `cls`. A patch may be older than this module's import."""
     if _own_forwards.get(cls) is function:
         return True
     is_own = _origin(function) == f"{cls.__module__}.{cls.__qualname__}.forward"
@@ -46,7 +46,7 @@ def is_forward_of(function: object, cls: type) -> bool:
 
 @constant_while_compiling
 def computes_as(function: object, stock: type) -> bool:
-    """Whether a norm with this `forward` computes what torch's class does."""
+    """Return whether a norm with this `forward` computes what torch's class does."""
     return is_forward_of(function, stock) or bool(
         COMPOSER_NORMS.fullmatch(_origin(function).removesuffix(".forward"))
     )
@@ -60,7 +60,7 @@ def is_unedited(function: Any, code: Any, defaults: Any) -> bool:
 
 @constant_while_compiling
 def is_torchs(function: Any) -> bool:
-    """Whether it is one of torch's own functions, and not a wrapper that has copied its name."""
+    """Return whether it is one of torch's own functions, and not a wrapper that has copied its name."""
     if isinstance(function, BuiltinFunctionType):
         return str(function.__module__).partition(".")[0] == "torch"
     return isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(
@@ -69,7 +69,7 @@ def is_torchs(function: Any) -> bool:
 
 
 def is_intercepted(kind: str) -> bool:
-    """Whether other code is waiting for torch's function for that kind of norm, or for any function."""
+    """Return whether other code is waiting for torch's function for that kind of norm, or for any function."""
     name = FUNCTION_NAMES[kind]
     if not (is_torchs(getattr(functional, name)) and is_torchs(getattr(torch, name))):
         return True

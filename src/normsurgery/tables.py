@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
 
 def group_name(names: Sequence[str]) -> str:
-    """The name of a row that stands for several things."""
+    """Return the name of a row that stands for several things."""
     first = names[0] or "(root)"
     return f"{first} and {len(names) - 1} more" if len(names) > 1 else first
 

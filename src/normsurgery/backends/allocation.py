@@ -49,11 +49,11 @@ class Allocator:
         return functools.partial(self._empty_strided, tuple(shape), tuple(strides), dtype=dtype)
 
     def source(self, x: Tensor, inputs: Inputs, parameters: Parameters) -> Saved:
-        """What is normalised, which is `inputs.x` or a residual sum, with room for its statistics."""
+        """Return what is normalised, which is `inputs.x` or a residual sum, with room for its statistics."""
         return Saved(x, None, self.mean(), self.rstd(), *parameters, inputs.gate, inputs.shift, inputs.add)
 
     def saved(self, source: Saved) -> Saved:
-        """Room for what backward keeps of `source`, which is `source` itself if the input is kept."""
+        """Return room for what backward keeps of `source`, which is `source` itself if the input is kept."""
         if self.kept is nothing:
             return source
         return source._replace(values=self.kept(), scales=self.scales(), add=None)

@@ -44,7 +44,7 @@ class Backend(Protocol):
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients: ...
 
     def rebuild(self, saved: Saved) -> Tensor:
-        """The output of `forward` again: bit for bit where the input itself is kept."""
+        """Return the output of `forward` again: bit for bit where the input itself is kept."""
 
 
 class GroupStages(Backend, Protocol):
@@ -54,13 +54,13 @@ class GroupStages(Backend, Protocol):
         """Each group's mean and sum of squared deviations (M2)."""
 
     def apply(self, source: Saved) -> tuple[Tensor, Saved]:
-        """The output and what backward keeps, from the input and its known statistics."""
+        """Return the output and what backward keeps, from the input and its known statistics."""
 
     def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
-        """A row (Σg, Σg·x̂) for each group, where g is the gradient of x̂; and every gradient but dx."""
+        """Return a row (Σg, Σg·x̂) for each group, where g is the gradient of x̂; and every gradient but dx."""
 
     def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
-        """dx, from those sums over whole groups, divided by the size of a group."""
+        """Return dx, from those sums over whole groups, divided by the size of a group."""
 
 
 def home_folder() -> Path | None:
@@ -69,7 +69,7 @@ def home_folder() -> Path | None:
 
 
 def cache_folder() -> Path | None:
-    """None for a user without a home. As the XDG specification asks, a relative setting is ignored."""
+    """Return None for a user without a home. As the XDG specification asks, a relative setting is ignored."""
     choices = (os.environ.get("XDG_CACHE_HOME", ""), "~/.cache")
     folders = [Path(os.path.expanduser(choice), "normsurgery") for choice in choices]
     return next((folder for folder in folders if folder.is_absolute()), None)

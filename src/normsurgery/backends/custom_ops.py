@@ -48,7 +48,7 @@ def _digest_of_source() -> str:
 
 
 def define(name: str, records: Sequence[Any], results: int, tags: Sequence[Any] = ()) -> None:
-    """An operator on the tensors of those records, the name of a backend and the fields of a `Spec`.
+    """Return an operator on the tensors of those records, the name of a backend and the fields of a `Spec`.
 
     No kernel reads `revision`, which only tells graphs apart in a compiler's cache.
     """
@@ -59,7 +59,7 @@ def define(name: str, records: Sequence[Any], results: int, tags: Sequence[Any] 
 
 
 def taking_records(function: Callable, records: Sequence[Any]) -> Callable:
-    """`function(backend, spec, *records)`, as the kernel of such an operator."""
+    """Return `function(backend, spec, *records)`, as the kernel of such an operator."""
 
     def kernel(*arguments: Any, revision: str = "") -> Any:
         given = iter(arguments)
@@ -88,7 +88,10 @@ class OnCustomOps(Backend):
         return Outputs(y), self._saved
 
     def take_saved(self) -> Saved:
-        """That of the last `forward`. It is not held afterwards, since the autograd graph holds this backend."""
+        """Return what the last `forward` saved.
+
+        It is not held afterwards, since the autograd graph holds this backend.
+        """
         return vars(self).pop("_saved")
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:

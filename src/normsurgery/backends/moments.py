@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def merge_moments(count: Tensor, mean: Tensor, m2: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The mean and M2 of the parts along `dims`. Empty parts must hold finite values."""
+    """Return the mean and M2 of the parts along `dims`. Empty parts must hold finite values."""
     share = count / count.sum(dims, keepdim=True).clamp(min=1)
     rough = (share * mean).sum(dims, keepdim=True)
     # Deviations from a rough mean are small, so adding them up loses nothing to a large mean.

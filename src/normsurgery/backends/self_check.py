@@ -46,7 +46,7 @@ def compare(spec: Spec, device: torch.device, stage: str, arguments: tuple, resu
 
 
 def stack(device: torch.device) -> str:
-    """The versions and the device, for a bug report."""
+    """Return the versions and the device, for a bug report."""
     triton = importlib.import_module("triton").__version__
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
     return f"normsurgery {__version__}, torch {torch.__version__}, Triton {triton}, {name}"

@@ -27,12 +27,12 @@ current = Settings()
 
 
 def checks_results() -> bool:
-    """Whether a result is compared with another the first time that it is made."""
+    """Return whether a result is compared with another the first time that it is made."""
     return not current.compiles_only and os.environ.get("NORMSURGERY_SELF_CHECK") != "0"
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being captured, which reading a result would end."""
+    """Return whether a CUDA graph is being captured, which reading a result would end."""
     if device.type != "cuda":
         return False
     with torch.cuda.device(device):

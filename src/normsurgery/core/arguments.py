@@ -21,7 +21,7 @@ _NUMBERS: Any = (float, torch.SymFloat, numbers.Real)
 
 
 def refusal(call: Call, x: Any, parameters: Parameters) -> tuple[type[Exception], str] | None:
-    """The error for an argument of a type that the backends do not take. torch's own norm may still take it."""
+    """Return the error for an argument of a type that the backends do not take. torch's own norm may still take it."""
     if dtype_of(x) not in DTYPES:
         return (
             TypeError,
@@ -53,19 +53,19 @@ def activation_refusal(call: Call) -> tuple[type[Exception], str] | None:
 
 
 def dtype_of(value: Any) -> Any:
-    """Of a tensor. Anything else gets the name of its type, for a message."""
+    """Return a tensor's dtype. Anything else gets the name of its type, for a message."""
     return value.dtype if isinstance(value, Tensor) else type(value).__name__
 
 
 def checked(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Spec:
-    """As `describe`, for callers that have no stock norm to fall back on."""
+    """Act as `describe`, for callers that have no stock norm to fall back on."""
     if refused := refusal(call, inputs.x, parameters):
         raise refused[0](refused[1])
     return describe(call, inputs, parameters, options)
 
 
 def describe(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Spec:
-    """Of a call without a `refusal`. Raises if shapes or devices disagree, which no norm accepts."""
+    """Build the checked form of a call that the backends support. Raise if shapes or devices disagree."""
     x, grouped = inputs.x, call.kind == "groupnorm"
     shape, dtype, device = x.shape, x.dtype, x.device
     channels = parameter_shape = channels_of(call, shape)
@@ -137,12 +137,12 @@ def _wanted(inputs: Inputs, parameters: Parameters) -> tuple[str, ...]:
 
 
 def is_training() -> bool:
-    """Whether torch's own operators record a graph. In inference mode they do not, even under `enable_grad`."""
+    """Return whether torch's own operators record a graph. In inference mode they do not, even under `enable_grad`."""
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def channels_of(call: Call, shape: torch.Size) -> tuple[int, ...]:
-    """The shape of the norm's parameters. Raises unless the input's shape fits the call."""
+    """Return the shape of the norm's parameters. Raises unless the input's shape fits the call."""
     if call.kind == "groupnorm":
         if len(shape) < 2:
             raise ValueError(f"groupnorm needs input of shape (N, C, ...), not {tuple(shape)}.")

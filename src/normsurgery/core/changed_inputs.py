@@ -35,7 +35,7 @@ def may_be_changed(record: Record) -> bool:
 
 
 def keeps_any(spec: Spec) -> bool:
-    """Whether backward reads a tensor that the model has too."""
+    """Return whether backward reads a tensor that the model has too."""
     return bool(spec.wanted) and (spec.keeps_input or spec.gate_dtype is not None)
 
 

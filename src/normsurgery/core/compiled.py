@@ -87,7 +87,7 @@ class _CopyInPlaceOf(torch.autograd.Function):
 
 
 def _traced(name: str, spec: Spec, inputs: Inputs, parameters: Parameters) -> tuple[Tensor, Tensor, Tensor]:
-    """The output; then x̂ and rstd, where a custom operator keeps x̂ in fp16."""
+    """Return the output; then x̂ and rstd, where a custom operator keeps x̂ in fp16."""
     nothing = inputs.x.new_empty(0)
     if name == "inductor":
         inputs = inputs._replace(x=inputs.x.contiguous())

@@ -128,7 +128,7 @@ def _is_readable(gradient: Tensor) -> bool:
 
 
 def saved_by_norm(ctx: Any) -> Saved:
-    """From the autograd node of a norm's output."""
+    """Return what the autograd node of a norm's output has saved."""
     try:
         return Saved(*ctx.saved_tensors)
     except RuntimeError as error:
@@ -159,7 +159,7 @@ class InPlaceOf(torch.autograd.Function):
 
 
 def _centred_input(spec: Spec, saved: Saved, anchors: list[Tensor]) -> Tensor:
-    """The input less its mean, which the norm ignores."""
+    """Return the input less its mean, which the norm ignores."""
     normalised = Normalised(spec, layouts.dense_saved(spec, saved), False)
     centred = normalised[ALL, ALL, ALL] / normalised.rstd
     with torch.enable_grad():

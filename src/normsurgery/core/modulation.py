@@ -12,7 +12,7 @@ from normsurgery.spec import Call, Inputs, Parameters, replace_fields
 
 
 def by_sample(value: Tensor, call: Call, shape: torch.Size, channels: tuple[int, ...]) -> Tensor | None:
-    """`value`, which broadcasts against the input, as (samples or 1, *channels). None if it varies otherwise."""
+    """Return `value`, which broadcasts against the input, as (samples or 1, *channels). None if it varies otherwise."""
     rank = len(shape)
     first = 1 if call.kind == "groupnorm" or call.channels_first else rank - len(channels)
     if value.dim() > rank or first == 0:
@@ -29,7 +29,7 @@ def by_sample(value: Tensor, call: Call, shape: torch.Size, channels: tuple[int,
 def checked_modulation(
     name: str, value: Any, call: Call, x: Tensor, channels: tuple[int, ...]
 ) -> Tensor | None:
-    """A function's `scale` or `shift`."""
+    """Check a function's `scale`, `shift` or `add`, and return it in the form that dispatch takes."""
     if value is None:
         return None
     if dtype_of(value) not in DTYPES:
@@ -52,7 +52,7 @@ def checked_modulation(
 
 
 def folded(call: Call, inputs: Inputs, parameters: Parameters) -> tuple[Call, Inputs, Parameters]:
-    """The same norm with scale and shift in its weight and bias. These are small, and autograd unfolds them."""
+    """Return the same norm with scale and shift in its weight and bias. These are small, and autograd unfolds them."""
     weight, bias, unit_offset = parameters.weight, parameters.bias, call.unit_offset
     scale, shift = inputs.scale, inputs.shift
     # The GroupNorm kernels add no 1 to a weight.

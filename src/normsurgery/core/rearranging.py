@@ -69,12 +69,12 @@ def _for_gate(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
 
 
 def _is_planar(x: Tensor) -> bool:
-    """Whether the kernels should walk it as it lies, with a row's elements far apart."""
+    """Return whether the kernels should walk it as it lies, with a row's elements far apart."""
     return x.dim() > 2 and x.stride(1) != 1 and 1 < x.shape[1] <= WIDEST_PLANAR_ROW
 
 
 def _are_dense_terms(inputs: Inputs) -> bool:
-    """Whether a kernel can read both terms of the sum in place, and the sum has the dtype of one of them."""
+    """Return whether a kernel can read both terms of the sum in place, and the sum has the dtype of one of them."""
     x, residual = inputs.x, inputs.residual
     has_their_dtype = x.dtype is residual.dtype or torch.float32 in (x.dtype, residual.dtype)
     return (

@@ -17,7 +17,7 @@ class Scope(Protocol):
     def run(
         self, backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
     ) -> Outputs:
-        """As `differentiable`. It also notes the output, so that those who save it can let it go."""
+        """Act as `differentiable`. It also notes the output, so that those who save it can let it go."""
 
 
 class _State(threading.local):

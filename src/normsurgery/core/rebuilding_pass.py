@@ -66,7 +66,7 @@ def _is_blank(node: Any) -> bool:
 def _again(
     node: fx.Node, gradient: fx.Node, rebuildable: set[fx.Node], rebuilt: dict[fx.Node, fx.Node]
 ) -> fx.Node:
-    """The same value, made in backward once `gradient` exists. All its readers share it."""
+    """Return the same value, made in backward once `gradient` exists. All its readers share it."""
     if node not in rebuildable and not _is_blank(node):
         return node
     if node not in rebuilt:

@@ -88,13 +88,13 @@ def on_backend(
 
 
 def is_exporting(x: object) -> bool:
-    """Whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
+    """Return whether a graph is being recorded for use elsewhere, and so may hold stock operators only."""
     may_be_strict = torch.compiler.is_dynamo_compiling() or type(x) is _compat.FakeTensor
     return _compat.is_exporting(may_be_strict) or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
 
 
 def is_dtensor(x: object) -> bool:
-    """Whether it is a DTensor, or a ShardTensor of PhysicsNeMo that can be treated as one."""
+    """Return whether it is a DTensor, or a ShardTensor of PhysicsNeMo that can be treated as one."""
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and in use if `x` is one
     return module is not None and (isinstance(x, module.DTensor) or _is_shard_tensor(x))
 
@@ -180,7 +180,7 @@ def note_fallback(options: ComputeOptions, obstacle: str, tensors: list[Any]) ->
 
 @_compat.constant_while_compiling
 def _intercepts(cls: type) -> bool:
-    """Whether it has a `__torch_function__` of its own, which may be waiting for torch's norm itself."""
+    """Return whether it has a `__torch_function__` of its own, which may be waiting for torch's norm itself."""
     owner = next((base for base in cls.__mro__ if "__torch_function__" in vars(base)), Tensor)
     return owner is not Tensor and owner.__torch_function__ is not nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 

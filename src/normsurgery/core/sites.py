@@ -148,7 +148,7 @@ def running_pass() -> Pass | None:
 
 
 def unobserved() -> contextlib.AbstractContextManager:
-    """For this library's own work on tensors, which no trial should take for the model's."""
+    """Return a context for this library's own work on tensors, which no trial should take for the model's."""
     observer = None if _state.running is None else _state.running.observer
     return contextlib.nullcontext() if observer is None else observer.paused()
 

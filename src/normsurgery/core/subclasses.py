@@ -19,7 +19,7 @@ _interceptors: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def may_carry_metadata(x: Any) -> bool:
-    """Whether it is a subclass with plain memory that has not been seen to intercept a norm."""
+    """Return whether it is a subclass with plain memory that has not been seen to intercept a norm."""
     cls = type(x)
     if (
         cls is Tensor
@@ -32,7 +32,7 @@ def may_carry_metadata(x: Any) -> bool:
 
 
 def only_carries_metadata(x: Any) -> bool:
-    """As `may_carry_metadata`, after showing it a norm that nothing computes."""
+    """Act as `may_carry_metadata`, after showing it a norm that nothing computes."""
     if not may_carry_metadata(x) or x.dim() == 0:
         return may_carry_metadata(x)
     call = Call("layernorm", x.shape[-1:], 1e-5)
@@ -40,13 +40,16 @@ def only_carries_metadata(x: Any) -> bool:
 
 
 def bare(x: Tensor) -> Tensor:
-    """The same memory and place in the graph, as a plain tensor."""
+    """Return the same memory and place in the graph, as a plain tensor."""
     with without_function_modes():
         return x.as_subclass(Tensor)
 
 
 def labelled(y: Tensor, call: Call, x: Tensor, parameters: Parameters) -> Tensor | None:
-    """`y`, with the type and metadata that stock would give it. None if the class of `x` computes something else."""
+    """Return `y`, with the type and metadata that stock would give it.
+
+    None if the class of `x` computes something else.
+    """
     try:
         with _Answering(y, type(x)):
             return operators.stock(call, x, parameters)

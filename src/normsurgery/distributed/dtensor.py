@@ -60,7 +60,7 @@ def run_on_dtensor(
 
 
 def _settled(x: DTensor, shardable: int) -> DTensor:
-    """Like torch, finish pending sums, and gather any shards beyond the first `shardable` dimensions."""
+    """Finish pending sums as torch does, and gather any shards beyond the first `shardable` dimensions."""
     placements = tuple(p if getattr(p, "dim", shardable) < shardable else Replicate() for p in x.placements)
     if placements == tuple(x.placements):
         return x
@@ -132,7 +132,7 @@ class _SumGradients(torch.autograd.Function):
 
 
 def _process_group(mesh: DeviceMesh, dims: list[int]) -> Any:
-    """The ranks that differ from this one only along `dims`."""
+    """Return the ranks that differ from this one only along `dims`."""
     if len(dims) == 1:
         return mesh.get_group(dims[0])
     coordinate = mesh.get_coordinate()

@@ -32,7 +32,10 @@ def share_moments(
     moments: tuple[Tensor, Tensor] | None,
     group: dist.ProcessGroup | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and M2 of whole groups, the same to the bit on every rank. An empty shard has no `moments`."""
+    """Return the count, mean and M2 of whole groups, the same to the bit on every rank.
+
+    An empty shard has no `moments`.
+    """
     messages = _gather(x, header, count, moments, group)
     _check_agreement(messages[:, : len(header)])
     counts, groups = messages[:, len(header), None], header.batch * header.num_groups
@@ -47,7 +50,7 @@ def report_failure(x: object, group: dist.ProcessGroup | None) -> None:
 
 
 def sum_over_ranks(tensors: list[Tensor], group: dist.ProcessGroup | None) -> list[Tensor]:
-    """Several fp32 tensors, in one collective."""
+    """Add up several fp32 tensors over the ranks, in one collective."""
     flat = torch.cat([tensor.flatten() for tensor in tensors])
     dist.all_reduce(flat, group=group)
     parts = flat.split([tensor.numel() for tensor in tensors])
@@ -73,7 +76,7 @@ def _gather(
 
 @functools.lru_cache(maxsize=256)
 def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Cached, because a copy from the host would make every call wait for the GPU."""
+    """Keep them on the device, because a copy from the host would make every call wait for the GPU."""
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 

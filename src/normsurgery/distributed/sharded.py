@@ -37,7 +37,7 @@ def sharded_group_norm(
     negative_slope: float = 0.01,
     **options: Unpack[ComputeKeywords],
 ) -> Tensor:
-    """GroupNorm over samples whose positions are divided among the ranks of `group`.
+    """Apply GroupNorm to samples whose positions are divided among the ranks of `group`.
 
     Every rank passes its own (N, C, ...) shard, with the same N and C. Shards may be uneven or empty. All
     ranks must call this, and run backward through it, together. The gradients of `weight` and `bias` are

@@ -113,7 +113,7 @@ class LowPrecisionNorm(Algorithm):
         logger.log_hyperparameters({f"{prefix}/{name}": count for name, count in counts.items()})
 
     def _overwritten(self, state: State) -> int:
-        """How many of the selected norms are Composer's."""
+        """Return how many of the selected norms are Composer's."""
         target = resolve(state.model, self.options.attribute)
         selector = Selector(target, self.options)
         return sum(

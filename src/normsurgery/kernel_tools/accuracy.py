@@ -58,7 +58,7 @@ class _Comparison:
 def errors(
     workload: Workload, tensors: Tensors, results: list[Tensor], save_format: str = "half"
 ) -> list[Error]:
-    """Of `results`: y, then the gradient of each leaf of `tensors`."""
+    """Return the errors of `results`, which are y and then the gradient of each leaf of `tensors`."""
     named = dict(zip(["y", *tensors.named_leaves()], results, strict=True))
     comparisons = {name: _Comparison() for name in named}
     # The pieces add up to a parameter's gradient, in float64 and as torch has it in fp32.
@@ -149,7 +149,7 @@ def _largest(tensor: Tensor | None) -> float:
 
 
 def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], float]:
-    """How large the parts of each gradient are, however much of them cancels; and the largest |mean| / std."""
+    """Return how large the parts of each gradient are, however much of them cancels; and the largest |mean| / std."""
     wide = tensors.map(lambda t: t.detach().double())
     call, inputs, parameters, one = workload.call(), wide.inputs, wide.parameters, wide.dy.new_ones(())
     if workload.modulated and not workload.per_token:
@@ -167,7 +167,7 @@ def _terms(workload: Workload, tensors: Tensors) -> tuple[dict[str, float], floa
     weighted = operators.by_statistic(spec, operators.weighted(spec, parameters.weight, wide.dy))[0]
 
     def typical_sum(parts: Tensor) -> float:
-        """The size of a parameter's sum if its parts had random signs."""
+        """Return the size of a parameter's sum if its parts had random signs."""
         squares = parts.square()
         if workload.by_channel:
             return _largest(squares.transpose(0, 1).flatten(1).sum(1)) ** 0.5

@@ -54,7 +54,7 @@ class Tensors(_Plain):
         return Parameters(self.weight, self.bias)
 
     def named_leaves(self) -> dict[str, Tensor]:
-        """By the name of each one's gradient."""
+        """Return the leaves by the name of each one's gradient."""
         named = [(name, getattr(self, field)) for field, name in _GRADIENT_NAMES.items()]
         return {name: t for name, t in named if t is not None and t.requires_grad}
 
@@ -62,7 +62,7 @@ class Tensors(_Plain):
         return list(self.named_leaves().values())
 
     def to(self, dtype: torch.dtype) -> Tensors:
-        """Copies that are leaves of their own."""
+        """Return copies that are leaves of their own."""
         return self.map(lambda t: t.detach().to(dtype).requires_grad_(t.requires_grad))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Tensors:
@@ -181,7 +181,7 @@ class Workload:
             return torch.empty(size, dtype=dtype, device=device, requires_grad=True) if is_present else None
 
         def sliced() -> Tensor:
-            """Half of a projection, as models have it."""
+            """Return half of a projection, as models have it."""
             leading, width = self.shape[: -len(self.parameter_shape)], math.prod(self.parameter_shape)
             projection = torch.empty(*leading, 2 * width, dtype=self.out_dtype, device=device)
             return projection[..., width:].view(self.shape).requires_grad_()
@@ -236,7 +236,7 @@ class Workload:
             )
 
     def ours(self, tensors: Tensors, **options: Any) -> Any:
-        """The output; with a residual, it and the sum."""
+        """Return the output; with a residual, it and the sum."""
         with self._autocasting(tensors):
             return as_returned(
                 dispatch(self.call(), tensors.inputs, tensors.parameters, compute_options(options))
@@ -270,22 +270,22 @@ class Consumer(torch.autograd.Function):
 
 
 def kept_by(result: Tensor) -> tuple:
-    """What the Function that made `result` has for backward. An output that was not kept is rebuilt."""
+    """Return what the Function that made `result` has for backward. An output that was not kept is rebuilt."""
     return result.grad_fn.saved_tensors  # type: ignore[union-attr]
 
 
 def as_returned(outputs: Outputs) -> Any:
-    """As the functions return them: the output; with a residual, it and the sum."""
+    """Return the output as the functions do: with a residual, together with the sum."""
     return outputs.y if outputs.total is None else (outputs.y, outputs.total)
 
 
 def output_of(result: Any) -> Tensor:
-    """Without the residual sum."""
+    """Return the output without the residual sum."""
     return result[0] if isinstance(result, tuple) else result
 
 
 def with_gradients(result: Any, tensors: Tensors) -> list[Tensor]:
-    """y, then the gradient of each leaf."""
+    """Return y, and then the gradient of each leaf."""
     outputs = result if isinstance(result, tuple) else (result,)
     given: Any = tensors.dy, tensors.of_sum
     gradients = [gradient.to(output.dtype) for output, gradient in zip(outputs, given)]

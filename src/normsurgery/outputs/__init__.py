@@ -27,7 +27,7 @@ _UNSEEN = OutputForm(reader="code outside the model")
 def run_as_stock(
     norm: Any, stock: Stock, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    """As `dispatch`, where `stock` describes what the stock code returns for this call with its fused steps."""
+    """Act as `dispatch`, where `stock` describes what the stock code returns for this call with its fused steps."""
     narrow = autocast_dtype(inputs.x)
     may_narrow = narrow is not None and stock.dtype is torch.float32 and options.output_dtype == "auto"
     if torch.compiler.is_compiling():
@@ -58,7 +58,7 @@ def run_as_stock(
 
 
 def _known_form(record: sites.Record, steps: Steps, x: torch.Tensor) -> OutputForm | None:
-    """None if this call is to be a trial."""
+    """Return the output's form, or None if this call is to be a trial."""
     if _compat.is_in_backward():
         return record.form_in_backward()
     outputs = record.site(x).outputs

@@ -76,7 +76,7 @@ def _replace(node: fx.Node, finding: Finding) -> None:
 
 
 def _erase(node: fx.Node) -> None:
-    """With all that was computed for it alone."""
+    """Erase the node, with all that was computed for it alone."""
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for each in inputs:

@@ -127,7 +127,7 @@ def tensors_in(values: Any) -> list[Tensor]:
 def _only_moves(
     name: str, args: tuple, kwargs: dict[str, Any], read: Tensor, results: list[Tensor], is_narrow: bool
 ) -> bool:
-    """Whether its results would round to the same values if the output had been rounded first."""
+    """Return whether its results would round to the same values if the output had been rounded first."""
     if not results or results[0].device != read.device:
         return False
     if name in _CASTS:

@@ -186,7 +186,7 @@ def _is_asked_by_torchs_layer() -> bool:
 
 
 def _is_inside_method_of_parent(module: nn.Module | None) -> bool:
-    """Such as a video VAE's `decode`, which calls its decoder for each chunk of frames."""
+    """Return whether a method such as a video VAE's `decode` is calling its decoder for each chunk of frames."""
     frame: Any = inspect.currentframe()
     while (frame := frame.f_back) is not None:
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None

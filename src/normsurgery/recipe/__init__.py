@@ -34,7 +34,7 @@ class RecipeError(OptionError):
 
 
 def load_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The options in a YAML file, for `apply_low_precision_norm` or `LowPrecisionNorm`.
+    """Return the options in a YAML file, for `apply_low_precision_norm` or `LowPrecisionNorm`.
 
     The file is either a training config with an `algorithms:` block, or just the options.
     """
@@ -79,7 +79,7 @@ def _find_block(root: MappingNode) -> Node | None:
 
 
 def _strays(node: MappingNode, block: Node | None, entries: dict[str, Node | None]) -> Iterator[Node]:
-    """Valid options that have lost their indent, and so follow our entry in a mapping around the block."""
+    """Return valid options that have lost their indent, and so follow our entry in a mapping around the block."""
     last = max((body.end_mark.index for body in entries.values() if body is not None), default=0)
     is_empty = any(body is None or body.tag.endswith(":null") for body in entries.values())
     follows = False
@@ -105,7 +105,7 @@ def _child(node: MappingNode, name: str) -> Node | None:
 
 
 def _entries(block: Node) -> dict[str, Node | None]:
-    """Our entry and Composer's, from a mapping of algorithms or a list of them."""
+    """Return our entry and Composer's, from a mapping of algorithms or a list of them."""
     pairs: list[tuple[Node, Node | None]] = []
     for item in block.value if isinstance(block, SequenceNode) else [block]:
         if not isinstance(item, MappingNode):
@@ -223,7 +223,7 @@ def _refuse_tag(node: Node) -> None:
 
 
 def _spelt(key: Node | str) -> str:
-    """Without case or separators, so that GroupNorm, group_norm and groupnorm are one name."""
+    """Drop case and separators, so that GroupNorm, group_norm and groupnorm are one name."""
     text = key if isinstance(key, str) else key.value if isinstance(key, ScalarNode) else ""
     return re.sub(r"(?<=[a-z0-9])[\s_-]+(?=[a-z0-9])", "", text.strip().lower())
 

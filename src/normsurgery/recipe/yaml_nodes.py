@@ -71,7 +71,7 @@ def _check_size(text: str) -> None:
 
 
 def items(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
-    """The pairs of a mapping, with `<<` merged in. Keys that the mapping itself repeats stay repeated."""
+    """Return the pairs of a mapping, with `<<` merged in. Keys that the mapping itself repeats stay repeated."""
     pairs = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]
     taken = {str(key.value) for key, _ in pairs}
     for key, value in node.value:

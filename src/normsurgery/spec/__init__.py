@@ -39,18 +39,18 @@ class Call(NamedTuple):
 
 
 def row_of(call: Call) -> tuple[int, ...]:
-    """A row norm's `normalized_shape`, which may have been given as one number."""
+    """Return a row norm's `normalized_shape`, which may have been given as one number."""
     over = call.groups_or_shape
     return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, INTEGERS) else (over,)
 
 
 def is_per_element(value: Any, call: Call) -> bool:
-    """Of a scale or a shift, or None."""
+    """Return whether a scale or a shift, which may be None, has a value for every element."""
     return value is not None and call.kind != "groupnorm" and value.dim() > len(row_of(call)) + 1
 
 
 def replace_fields(record: Any, **fields: Any) -> Any:
-    """As `_replace`, which Dynamo 2.7 cannot trace."""
+    """Act as `_replace`, which Dynamo 2.7 cannot trace."""
     return type(record)(*map(fields.get, type(record)._fields, record))
 
 
@@ -93,7 +93,7 @@ class Gradients(NamedTuple):
 
     @property
     def needs_sums(self) -> bool:
-        """Whether any of them passes through the statistics."""
+        """Return whether any of them passes through the statistics."""
         return self.x is not None or self.gate is not None or self.add is not None
 
 
@@ -138,12 +138,12 @@ class Spec(NamedTuple):
 
     @property
     def keeps_input(self) -> bool:
-        """Whether backward reads the input itself, and not x̂."""
+        """Return whether backward reads the input itself, and not x̂."""
         return self.keep == "input"
 
     @property
     def keeps_mask(self) -> bool:
-        """Whether each 8-bit code is chosen so that a ReLU's input keeps its sign."""
+        """Return whether each 8-bit code is chosen so that a ReLU's input keeps its sign."""
         return self.activation is not None and not ACTIVATIONS[self.activation].is_smooth
 
     @property
@@ -154,14 +154,14 @@ class Spec(NamedTuple):
 
     @property
     def backward_reads(self) -> int:
-        """Bytes for each element: of dy, of what was kept, of a gate, and of the gradient of a residual sum."""
+        """Return bytes for each element: of dy, of what was kept, of a gate, and of the gradient of a residual sum."""
         kept = FORMATS[self.keep].stored_as or self.in_dtype
         read = [self.out_dtype, kept, self.gate_dtype, self.in_dtype if self.has_residual else None]
         return sum(dtype.itemsize for dtype in read if dtype is not None)
 
     @property
     def layout(self) -> torch.memory_format:
-        """That the norm works in, and gives its output and input gradient."""
+        """Return the layout that the norm works in, and gives its output and input gradient."""
         return CHANNELS_LAST[len(self.shape)] if self.channels_last else torch.contiguous_format
 
     @property
@@ -179,7 +179,7 @@ class Spec(NamedTuple):
 
     @property
     def statistics(self) -> int:
-        """How many rows or groups there are."""
+        """Return how many rows or groups there are."""
         shape = self.shape
         if self.kind == "groupnorm":
             return shape[0] * self.size
@@ -187,7 +187,7 @@ class Spec(NamedTuple):
 
     @property
     def by_channel(self) -> bool:
-        """Whether the parameters run along dimension 1, not along the last dimensions."""
+        """Return whether the parameters run along dimension 1, not along the last dimensions."""
         return self.kind == "groupnorm" or self.channels_first
 
     @property
@@ -201,7 +201,7 @@ class Spec(NamedTuple):
 
     @property
     def has_parameter_sets(self) -> bool:
-        """Whether the parameters have a leading dimension: for the samples, or for the groups of a row."""
+        """Return whether the parameters have a leading dimension: for the samples, or for the groups of a row."""
         return self.per_sample or self.row_groups > 1
 
     @property

@@ -57,18 +57,18 @@ GATE_ACTIVATIONS = ("silu", "sigmoid")  # that a caller may ask for
 
 
 def gated(values: Tensor, gate: Tensor, gate_activation: Any) -> Tensor:
-    """In fp32 or wider."""
+    """Multiply by the activated gate, in fp32 or wider."""
     wide = torch.promote_types(torch.promote_types(values.dtype, gate.dtype), torch.float32)
     return values.to(wide) * GATES[gate_activation].function(gate.to(wide))
 
 
 def activate(z: Tensor, chosen: Any) -> Tensor:
-    """By the activation of `chosen`, a `Call` or a `Spec`."""
+    """Apply the activation of `chosen`, which is a `Call` or a `Spec`."""
     return z if chosen.activation is None else ACTIVATIONS[chosen.activation].function(z, **_keywords(chosen))
 
 
 def through_activation(dy: Tensor, z: Tensor, chosen: Any) -> Tensor:
-    """The gradient of the activation's input `z`."""
+    """Return the gradient of the activation's input `z`."""
     return ACTIVATIONS[chosen.activation].gradient(dy, z, **_keywords(chosen))
 
 

@@ -30,10 +30,10 @@ EIGHT_BIT = tuple(name for name, row in FORMATS.items() if row.codes is not None
 
 
 def scale_block(length: int) -> int:
-    """Elements per scale. A ragged line takes longer blocks, to stay within 1/32 scale per element."""
+    """Return elements per scale. A ragged line takes longer blocks, to stay within 1/32 scale per element."""
     return 32 if length % 32 == 0 else LONGEST_BLOCK
 
 
 def smallest_scale(dtype: torch.dtype) -> float:
-    """The least power of two that `dtype` holds and fp32 can invert. Blocks of zeros get it."""
+    """Return the least power of two that `dtype` holds and fp32 can invert. Blocks of zeros get it."""
     return 2.0**-24 if dtype == torch.float16 else 2.0**-126

@@ -31,7 +31,7 @@ class Geometry(NamedTuple):
 
 
 def is_channels_last(x: Tensor) -> bool:
-    """Whether its strides are in that order, as torch's own GroupNorm asks. So a slice of such a tensor is."""
+    """Return whether its strides are in that order, as torch's own GroupNorm asks. So a slice of such a tensor is."""
     if x.is_contiguous() or x.dim() not in CHANNELS_LAST:
         return False
     if x.is_contiguous(memory_format=CHANNELS_LAST[x.dim()]):
@@ -45,7 +45,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def vector_size(shape: Geometry, group: int, itemsize: int) -> int:
-    """Elements per access: up to 128 bits, as far as every pixel, row or `group` of lines is aligned.
+    """Return elements per access: up to 128 bits, as far as every pixel, row or `group` of lines is aligned.
 
     Where a contiguous channel is no whole number of vectors, lines are *snapped*: each holds the vectors
     that begin in its channel, and so may end in the next channel of the same group. Blocks of 8-bit codes

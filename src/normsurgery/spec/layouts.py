@@ -62,7 +62,10 @@ def row_stride(tensor: Tensor | None, dims: int, row_groups: int) -> int:
 
 
 def in_rows(name: str, tensor: Any, dtype: Any, stride: int, spec: Spec) -> Any:
-    """A gate or a shift with its rows `stride` apart. It is often a slice of a projection, which is read in place."""
+    """Return a gate or a shift with its rows `stride` apart.
+
+    It is often a slice of a projection, which is read in place.
+    """
     dims = _row_dims(spec.size, spec.row_groups)
     if tensor is None or (tensor.dtype is dtype and _own_stride(tensor, dims) == stride):
         return tensor
@@ -78,7 +81,7 @@ def _row_dims(dims: int, row_groups: int) -> int:
 
 
 def _own_stride(tensor: Tensor, dims: int) -> int:
-    """Zero unless its rows are dense, aligned and evenly spaced."""
+    """Return zero unless its rows are dense, aligned and evenly spaced."""
     width = tensor.shape[-dims:].numel()
     if is_dense(tensor):
         return width
@@ -123,7 +126,7 @@ def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Sa
 
 
 def addresses(saved: Saved) -> tuple:
-    """Of the tensors that the model can reach too, and so may free or replace.
+    """Return those of the tensors that the model can reach too, and so may free or replace.
 
     Each comes with its dtype, since the allocator may hand a freed address to a cast of the same tensor.
     """
@@ -166,7 +169,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def is_in_place(tensor: Tensor) -> bool:
-    """Whether its address is one that a kernel can read."""
+    """Return whether its address is one that a kernel can read."""
     address = tensor.data_ptr()
     return not address % ALIGNMENT and (address > LARGEST_OFFSET or _has_memory(tensor))
 

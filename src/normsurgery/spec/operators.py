@@ -16,7 +16,7 @@ PlainNorm = Callable[[Call, Tensor, Parameters], Tensor]
 
 
 def stock(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
-    """What the model ran before surgery."""
+    """Return what the model ran before surgery."""
     weight, bias = parameters.weight, parameters.bias
     if call.unit_offset and weight is not None:
         weight = weight + 1
@@ -31,7 +31,7 @@ def stock(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
 
 
 def is_plain(call: Call, inputs: Inputs) -> bool:
-    """Whether a `PlainNorm` computes all of it."""
+    """Return whether a `PlainNorm` computes all of it."""
     return (
         not call.channels_first
         and call.row_groups == 1
@@ -68,7 +68,7 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
 
 
 def composite(spec: Spec, inputs: Inputs, parameters: Parameters) -> Tensor:
-    """The precision and dtypes of the backends, differentiable to any order and by any transform."""
+    """Compute the norm with the backends' precision and dtypes, differentiably to any order and by any transform."""
     if inputs.gate is None:
         x = inputs.x if inputs.add is None else inputs.x.float() + inputs.add
         return finish(spec, parameters, normalise(spec, x)[0])
@@ -79,7 +79,7 @@ def composite(spec: Spec, inputs: Inputs, parameters: Parameters) -> Tensor:
 
 
 def normalise(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-    """x̂, and the mean and rstd in the shape of `by_statistic`, all in fp32 or wider."""
+    """Return x̂, and the mean and rstd in the shape of `by_statistic`, all in fp32 or wider."""
     values, dims = by_statistic(spec, x.to(torch.promote_types(x.dtype, torch.float32)))
     mean = None
     if spec.kind != "rmsnorm":
@@ -90,7 +90,7 @@ def normalise(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
 
 
 def by_statistic(spec: Spec, x: Tensor) -> tuple[Tensor, list[int]]:
-    """A view of `x`, and the dimensions of it that share one mean."""
+    """Return a view of `x`, and the dimensions of it that share one mean."""
     if spec.kind == "groupnorm":
         grouped = x.reshape(x.shape[0], spec.size, x.shape[1] // spec.size, *x.shape[2:])
         return grouped, list(range(2, grouped.dim()))
@@ -98,7 +98,7 @@ def by_statistic(spec: Spec, x: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def finish(spec: Spec, parameters: Parameters, normalised: Tensor) -> Tensor:
-    """The output, from x̂."""
+    """Return the output, from x̂."""
     return activate(affine(spec, parameters, normalised), spec).to(spec.out_dtype)
 
 
@@ -119,7 +119,7 @@ def spread_over(spec: Spec, parameter: Tensor, like: Tensor) -> Tensor:
 
 
 def spread(parameter: Tensor, rank: int, by_channel: bool, per_sample: bool) -> Tensor:
-    """A view that broadcasts against an activation of that rank."""
+    """Return a view that broadcasts against an activation of that rank."""
     if by_channel:
         return parameter[(..., *[None] * (rank - 2))]
     return parameter[(slice(None), *[None] * (rank - parameter.dim()))] if per_sample else parameter

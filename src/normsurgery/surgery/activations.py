@@ -38,7 +38,7 @@ class Activation(NamedTuple):
 
 
 def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activation | None:
-    """What `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
+    """Return what `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
     if isinstance(callee, nn.Module):
         for cls, name, approximate in _MODULES:
             if type(callee) is cls and (approximate is None or callee.approximate == approximate):
@@ -85,7 +85,7 @@ def _is_sigmoid_function(callee: Any) -> bool:
 
 
 def why_unfusible(callee: object, activation: Activation | None, options: ComputeOptions) -> str:
-    """Why a norm with these options cannot run the activation in its kernel, or nothing."""
+    """Return why a norm with these options cannot run the activation in its kernel, or nothing."""
     if not options.fuse_activation:
         return "fuse_activation is off"
     if activation is None:
@@ -108,12 +108,12 @@ def _is_stock(module: Any, cls: Any) -> bool:
 
 
 def is_observed(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's `forward`."""
+    """Return whether calling the module does more than run its class's `forward`."""
     return "forward" in module.__dict__ or is_call_observed(module)
 
 
 def is_call_observed(module: nn.Module) -> bool:
-    """Whether calling the module does more than run whichever `forward` it has."""
+    """Return whether calling the module does more than run whichever `forward` it has."""
     return has_hooks(module) or has_own_call(module) or is_compiled_in_place(module)
 
 

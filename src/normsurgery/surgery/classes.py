@@ -76,7 +76,7 @@ def _rewrapped(cls: type, core: type) -> type:
 
 
 def scripting_as(original: Any, replacement: Any) -> Any:
-    """`replacement`, except that TorchScript compiles `original` in its place.
+    """Return `replacement`, except that TorchScript compiles `original` in its place.
 
     TorchScript follows `__wrapped__` to the source, but looks names up in the outer function's globals. So
     `replacement` may use no global.

@@ -66,12 +66,12 @@ class Summary:
         return len(self.entries)
 
     def __getitem__(self, key: int | str) -> NormEntry:
-        """By position or by qualified name."""
+        """Look an entry up by position or by qualified name."""
         return self.entries[key] if isinstance(key, int) else {e.name: e for e in self.entries}[key]
 
     @property
     def counts(self) -> Counter[str]:
-        """By status. A fused norm counts as fused alone."""
+        """Count the entries by status. A fused norm counts as fused alone."""
         return Counter(entry.status for entry in self.entries)
 
     def headline(self) -> str:

@@ -25,7 +25,7 @@ def dtype_name(dtype: torch.dtype | None) -> str | None:
 
 
 def is_inference(result: object) -> bool:
-    """Whether `loss_fn` has returned tensors that need no gradient. Otherwise it has to be a scalar loss."""
+    """Return whether `loss_fn` has returned tensors that need no gradient. Otherwise it has to be a scalar loss."""
     tensors = tensors_within(result)
     if tensors and not any(tensor.requires_grad for tensor in tensors):
         return True

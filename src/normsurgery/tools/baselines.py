@@ -22,7 +22,7 @@ Method = operators.PlainNorm
 
 
 def stock_autocast(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
-    """The norm under CUDA autocast. CPU autocast does not widen norms, so there this does it by hand."""
+    """Run the norm as CUDA autocast does. CPU autocast does not widen norms, so there this does it by hand."""
     widens = autocast_dtype(x) is not None and not x.is_cuda and (call.kind != "rmsnorm" or _WIDENS_RMS_NORM)
     return (
         _cast_then_stock(call, x, parameters, torch.float32)

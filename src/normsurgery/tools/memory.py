@@ -16,7 +16,7 @@ Event = tuple[int, int]
 
 
 def live_bytes(forward: Callable[[], Result]) -> tuple[Result, int]:
-    """The result of `forward`, and the bytes of storage that it allocated and that anything still holds.
+    """Return the result of `forward`, and the bytes of storage that it allocated and that anything still holds.
 
     It counts this machine's operators. `normsurgery.estimate` counts those of a GPU.
     """
@@ -57,7 +57,10 @@ class Allocations(TorchDispatchMode):
 
 
 def dense_tensors(values: Any) -> list[torch.Tensor]:
-    """Those among an operator's arguments or results. torch's own `tree_leaves` takes several times as long."""
+    """Return the dense tensors among an operator's arguments or results.
+
+    torch's `tree_leaves` takes several times as long.
+    """
     tensors = []
     for value in values if isinstance(values, (tuple, list)) else [values]:
         if type(value) is int:  # Most are, and `isinstance` is slow to say that one is no tensor.
@@ -72,7 +75,7 @@ def dense_tensors(values: Any) -> list[torch.Tensor]:
 
 
 def launches_work(operator: Any) -> bool:
-    """All do but allocations, views and questions about a tensor."""
+    """Return False only for allocations, views and questions about a tensor."""
     name = operator.__name__
     is_view = operator.is_view or name.startswith(("_unsafe_view", "unsafe_split"))
     return not (is_view or operator.namespace == "prim" or "empty" in name)

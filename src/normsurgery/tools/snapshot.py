@@ -92,7 +92,7 @@ class Snapshot:
 
 
 def _saved_state(value: Any, numpy: Any) -> Callable[[], object] | None:
-    """For a generator or an array, whose state Python cannot see: a function that puts that state back."""
+    """Return a function that puts back the state of a generator or an array, which Python cannot see."""
     if isinstance(value, torch.Generator):
         return functools.partial(value.set_state, value.get_state())
     if type(value) is random.Random:

@@ -30,7 +30,7 @@ _failures: list[str] = []
 
 
 def why_not() -> str:
-    """Why no kernel can be built in this process, or an empty string."""
+    """Return why no kernel can be built in this process, or an empty string."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH} is 0"
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -43,7 +43,7 @@ def why_not() -> str:
 
 @functools.cache
 def library(source: str, *definitions: str) -> ctypes.CDLL | None:
-    """`source`, compiled with these macros and loaded."""
+    """Return `source`, compiled with these macros and loaded."""
     if why_not():
         return None
     try:

@@ -24,7 +24,7 @@ class Kernel:
         self.numbers = (spec.eps, *sizes, spec.kind != "rmsnorm", spec.unit_offset, *dtypes)
 
     def run(self, saved: Saved, **tensors: Tensor | None) -> None:
-        """With the parameters and statistics of `saved`, and the other `POINTERS` by name."""
+        """Run it with the parameters and statistics of `saved`, and the other `POINTERS` by name."""
         tensors.update(weight=saved.weight, bias=saved.bias, mean=saved.mean, rstd=saved.rstd)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in map(tensors.get, POINTERS)]
         if self.function(_CALL.pack(*self.numbers, torch.get_num_threads(), *addresses)):
@@ -32,7 +32,7 @@ class Kernel:
 
 
 def find(spec: Spec) -> Kernel | None:
-    """None if it cannot be built."""
+    """Return the kernel for that call, or None if it cannot be built."""
     interleaved = spec.geometry.interleaved
     library = build.library(
         "rows.cpp" if spec.kind != "groupnorm" else "interleaved.cpp" if interleaved else "planar.cpp",

@@ -28,7 +28,7 @@ class Blocks:
         self._known_slots: Tensor | None = None
 
     def lay_out(self, values: Tensor) -> Tensor:
-        """A piece as (samples, lines, blocks, size), with zeros after the end of each line."""
+        """Return a piece as (samples, lines, blocks, size), with zeros after the end of each line."""
         missing = -values.shape[-1] % self.size
         if self.lines_together == 1:
             padded = functional.pad(values, (0, missing)) if missing else values
@@ -38,7 +38,7 @@ class Blocks:
         return padded.unflatten(-1, (-1, self.size))
 
     def take(self, padded: Tensor, like: Tensor) -> Tensor:
-        """The piece again, in the shape of `like`, from lines of whole blocks."""
+        """Return the piece again, in the shape of `like`, from lines of whole blocks."""
         if self.lines_together == 1:
             return padded[..., : like.shape[-1]]
         return self._as_runs(padded).index_select(1, self._slots(padded)).view(like.shape)
@@ -53,7 +53,7 @@ class Blocks:
         return lines.reshape(-1, self.lines_together * lines.shape[-1])
 
     def _slots(self, padded: Tensor) -> Tensor:
-        """Where in a run of padded lines each element of its channels lies."""
+        """Return where in a run of padded lines each element of its channels lies."""
         if self._known_slots is None:
             element = torch.arange(self.lines_together * self.length, device=padded.device)
             line = element // self.vector * self.vector // self.length

@@ -90,7 +90,7 @@ class OnOperators(GroupStages):
     def add_up(
         self, reader: Reader, weight: Tensor, factors: Callable[[Piece], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Gradients]:
-        """The results of `sums`, where `factors` gives the gradient before the activation and x̂."""
+        """Return the results of `sums`, where `factors` gives the gradient before the activation and x̂."""
         spec, saved, (samples, lines, _, _) = self.spec, reader.saved, self.spec.geometry
         by_line = saved.rstd.new_zeros(2, samples, lines)
         db, dw = saved.rstd.new_zeros(2, lines if spec.row_groups > 1 else samples, reader.parameters)
@@ -137,7 +137,7 @@ class OnOperators(GroupStages):
 
     @property
     def count(self) -> int:
-        """The number of elements in one row or group."""
+        """Return the number of elements in one row or group."""
         return math.prod(self.spec.shape) // self.spec.statistics
 
 
@@ -154,7 +154,7 @@ class Reader:
         return (normalised * self.weight[piece[:2]]).add_(self.bias[piece[:2]])
 
     def gradient(self, dy: Tensor, piece: Piece) -> tuple[Tensor, Tensor]:
-        """The gradient before the activation, and x̂. Both may be overwritten."""
+        """Return the gradient before the activation, and x̂. Both may be overwritten."""
         dz, normalised = widened(as_lines(dy, self.spec.geometry)[piece]), self.normalised[piece]
         if self.spec.activation is not None:
             dz = through_activation(dz, self.affine(normalised, piece), self.spec)
@@ -202,7 +202,7 @@ class Reader:
         return gate.gradient(terms, self.normalised.of_rows(self.saved.gate, piece))
 
     def _spread(self, parameter: Tensor | None, absent: float) -> Tensor:
-        """As (samples, lines, 1), or (samples, rows, width) for rows, which pieces never cut."""
+        """Return it as (samples, lines, 1), or (samples, rows, width) for rows, which pieces never cut."""
         values = self.normalised.rstd.new_full((1,), absent) if parameter is None else parameter.float()
         if self.spec.unit_offset and absent:
             values = values + 1

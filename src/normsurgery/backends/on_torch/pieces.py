@@ -23,14 +23,14 @@ def piece_size(x: Tensor) -> int:
 
 
 def as_lines(tensor: Tensor, shape: Geometry) -> Tensor:
-    """A view as (samples, lines, length)."""
+    """Return a view as (samples, lines, length)."""
     samples, lines, length, interleaved = shape
     strides = (lines * length, 1, lines) if interleaved else (lines * length, length, 1)
     return tensor.as_strided((samples, lines, length), strides)
 
 
 def pieces(spec: Spec, size: int, together: int = 1) -> Iterator[Piece]:
-    """Pieces of about `size` elements, with whole rows, and whole blocks of 8-bit codes.
+    """Yield pieces of about `size` elements, with whole rows, and whole blocks of 8-bit codes.
 
     Where such blocks cross from line to line, `together` lines stay whole in one piece.
     """
@@ -55,5 +55,5 @@ def _runs(total: int, most: int, multiple: int) -> Iterator[slice]:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """An fp32 copy that may be overwritten."""
+    """Return an fp32 copy that may be overwritten."""
     return tensor.to(torch.float32, copy=True)

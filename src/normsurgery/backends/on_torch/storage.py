@@ -34,11 +34,11 @@ class Normalised:
         self.codes, self.spec = FORMATS[spec.keep].codes, spec
 
     def of_rows(self, tensor: Tensor, piece: Piece) -> Tensor:
-        """That piece of a gate or a shift, in fp32."""
+        """Return that piece of a gate or a shift, in fp32."""
         return tensor.reshape(self.shape[:3])[piece].float()
 
     def pieces(self) -> Iterator[Piece]:
-        """Those that hold whole blocks of 8-bit codes."""
+        """Yield pieces that hold whole blocks of 8-bit codes."""
         return pieces(self.spec, self.piece, self.blocks.lines_together)
 
     def __getitem__(self, piece: Piece) -> Tensor:
@@ -58,7 +58,7 @@ class Normalised:
 
 
 def per_line(statistic: Tensor, shape: Geometry) -> Tensor:
-    """A value for each row or group, as (samples, lines, 1)."""
+    """Return a value for each row or group, as (samples, lines, 1)."""
     grouped = statistic.reshape(shape.samples, -1, 1)
     return grouped.expand(-1, -1, shape.lines // grouped.shape[1]).reshape(shape.samples, shape.lines, 1)
 
@@ -94,7 +94,7 @@ def encoded(values: Tensor, piece: Piece, of: Normalised, affine: Affine) -> tup
 
 
 def _scales(blocks: Tensor, spec: Spec) -> Tensor:
-    """One for each run along the last dimension."""
+    """Return a scale for each run along the last dimension."""
     absmax = blocks.abs().amax(-1)
     scales = (absmax * (1 / spec.code_of_absmax)).clamp_(min=smallest_scale(spec.scale_dtype))
     if spec.scale_rounding != "none":

@@ -10,7 +10,7 @@ IS_COMPILED = tl.constexpr(isinstance(locate, triton.JITFunction))  # the interp
 
 @triton.jit
 def load_chunk(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
-    """In the tensor's own dtype, with zeros outside."""
+    """Load a chunk in the tensor's own dtype, with zeros outside."""
     base, offsets, mask = locate(place, K.value.positions, K.value.vector, K)
     return tl.load(
         ptr + base + offsets, mask, other=0, eviction_policy="evict_first" if K.value.evicts else ""
@@ -25,7 +25,7 @@ def store_chunk(ptr: Pointer, values: tl.tensor, place: Place, K: tl.constexpr) 
 
 @triton.jit
 def load_trip(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tuple:
-    """All the chunks along the lines from `place`. The compiler would move no load ahead of a store."""
+    """Load all the chunks along the lines from `place`. The compiler would move no load ahead of a store."""
     chunks: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
         chunks += (load_chunk(ptr, along(place, chunk * K.value.positions), K),)
@@ -34,7 +34,7 @@ def load_trip(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_slice(ptr: Pointer, place: Place, STRIDE: tl.constexpr, K: tl.constexpr) -> tl.tuple:
-    """As `load_trip`, for a gate or a shift. Where there is none, each chunk is a zero that nothing reads."""
+    """Act as `load_trip`, for a gate or a shift. Where there is none, each chunk is a zero that nothing reads."""
     chunks: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
         if ptr is None:
@@ -47,7 +47,7 @@ def load_slice(ptr: Pointer, place: Place, STRIDE: tl.constexpr, K: tl.constexpr
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
-    """To fp32. Written as a shift, the upper half of a pair of bf16 takes one instruction, not two."""
+    """Cast to fp32. Written as a shift, the upper half of a pair of bf16 takes one instruction, not two."""
     if values.dtype == tl.bfloat16:
         values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)

@@ -28,7 +28,7 @@ def activate(z: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def through_activation(dy: tl.tensor, z: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The gradient of the activation's input `z`."""
+    """Return the gradient of the activation's input `z`."""
     if K.value.activation == "silu":
         sigmoid = _sigmoid(z)
         dy = dy * tl.fma(sigmoid, tl.fma(z * -1.0, sigmoid, z), sigmoid)
@@ -64,7 +64,7 @@ def gate_factor(gate: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def through_gate(of_factor: tl.tensor, gate: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The gradient of the gate, from that of `gate_factor`."""
+    """Return the gradient of the gate, from that of `gate_factor`."""
     if K.value.gate_activation == "silu":
         sigmoid = _sigmoid(gate)
         of_factor *= tl.fma(sigmoid, tl.fma(gate * -1.0, sigmoid, gate), sigmoid)
@@ -82,7 +82,10 @@ def _tanh_argument(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mish_terms(z: tl.tensor) -> tuple:
-    """e = exp(z), n = e(e + 2) and 1 / (n + 2), where tanh(softplus(z)) is n / (n + 2). That is 1 from z = 20."""
+    """Return e = exp(z), n = e(e + 2) and 1 / (n + 2), where tanh(softplus(z)) is n / (n + 2).
+
+    That is 1 from z = 20.
+    """
     power = tl.exp2(tl.minimum(z, 20.0) * 1.4426950408889634)
     above = power * (power + 2.0)
     return power, above, reciprocal(above + 2.0)
@@ -95,7 +98,7 @@ def _sigmoid(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(positive: tl.tensor) -> tl.tensor:
-    """To a few units in the last place, in two instructions, where `/` adds range checks."""
+    """Return 1 / x to a few units in the last place, in two instructions, where `/` adds range checks."""
     root = tl.rsqrt(positive)
     return root * root
 
@@ -107,13 +110,13 @@ def _normal_cdf(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide(total: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Correctly rounded, unlike `/`, so that the mean of equal values is that value."""
+    """Divide with correct rounding, unlike `/`, so that the mean of equal values is that value."""
     return tl.div_rn(total, tl.zeros_like(total) + count)
 
 
 @triton.jit
 def merge_lanes(count: tl.tensor, mean: tl.tensor, m2: tl.tensor, total: tl.tensor) -> tuple:
-    """The mean and M2 along the last axis, whose counts add up to `total`. Empty lanes must be finite."""
+    """Return the mean and M2 along the last axis, whose counts add up to `total`. Empty lanes must be finite."""
     share = reciprocal(tl.maximum(total, 1.0))
     rough = tl.sum(count * mean, -1) * share
     # Deviations from a rough mean are small, so adding them up loses nothing to a large mean.

@@ -88,7 +88,7 @@ def by_channel(terms: tl.tensor, place: Place, K: tl.constexpr) -> ByChannel:
 
 @triton.jit
 def line_sums(dw: ByChannel, db: ByChannel, K: tl.constexpr) -> tuple:
-    """In one reduction, so that warps wait for each other once."""
+    """Add up each line's dW and dB in one reduction, so that warps wait for each other once."""
     own = tl.join(dw.own, db.own)
     if K.value.snapped:
         own, following = tl.split(tl.sum(tl.join(own, tl.join(dw.next, db.next)), 1))
@@ -113,7 +113,7 @@ def weighted(sums: ByChannel, weight: ByChannel, K: tl.constexpr) -> tl.tensor:
 def store_line_sums(
     parts_ptr: Pointer, row: tl.tensor, dw: ByChannel, db: ByChannel, place: Place, K: tl.constexpr
 ) -> None:
-    """In two rows where lines are snapped."""
+    """Store a row of partial dW and dB, or two rows where lines are snapped."""
     channel, real = lines_of(place, K)
     if K.value.snapped:
         row *= 2

@@ -55,7 +55,7 @@ def _real_chip(index: int) -> Chip:
 
 
 def _has_stand_in(device: torch.device) -> bool:
-    """Whether the interpreter, or a driver that stands in for a GPU, can take tensors from there."""
+    """Return whether the interpreter, or a driver that stands in for a GPU, can take tensors from there."""
     if settings.current.compiles_only or (INTERPRETED and device.type == "cpu"):
         return True
     try:

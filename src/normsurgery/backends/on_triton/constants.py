@@ -88,7 +88,7 @@ def constants(tile: Tile, **fields: Any) -> Constants:
 
 
 def epilogue_fields(spec: Spec) -> dict[str, Any]:
-    """The constants for what follows x̂."""
+    """Return the constants for what follows x̂."""
     return {
         "activation": spec.activation or "none",
         "negative_slope": spec.negative_slope,
@@ -97,7 +97,7 @@ def epilogue_fields(spec: Spec) -> dict[str, Any]:
 
 
 def storage_fields(spec: Spec, tile: Tile) -> dict[str, Any]:
-    """The constants that `storage` reads."""
+    """Return the constants that `storage` reads."""
     if spec.keep not in EIGHT_BIT:
         return {}
     block = min(scale_block(spec.geometry.length), tile.positions)

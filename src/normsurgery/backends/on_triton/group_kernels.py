@@ -40,7 +40,7 @@ def group_forward(
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
-    """One read and one write."""
+    """Normalise whole groups with one read and one write."""
     tile, slots = _whole_groups(length, K)
     count = length.to(tl.float32) * K.value.group
     xs = _load_groups(x_ptr, tile, K)
@@ -81,7 +81,10 @@ def group_backward(
     length: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    """Two reads and one write. Unless the tile is packed, the compiler keeps the first loop's values for the second."""
+    """Make the gradients with two reads and one write.
+
+    Unless the tile is packed, the second loop reuses the first's values.
+    """
     tile, slots = _whole_groups(length, K)
     mean, rstd = load_vector(mean_ptr, slots.group, slots.real, 0.0), tl.load(rstd_ptr + slots.group)
     dys, stored = _load_groups(dy_ptr, tile, K), _load_groups(values_ptr, tile, K)
@@ -157,7 +160,7 @@ def read_gradient(
     place: Place,
     K: tl.constexpr,
 ) -> tuple:
-    """The gradient before the activation, and x̂."""
+    """Return the gradient before the activation, and x̂."""
     normalised = read_normalised(stored, scale_ptr, mean, rstd, place, K)
     z = tl.fma(normalised, over_chunk(weight, 1.0, place, K), over_chunk(bias, 1.0, place, K))
     return through_activation(widen(dy), z, K), normalised
@@ -292,7 +295,7 @@ def _deviations(
 
 @triton.jit
 def _group_sums(chunks: tl.tuple, slots: Slots, K: tl.constexpr) -> tl.tensor:
-    """Of chunks that hold zeros in their padding."""
+    """Add up each group, in chunks that hold zeros in their padding."""
     if K.value.slots == 1:
         # Within each thread first, so that threads exchange their sums once.
         total = widen(chunks[0])

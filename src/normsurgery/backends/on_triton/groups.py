@@ -87,7 +87,7 @@ class Groups(OnTriton):
         return new
 
     def rebuild(self, saved: Saved) -> Tensor:
-        """From the saved statistics, so that it does not depend on how forward was planned."""
+        """Rebuild it from the saved statistics, so that it does not depend on how forward was planned."""
         y = self.new.y()
         self._rebuild.start(writing(y, saved, saved))
         return y
@@ -233,5 +233,5 @@ class Groups(OnTriton):
 
 
 def _for_input_gradient(saved: Saved, dy: Tensor, sums: Tensor, dx: Tensor | None) -> Pointers:
-    """The pointers of a second pass that has nothing left to merge."""
+    """Return the pointers of a second pass that has nothing left to merge."""
     return reading(saved) | {"dy_ptr": dy, "sums_ptr": sums, "dx_ptr": dx}

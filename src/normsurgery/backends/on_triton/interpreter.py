@@ -41,7 +41,7 @@ class _Operand:
         self.touched = np.zeros(tensor.numel(), bool)
 
     def owns(self, addresses: Any) -> bool:
-        """Of addresses within its extent."""
+        """Return whether it owns those addresses, which lie within its extent."""
         return self.is_own is None or bool(self.is_own[(addresses - self.start) // self.width].all())
 
 
@@ -89,7 +89,7 @@ def interpret(kernel: Any, programs: int, arguments: tuple) -> dict[str, int]:
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, which `Tensor.cpu` does not keep for a slice."""
+    """Copy it to the host with the same strides, which `Tensor.cpu` does not keep for a slice."""
     if tensor.is_cpu:
         return tensor
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)

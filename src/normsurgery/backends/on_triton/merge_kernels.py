@@ -24,7 +24,7 @@ def merge_moments(
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
-    """One program for each group, with Chan's update in every lane."""
+    """Merge one group in each program, with Chan's update in every lane."""
     slot = _one_group(tl.program_id(0), channels, group)
     count = tl.zeros((1, LANES), tl.float32)
     mean, m2 = count, count

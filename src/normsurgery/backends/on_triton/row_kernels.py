@@ -40,7 +40,7 @@ def row_forward(
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
-    """Whole rows on chip: one read and one write."""
+    """Normalise whole rows on chip, with one read and one write."""
     sample, program, _ = _in_sample(tl.program_id(0), samples, K)
     tile = _tile(sample, program, 0, rows, K)
     row, real = lines_of(tile, K)
@@ -102,7 +102,7 @@ def row_apply(
     samples: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    """Retraces the first pass from its end, which is the part still in L2."""
+    """Retrace the first pass from its end, which is the part still in L2."""
     sample, program, _ = _in_sample(tl.num_programs(0) - 1 - tl.program_id(0), samples, K)
     tile = _tile(sample, program // K.value.column_tiles, program % K.value.column_tiles, rows, K)
     mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
@@ -135,7 +135,7 @@ def row_partial_sums(
     samples: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    """For rows too wide for `row_backward` to hold: the sums that dx needs, over every `splits`-th tile."""
+    """Make the sums that dx needs, over every `splits`-th tile of rows that are too wide for `row_backward`."""
     sample, program, _ = _in_sample(tl.program_id(0), samples, K)
     row_tile, split = program // K.value.splits, program % K.value.splits
     first = _tile(sample, row_tile, 0, rows, K)
@@ -253,7 +253,7 @@ def row_backward(
 
 @triton.jit
 def _gated_first(xs: tl.tuple, gates: tl.tuple, K: tl.constexpr) -> tl.tuple:
-    """What is normalised."""
+    """Return what is normalised."""
     if K.value.gate_first:
         products: tl.tuple = ()
         for chunk in tl.static_range(K.value.chunks):
@@ -266,7 +266,10 @@ def _gated_first(xs: tl.tuple, gates: tl.tuple, K: tl.constexpr) -> tl.tuple:
 def _before_activation(
     dy: tl.tensor, gate: tl.tensor, normalised: tl.tensor, weight: tl.tensor, bias: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    """Or before a gate. Without either it stays in its own dtype, which takes fewer registers."""
+    """Return the gradient before the activation or the gate.
+
+    Without either it keeps its dtype, which takes fewer registers.
+    """
     if K.value.activation != "none":
         dy = through_activation(widen(dy), tl.fma(normalised, weight, bias), K)
     elif K.value.gate_activation != "none" and not K.value.gate_first:
@@ -286,7 +289,7 @@ def _within_thread(terms: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _in_sample(program: tl.tensor, samples: tl.tensor, K: tl.constexpr) -> tuple:
-    """The program's sample, its number among that sample's programs, and how many those are."""
+    """Return the program's sample, its number among that sample's programs, and how many those are."""
     sample, programs = tl.full((), 0, tl.int64), tl.num_programs(0)
     if K.value.per_sample or K.value.interleaved:
         # Unsigned division takes fewer instructions.
@@ -300,7 +303,7 @@ def _in_sample(program: tl.tensor, samples: tl.tensor, K: tl.constexpr) -> tuple
 def _negated_mean(
     terms: tl.tensor, sums_ptr: Pointer, first_row: tl.tensor, tile: Place, K: tl.constexpr
 ) -> tl.tensor:
-    """Over whole rows: of `terms` if the tile holds them, and otherwise from the first pass."""
+    """Take it over whole rows: from `terms` if the tile holds them, and otherwise from the first pass."""
     if sums_ptr is not None:
         row, real = lines_of(tile, K)
         index = (first_row + row)[:, None] * K.value.splits + tl.arange(0, K.value.splits)[None, :]

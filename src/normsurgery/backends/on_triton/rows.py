@@ -76,7 +76,7 @@ class Rows(OnTriton):
         return new
 
     def rebuild(self, saved: Saved) -> Tensor:
-        """From the saved statistics, so that it does not depend on how forward was planned."""
+        """Rebuild it from the saved statistics, so that it does not depend on how forward was planned."""
         y = self.new.y()
         self._rebuild.start(writing(y, saved, saved))
         return y

@@ -55,7 +55,7 @@ def members(slots: Slots, first_line: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def by_slot(line_values: tl.tensor, slots: Slots, first_line: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """[slots, lines], with zeros for the lines of other groups."""
+    """Spread the values over [slots, lines], with zeros for the lines of other groups."""
     return tl.where(members(slots, first_line, K), line_values[None, :], 0.0)
 
 

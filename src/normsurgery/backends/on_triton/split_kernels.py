@@ -70,7 +70,7 @@ def group_partial_moments(
     reach: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    """Welford's update in every lane, so that the loop needs no exchange between threads."""
+    """Run Welford's update in every lane, so that the loop needs no exchange between threads."""
     span = _span(tl.program_id(0), length, span_length, splits, channels, group, K)
     mean = tl.zeros((K.value.lines, K.value.positions), tl.float32)
     m2 = tl.zeros((K.value.lines, K.value.positions), tl.float32)
@@ -126,7 +126,7 @@ def group_apply(
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
-    """Retraces the first pass from its end, which is the part still in L2."""
+    """Retrace the first pass from its end, which is the part still in L2."""
     span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, channels, group, K)
     weight, bias = (
         load_parameter(weight_ptr, span.place, 1.0, K),
@@ -246,7 +246,7 @@ def group_input_gradient(
     share: tl.float32,  # one over the size of a group
     K: tl.constexpr,
 ) -> None:
-    """Retraces the first pass from its end. The first `summers` programs add up dW and dB, to save a launch."""
+    """Retrace the first pass from its end. The first `summers` programs add up dW and dB, to save a launch."""
     if tl.program_id(0) < summers:
         sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, channels, K)
     else:
@@ -329,7 +329,7 @@ def _trip(span: Span, trip: tl.tensor, K: tl.constexpr) -> Place:
 
 @triton.jit
 def _scatter(ptr: Pointer, values: tl.tensor, span: Span, K: tl.constexpr) -> None:
-    """The reverse of `_gather`, by each group's first line. So what is stored is the very value that was used."""
+    """Store each group's value from its first line, so that what is stored is the very value that was used."""
     channel, real = lines_of(span.place, K)
     group = whole_groups(channel, span.place.group)
     stores = real & (group * span.place.group == channel) & (span.split == 0)
@@ -339,7 +339,7 @@ def _scatter(ptr: Pointer, values: tl.tensor, span: Span, K: tl.constexpr) -> No
 
 @triton.jit
 def _gather(ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
-    """A value for each group, spread over the tile's channels."""
+    """Return a value for each group, spread over the tile's channels."""
     channel, real = lines_of(place, K)
     group = whole_groups(channel, place.group)
     if ptr is not None:

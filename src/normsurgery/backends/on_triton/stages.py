@@ -40,7 +40,7 @@ class OnTriton:
 
 
 def reading(saved: Saved) -> Pointers:
-    """The pointers of a kernel that reads what was saved."""
+    """Return the pointers of a kernel that reads what was saved."""
     return {
         "values_ptr": saved.values,
         "values_scale_ptr": saved.scales,
@@ -55,7 +55,7 @@ def reading(saved: Saved) -> Pointers:
 
 
 def writing(y: Tensor, saved: Saved, source: Saved) -> Pointers:
-    """The pointers of a kernel that makes the output from `source`, and writes what backward keeps of it."""
+    """Return the pointers of a kernel that makes the output from `source`, and writes what backward keeps of it."""
     pointers = reading(source)
     pointers["y_ptr"] = y
     if saved is not source:
@@ -113,7 +113,7 @@ class Columns(NamedTuple):
 
 
 def plan_columns(backend: OnTriton, rows: int) -> Columns:
-    """For that many rows of partials in the whole batch."""
+    """Plan the partial dW and dB, with that many rows in the whole batch."""
     spec = backend.spec
     samples, has_sets = spec.parameter_sets, spec.has_parameter_sets
     parameters = math.prod(spec.parameter_shape) // samples
@@ -127,7 +127,7 @@ def plan_columns(backend: OnTriton, rows: int) -> Columns:
 
 
 def merging_sums(backend: OnTriton, columns: Columns, spans: Spans | None = None) -> Launcher:
-    """The launch that adds up dW and dB; with `spans`, also the sums of each group."""
+    """Return the launch that adds up dW and dB; with `spans`, also the sums of each group."""
     groups, scalars = (spans.groups, spans.merge_scalars) if spans else (0, NO_SPANS)
     fields = {"tile_channels": spans.fields["tile_channels"]} if spans else {}
     return backend.launcher(

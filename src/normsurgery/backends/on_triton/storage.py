@@ -60,7 +60,7 @@ def read_normalised(
     place: Place,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """x̂ in fp32, from a chunk of whichever form was kept. It is not zero outside the chunk."""
+    """Return x̂ in fp32, from a chunk of whichever form was kept. It is not zero outside the chunk."""
     if K.value.raw:
         normalised = normalise(stored, mean, rstd)
     elif scale_ptr is None:

@@ -58,7 +58,7 @@ def below(place: Place, lines: tl.tensor) -> Place:
 
 @triton.jit
 def lines_of(place: Place, K: tl.constexpr) -> tuple:
-    """The chunk's rows or channels, and which of them are not padding."""
+    """Return the chunk's rows or channels, and which of them are not padding."""
     line = tl.arange(0, K.value.lines)
     return place.first_line + line * K.value.row_groups, line < place.lines_left
 
@@ -71,13 +71,13 @@ def whole_vectors(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def opaque_zero() -> tl.tensor:
-    """A zero that no Triton from 3.3 to 3.8 sees through: every grid has one dimension."""
+    """Return a zero that no Triton from 3.3 to 3.8 sees through: every grid has one dimension."""
     return tl.program_id(1)
 
 
 @triton.jit
 def snapped_bounds(place: Place, K: tl.constexpr) -> tuple:
-    """Where each line begins, where its channel ends and where it ends, from the vector that the first is in."""
+    """Return where each line begins, where its channel ends and where it ends, from the vector that the first is in."""
     length = place.length.to(tl.int32)
     phase = (place.first_line & (K.value.vector - 1)) * (length & (K.value.vector - 1)) & (K.value.vector - 1)
     channel = phase + tl.arange(0, K.value.lines) * length
@@ -87,7 +87,7 @@ def snapped_bounds(place: Place, K: tl.constexpr) -> tuple:
 
 @triton.jit
 def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.constexpr) -> tuple:
-    """The chunk's 64-bit base, its 32-bit offsets from there, and which of them lie inside."""
+    """Return the chunk's 64-bit base, its 32-bit offsets from there, and which of them lie inside."""
     line = tl.arange(0, K.value.lines)[:, None]
     position = tl.arange(0, POSITIONS)[None, :]
     lines_left, left, length = place.lines_left, place.positions_left, place.length
@@ -120,7 +120,7 @@ def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.co
 
 @triton.jit
 def locate_in_slice(place: Place, STRIDE: tl.constexpr, K: tl.constexpr) -> tuple:
-    """As `locate`, for rows that lie `STRIDE` apart. The groups of one row lie together."""
+    """Act as `locate`, for rows that lie `STRIDE` apart. The groups of one row lie together."""
     row, group = place.first_line // K.value.row_groups, place.first_line % K.value.row_groups
     base = whole_vectors(row * STRIDE + group * K.value.width + place.start, K.value.vector)
     offsets = tl.arange(0, K.value.lines)[:, None] * STRIDE + tl.arange(0, K.value.positions)[None, :]
@@ -135,7 +135,7 @@ def inside(place: Place, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def line_lengths(place: Place, K: tl.constexpr) -> tl.tensor:
-    """How many of the positions left each line has. A snapped one may have a vector more or less."""
+    """Return how many of the positions left each line has. A snapped one may have a vector more or less."""
     lengths = tl.zeros((K.value.lines,), tl.int32) + place.positions_left
     if K.value.snapped:
         begin, _, end = snapped_bounds(place, K)
@@ -146,7 +146,7 @@ def line_lengths(place: Place, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_next_channel(place: Place, K: tl.constexpr) -> tl.tensor:
-    """Which elements of snapped lines lie past the end of the line's own channel."""
+    """Return which elements of snapped lines lie past the end of the line's own channel."""
     begin, channel_end, _ = snapped_bounds(place, K)
     return (
         tl.arange(0, K.value.positions)[None, :] >= (channel_end - begin - place.start.to(tl.int32))[:, None]
@@ -155,7 +155,7 @@ def in_next_channel(place: Place, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_vector(ptr: Pointer, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
-    """Parameters or statistics in fp32, or `ABSENT` throughout where there are none."""
+    """Load parameters or statistics in fp32, or `ABSENT` throughout where there are none."""
     if ptr is None:
         values = tl.full(index.shape, ABSENT, tl.float32)
     else:

@@ -45,7 +45,7 @@ def case_of(spec: Spec) -> Case:
 
 
 def tuning_for(spec: Spec, chip: Chip) -> Tuning:
-    """That of the same case at the nearest batch, if it is within a factor of two, and otherwise the default."""
+    """Return the tuning of the same case at the nearest batch within a factor of two, and otherwise the default."""
     case, known = case_of(spec), _loaded(chip.name)
 
     def distance(other: Case) -> float:

@@ -69,7 +69,7 @@ class Tile(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """The most that a thread may use at that occupancy. Registers are handed out in eights."""
+        """Return the most that a thread may use at that occupancy. Registers are handed out in eights."""
         return min(MOST_REGISTERS, REGISTERS_PER_SM // (32 * self.warps * self.occupancy) // 8 * 8)
 
 
@@ -86,7 +86,7 @@ def floor_pow2(n: int) -> int:
 
 
 def cut_into_chunks(size: int, smallest: int, most: int = MOST_CHUNKS) -> tuple[int, int]:
-    """How many chunks of what power of two cover `size`, such as 5 of 64 for 320.
+    """Return how many chunks of what power of two cover `size`, such as 5 of 64 for 320.
 
     Triton's blocks are powers of two, and lanes that are padding issue instructions like any other.
     """
@@ -99,5 +99,5 @@ def warps_for(elements: int, per_thread: int, chip: Chip) -> int:
 
 
 def summed_columns(columns: int, chip: Chip) -> int:
-    """How many columns of partial dW and dB one program adds up: few, so that the work reaches every SM."""
+    """Return how many columns of partial dW and dB one program adds up: few, so that the work reaches every SM."""
     return 4 if columns < 8 * chip.sms else 16

@@ -57,7 +57,7 @@ class GroupPlan(NamedTuple):
 
     @property
     def sum_rows(self) -> int:
-        """Rows of partial dW and dB for each sample. A snapped line adds to two channels."""
+        """Return rows of partial dW and dB for each sample. A snapped line adds to two channels."""
         return self.splits * (2 if self.tile.snapped else 1)
 
 
@@ -194,13 +194,13 @@ def _filling_waves(splits: int, finest: int, whole_lines: int, trips: int, wave:
 
 
 def reading_two(tile: Tile, tuning: Tuning) -> Tile:
-    """A split group's tile in backward, which loads two tensors and so needs half the chunks."""
+    """Return a split group's tile in backward, which loads two tensors and so needs half the chunks."""
     most = tuning.thread_elements * tuning.tile_elements // (16 * tile.lines * tile.positions)
     return tile._replace(chunks=min(tile.chunks, max(most, 1)))
 
 
 def holding_blocks(tile: Tile, block: int) -> Tile:
-    """The same trip in chunks that hold whole blocks of 8-bit codes, so that each has a scale of its own."""
+    """Return the same trip in chunks that hold whole blocks of 8-bit codes, so that each has a scale of its own."""
     joined = min(max(block // tile.positions, 1), tile.chunks)
     return tile._replace(positions=tile.positions * joined, chunks=tile.chunks // joined)
 

@@ -67,7 +67,7 @@ def plan_backward(
     bias_bytes: int = 0,
     gate_first: bool = False,
 ) -> RowPlan:
-    """Few, long-lived programs, each with its own partial dW.
+    """Plan few, long-lived programs, each with its own partial dW.
 
     For each element they read `read_bytes` of activations, and before an activation `bias_bytes` more.
     """

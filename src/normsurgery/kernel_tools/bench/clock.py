@@ -29,7 +29,10 @@ class Clock:
         self._flushes: dict[Run, int] = {}
 
     def samples(self, runs: Mapping[str, Run], fewest: int = 5) -> dict[str, list[float]]:
-        """From a cold cache. On a GPU this is device time: the whole run is queued before any of it starts."""
+        """Time each from a cold cache.
+
+        On a GPU this is device time: the whole run is queued before any of it starts.
+        """
         try:
             return self._rounds(runs, self._on_gpu if self.device == "cuda" else self._on_cpu, fewest)
         finally:
@@ -39,7 +42,7 @@ class Clock:
         return _medians(self.samples(runs))
 
     def compare_eager(self, runs: Mapping[str, Run], calls: int = EAGER_CALLS) -> dict[str, float]:
-        """The time of each call in a loop, which is that of the host or the device, whichever is slower."""
+        """Return the time of each call in a loop, which is that of the host or the device, whichever is slower."""
 
         def loop(run: Run) -> float:
             self._wait()

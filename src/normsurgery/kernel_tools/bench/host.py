@@ -116,7 +116,7 @@ def time_host(workload: Workload, rounds: int = 200) -> dict[str, Any]:
 
 
 def _timed(forwards: dict[str, Run], steps: dict[str, Run], rounds: int, kernel_ms: float) -> dict[str, Any]:
-    """The fastest of many short, interleaved bursts, since noise only ever adds time."""
+    """Return the fastest of many short, interleaved bursts, since noise only ever adds time."""
     results: dict[str, dict[str, Any]] = {method: {} for method in forwards}
     runs = {}
     with compile_only("sm_90"), without_checking_operands():

@@ -126,7 +126,7 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
 
 
 def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
-    """Forward and forward + backward under each change of one `Tuning` field."""
+    """Time forward, and forward with backward, under each change of one `Tuning` field."""
 
     def tuned(tuning: Tuning, step: Callable[..., Any]) -> Any:
         with override(tuning=tuning):

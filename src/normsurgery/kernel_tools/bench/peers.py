@@ -124,7 +124,7 @@ def liger(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
 
 
 def _liger_fused(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
-    """Liger's own kernel for the whole of it, where it has one."""
+    """Return Liger's own kernel for the whole of it, where it has one."""
     x, weight = inputs.x, parameters.weight
     if call.kind != "rmsnorm" or call.channels_first or call.activation or operators.is_plain(call, inputs):
         return None

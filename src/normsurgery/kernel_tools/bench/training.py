@@ -80,7 +80,7 @@ def using(model: nn.Module, method: str, backend: Any, **options: Any) -> Iterat
 
 
 def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
-    """Forward, backward and AdamW. The learning rate is zero, so that every method sees the same weights."""
+    """Time forward, backward and AdamW. The learning rate is zero, so that every method sees the same weights."""
     on_gpu = clock.device == "cuda"
     optimizer = torch.optim.AdamW(job.model.parameters(), lr=0.0, fused=on_gpu)
 

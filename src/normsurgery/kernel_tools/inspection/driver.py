@@ -82,7 +82,7 @@ def check_operands(source: Any, values: tuple) -> None:
 
 @contextlib.contextmanager
 def without_checking_operands() -> Iterator[None]:
-    """For timing the host, since a real driver does not check them."""
+    """Leave out the checks while the host is timed, since a real driver does not make them."""
     global _checks_operands
     _checks_operands = False
     try:
@@ -142,7 +142,7 @@ class Driver:
         return {"max_shared_mem": self.target.chip.shared_bytes, "multiprocessor_count": self.target.chip.sms}
 
     def load_binary(self, name: str, binary: bytes, *rest: Any) -> tuple:
-        """Module, function, registers, spills and, in newer Tritons, the most threads in a program."""
+        """Return module, function, registers, spills and, in newer Tritons, the most threads in a program."""
         usage = registers_and_spills(binary) if self.target.gpu.backend == "cuda" else (0, 0)
         return (self, self, *usage) if TRITON_VERSION < (3, 4) else (self, self, *usage, 1024)
 

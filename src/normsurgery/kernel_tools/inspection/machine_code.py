@@ -56,7 +56,7 @@ def _read_nvidia(compiled: Any) -> MachineCode:
 
 
 def _ptx_access_bits(ptx: str) -> Iterator[int]:
-    """From the PTX, whose source locations are exact where those of the scheduled machine code are not."""
+    """Read them from the PTX, whose source locations are exact where those of the scheduled machine code are not."""
     files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx))
     access = r"((?:ld|st)\.global\S*|cp\.async\.c[ag]\.shared\.global.*)"
     for instruction, file in _located(ptx, r"\.loc\s+(\d+)", access):

@@ -26,7 +26,7 @@ class Issue(NamedTuple):
 
 
 def parse(text: str) -> Listing:
-    """From the output of `nvdisasm -c`."""
+    """Parse the output of `nvdisasm -c`."""
     instructions: list[Instruction] = []
     labels, loops = {}, []
     for line in text.splitlines():
@@ -48,7 +48,7 @@ def issue(listing: Listing) -> Issue:
 
 
 def _bytes_in_flight(listing: Listing) -> int:
-    """The most that one thread has asked for in 128-bit loads and not yet waited for.
+    """Return the most that one thread has asked for in 128-bit loads and not yet waited for.
 
     ptxas may move a load down to its first use, so this can be less than the source suggests.
     """

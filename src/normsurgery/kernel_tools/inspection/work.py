@@ -10,7 +10,7 @@ from normsurgery.backends.plans.groups import overlap
 
 
 def traffic(launch: Launch) -> dict[str, int]:
-    """Bytes through each pointer, assuming that no cache helps between launches.
+    """Return bytes through each pointer, assuming that no cache helps between launches.
 
     Activations and partial sums count on every access. Parameters and statistics, which many programs
     read, count once for each launch.

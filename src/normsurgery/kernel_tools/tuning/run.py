@@ -18,7 +18,7 @@ from normsurgery.tools.progress import Progress
 
 
 def production(kind: str | None) -> list[Workload]:
-    """The benchmark's, with those of a quick run first, in case time runs out."""
+    """Return the benchmark's workloads, with those of a quick run first, in case time runs out."""
     workloads = dict.fromkeys(norms.workloads("cuda", quick=True) + norms.workloads("cuda", quick=False))
     return [workload for workload in workloads if kind in (None, workload.kind)]
 

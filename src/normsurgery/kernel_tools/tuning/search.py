@@ -22,7 +22,7 @@ class Trials(Protocol):
         """Check the results. Returns a description of the launches, equal for tunings that plan alike."""
 
     def time(self, first: Tuning, second: Tuning) -> tuple[list[float], list[float]]:
-        """The two in turns, round after round."""
+        """Time the two in turns, round after round."""
 
 
 class Choice(NamedTuple):
@@ -53,6 +53,6 @@ def choose(trials: Trials, has_time: Callable[[], bool] = lambda: True) -> Choic
 
 
 def _speed_up(before: list[float], after: list[float]) -> float:
-    """The median over rounds, or 1 unless it exceeds both the spread of the rounds and `SMALLEST_GAIN`."""
+    """Return the median over rounds, or 1 unless it exceeds both the spread of the rounds and `SMALLEST_GAIN`."""
     low, median, high = statistics.quantiles([b / a for b, a in zip(before, after)], n=4)
     return median if median - 1 > max(high - low, SMALLEST_GAIN) else 1.0

@@ -50,7 +50,7 @@ class Chain(NamedTuple):
 
     @property
     def shares_its_sum(self) -> bool:
-        """Whether other code may read its sum too."""
+        """Return whether other code may read its sum too."""
         return any(edit.action == "share_sum" for edit in self.edits)
 
     def edited(self, frame: Frame, action: Any, node: ast.AST, form: Form | None = None) -> Chain:
@@ -87,7 +87,7 @@ class Chain(NamedTuple):
         return True
 
     def crossing(self, trees: Iterable[ast.AST]) -> Chain | None:
-        """Once that code has run. None if it is sure to end the wait."""
+        """Return the chain once that code has run, or None if the code is sure to end the wait."""
         barriers = {node for tree in trees for node in ast.walk(tree) if flow.is_barrier(node)}
         are_calls = all(isinstance(barrier, ast.Call) for barrier in barriers)
         if not are_calls or len(self.crossed) + len(barriers) > MOST_CROSSED:
@@ -96,7 +96,7 @@ class Chain(NamedTuple):
 
 
 def unbroken(chains: list[Chain]) -> list[Chain]:
-    """Those that cross no calls but each other's sites."""
+    """Return the chains that cross no calls but each other's sites."""
     sites = {edit.node for chain in chains for edit in chain.edits if edit.action == "site"}
     kept = [chain for chain in chains if sites.issuperset(chain.crossed)]
     return kept if len(kept) == len(chains) else unbroken(kept)

@@ -182,7 +182,7 @@ def _like(node: Any, **fields: Any) -> Any:
 
 
 def _run(method: str, at: ast.AST, *arguments: ast.expr, keywords: Any = ()) -> ast.expr:
-    """A call of a method of `Run`. It is at the user's line, so that a traceback shows that line."""
+    """Return a call of a method of `Run`. It is at the user's line, so that a traceback shows that line."""
     callee = ast.Attribute(ast.copy_location(ast.Name(RUN, ast.Load()), at), method, ast.Load())
     return ast.copy_location(ast.Call(ast.copy_location(callee, at), list(arguments), list(keywords)), at)
 

@@ -27,7 +27,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
 
 def is_barrier(node: ast.AST) -> bool:
-    """Whether the node itself, apart from its children, could run the model's code or change a tensor."""
+    """Return whether the node itself, apart from its children, could run the model's code or change a tensor."""
     match node:
         case ast.Call(ast.Attribute(holder, name)):
             # A module may have a child that is named like a tensor's method.
@@ -55,7 +55,10 @@ def assigned(statement: ast.AST) -> Iterator[str]:
 
 
 def reads(names: Collection[str], tree: ast.AST) -> list[ast.Name]:
-    """From left to right. Asking for its device does not count, since no step changes that."""
+    """Return the reads of those variables from left to right.
+
+    Asking for a device is no read, since no step changes that.
+    """
     nodes: list[Any] = list(ast.walk(tree))
     asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "device"}
     changed = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
@@ -72,19 +75,19 @@ def later_than(node: Any, trees: list[Any]) -> list[ast.AST]:
 
 
 def earlier_than(node: ast.AST, statement: ast.AST) -> list[ast.AST]:
-    """The expressions of the statement that end before the node begins."""
+    """Return the expressions of the statement that end before the node begins."""
     return [each for each in ast.walk(statement) if isinstance(each, ast.expr) and later_than(each, [node])]
 
 
 def head_of(statement: Any) -> Any:
-    """What runs first: the test of an `if`, the iterable of a `for`, or else the whole statement."""
+    """Return what runs first: the test of an `if`, the iterable of a `for`, or else the whole statement."""
     if isinstance(statement, ast.If):
         return statement.test
     return statement.iter if isinstance(statement, ast.For) else statement
 
 
 def branches_matter(branching: ast.If, holders: set[str]) -> bool:
-    """Whether the way that it goes makes any difference to a value that waits in those variables."""
+    """Return whether the way that it goes makes any difference to a value that waits in those variables."""
     nodes = [node for statement in branching.body + branching.orelse for node in ast.walk(statement)]
     return any(is_barrier(n) or isinstance(n, ast.Return) or getattr(n, "id", None) in holders for n in nodes)
 
@@ -115,7 +118,7 @@ class Flow:
         ]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        """From the node itself up to a statement of the function's body."""
+        """Yield the node itself, and those above it up to a statement of the function's body."""
         while node is not self.function:
             yield node
             node = self.parents[node]
@@ -129,20 +132,20 @@ class Flow:
         return block[block.index(statement) + 1 :]
 
     def conditions(self, node: ast.AST) -> list[tuple[ast.expr, bool]]:
-        """The test of each `if` around the node, and how it has to come out."""
+        """Return the test of each `if` around the node, and how it has to come out."""
         pairs = itertools.pairwise(self.ancestors(node))
         branches = [(below, above) for below, above in pairs if isinstance(above, ast.If)]
         return [(above.test, below in above.body) for below, above in branches if below is not above.test]
 
     def holder(self, value: ast.AST) -> str | None:
-        """The variable that `value` is assigned to, if something may wait in it."""
+        """Return the variable that `value` is assigned to, if something may wait in it."""
         match self.parents[value]:
             case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) as statement:
                 return name if self._is_followable(name, statement) else None
         return None
 
     def readers(self, name: str, node: ast.AST) -> list[ast.Name] | None:
-        """Who reads the variable's value, in the statement around `node` and after it. None if anyone may."""
+        """Return who reads the variable's value, in the statement around `node` and after it. None if anyone may."""
         statement = self.statement_of(node)
         if not self._is_followable(name, statement) or isinstance(statement, ast.If) or is_barrier(statement):
             return None
@@ -160,7 +163,7 @@ class Flow:
         return scan.readers
 
     def escapes(self, norm_input: ast.Name) -> bool:
-        """Whether code other than the norm could get hold of that variable's tensor, under any of its names."""
+        """Return whether code other than the norm could get hold of that variable's tensor, under any of its names."""
         names = [norm_input.id]
         for name in names:
             for value in reads([name], self.function):
@@ -187,7 +190,7 @@ class Flow:
         return name not in self.shared and not self.is_in_context(statement)
 
     def is_in_context(self, statement: ast.AST) -> bool:
-        """Whether it is inside a `with` or a `try`, which nothing may leave while it waits.
+        """Return whether it is inside a `with` or a `try`, which nothing may leave while it waits.
 
         It would run outside `no_grad` or autocast, say, or be half made after an exception.
         """

@@ -25,7 +25,7 @@ MOST_STATEMENTS = 150  # that are visited for one value, over all the branches t
 
 
 def chains_of(parent: nn.Module, called: dict[str, CalledNorm] | None = None) -> list[Chain]:
-    """Those that are worth fusing, in the `forward` of the parent's class.
+    """Return the chains that are worth fusing in the `forward` of the parent's class.
 
     A call of one of the functions in `called`, which are by default those that the parent has, is a chain by itself.
     """
@@ -219,14 +219,14 @@ class _Follower:
 
 
 def _holds_norms(module: Any) -> bool:
-    """As children, or in containers that are."""
+    """Return whether it has norms as children, or in containers that are its children."""
     children = names.children_of(module).values()
     containers = [child for child in children if isinstance(child, names.CONTAINERS)]
     return any(isinstance(child, LowPrecision) for child in children) or any(map(_holds_norms, containers))
 
 
 def _is_own_sum(chain: Chain) -> bool:
-    """Whether the value is a sum that no other code has got so far."""
+    """Return whether the value is a sum that no other code has got so far."""
     return chain.norm is None and chain.names == ("sum",) and not chain.shares_its_sum
 
 
@@ -257,7 +257,7 @@ def _is_only_reader(frame: Frame, subjects: list[Any]) -> bool:
 
 
 def _recognised(frame: Frame, form: Form, match: Match) -> tuple[str | None, tuple]:
-    """The step's name and its callees, or None if the callees at this site are not that step's."""
+    """Return the step's name and its callees, or None if the callees at this site are not that step's."""
     if form.step.recognise is None:
         return form.step.name, ()
     args, kwargs = [], {}

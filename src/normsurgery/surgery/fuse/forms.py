@@ -31,7 +31,7 @@ class Form:
         self.as_written: Callable[..., Any] = eval(f"lambda {parameters}, /, *args, **kwargs: {body}")
 
     def takes(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        """Whether a form that `is_call` fits a call with those arguments."""
+        """Return whether a form that `is_call` fits a call with those arguments."""
         return self.is_open_ended or (len(args) + 1 == len(self.names) and not kwargs)
 
     def match(self, node: ast.AST) -> Match | None:

@@ -62,7 +62,7 @@ class Frame(NamedTuple):
         return names.resolve(node, self.function, self.source, self.given)
 
     def arguments(self, arguments: list[ast.expr], callee: Any) -> list[list[Any]]:
-        """The candidates for the callee's first positional parameters, its `self` included."""
+        """Return the candidates for the callee's first positional parameters, its `self` included."""
         owner = function_of(callee)[1]
         leading = [] if owner is None else [[owner]]
         for argument in arguments:

@@ -45,7 +45,7 @@ def resolve(node: ast.expr, function: FunctionType, source: Source, given: dict[
 
 
 def items(holder: Any, index: Any = None) -> list[Any]:
-    """Those of a container that the expression `index` may select."""
+    """Return the items of a container that the expression `index` may select."""
     if not isinstance(holder, CONTAINERS):
         return []
     named = children_of(holder) if isinstance(holder, nn.Module) else {}
@@ -65,7 +65,7 @@ def items(holder: Any, index: Any = None) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _bindings(tree: ast.FunctionDef) -> dict[str, list[ast.expr]]:
-    """For each local variable, the expressions that it is given."""
+    """Return the expressions that each local variable is given."""
     bindings: dict[str, list[ast.expr]] = {}
 
     def bind(target: ast.expr, value: ast.expr) -> None:

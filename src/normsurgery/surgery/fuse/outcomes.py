@@ -25,7 +25,10 @@ class Outcome(NamedTuple):
 def outcomes(
     parent: nn.Module, edits: Collection[Edit], why_not_edited: str
 ) -> Iterator[tuple[nn.Module, Outcome]]:
-    """For each chain that the parent's settings can reach. `edits` are those of the `forward` that it runs."""
+    """Yield one for each chain that the parent's settings can reach.
+
+    `edits` are those of the `forward` that it runs.
+    """
     for chain in chains_of(parent):
         is_unconfirmed = "add" in chain.names and not record_of(chain.norm.low_precision).has_added
         if chain.is_reachable() and not is_unconfirmed:

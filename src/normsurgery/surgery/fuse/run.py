@@ -69,7 +69,7 @@ class Run:
         return value if isinstance(value, Sum) and not value.is_shared else self.read(value)
 
     def flush(self, passed: Any = None) -> Any:
-        """Before code that could notice that something waits. It returns its argument, to fit into an expression."""
+        """Compute all that waits, before code that could notice. Return the argument, to fit into an expression."""
         # Last first, so that a norm gets to compute the sum that it was handed.
         while self.waiting:
             self.waiting.pop().result()
@@ -85,7 +85,7 @@ class Run:
         return (value.x if isinstance(value, Waiting) and value.value is None else self.read(value)).device
 
     def step(self, index: int, /, *operands: Any, **keywords: Any) -> Any:
-        """The expression `FORMS[index]`."""
+        """Evaluate the expression `FORMS[index]`."""
         form = FORMS[index]
         subject = operands[form.subject]
         others = [self.read(operand) for position, operand in enumerate(operands) if position != form.subject]
@@ -133,7 +133,7 @@ class Run:
 
 
 def function_of(callee: Any) -> tuple[Any, Any]:
-    """The function that a call runs, and what that is bound to, if anything."""
+    """Return the function that a call runs, and what that is bound to, if anything."""
     if isinstance(callee, nn.Module):
         return None if isinstance(callee, torch.jit.ScriptModule) else type(callee).forward, callee
     return (callee.__func__, callee.__self__) if isinstance(callee, MethodType) else (callee, None)

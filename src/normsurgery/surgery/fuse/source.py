@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 
 def source_of(function: Any) -> Source | None:
-    """None unless the text on file compiles to the very code that is running."""
+    """Return None unless the text on file compiles to the very code that is running."""
     if type(function) is not FunctionType:
         return None
     linecache.lazycache(function.__code__.co_filename, function.__globals__)

@@ -68,9 +68,10 @@ class Waiting:
 
 class Sum(Waiting):
     is_shared = False  # with a variable that other code reads too
+    is_reversed = False  # the model wrote `other` first, which can decide the result's layout
 
     def compute(self) -> Tensor:
-        return self.x + self.other
+        return self.other + self.x if self.is_reversed else self.x + self.other
 
 
 class Widened(Waiting):
@@ -82,10 +83,12 @@ def start_sum(left: Any, right: Any) -> Sum | None:
     are_plain = is_fusible_tensor(left) and is_fusible_tensor(right)
     if not are_plain or left.device != right.device:
         return None
-    if left.shape != right.shape and not _is_by_channel(right, left):
-        return start_sum(right, left) if _is_by_channel(left, right) else None
-    total = Sum(left, left.dtype if left.dtype is right.dtype else torch.float32)
-    total.other = right
+    is_reversed = left.shape != right.shape and _is_by_channel(left, right)
+    x, other = (right, left) if is_reversed else (left, right)
+    if x.shape != other.shape and not _is_by_channel(other, x):
+        return None
+    total = Sum(x, x.dtype if x.dtype is other.dtype else torch.float32)
+    total.other, total.is_reversed = other, is_reversed
     return total
 
 
@@ -184,7 +187,7 @@ class WaitingNorm(Waiting):
         return self.scale is not None
 
     def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
-        """With the arguments of `Tensor.to`."""
+        """Take over a cast that has the arguments of `Tensor.to`."""
         if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
             return False
         if is_fusible_tensor(target) and target.device == self.x.device:
@@ -265,7 +268,7 @@ class WaitingNorm(Waiting):
 
 
 def _is_in_order(x: Tensor) -> bool:
-    """Whether it is contiguous, or a slice of something that is."""
+    """Return whether it is contiguous, or a slice of something that is."""
     strides = [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
     return all(strides[index] >= strides[index + 1] > 0 for index in range(len(strides) - 1))
 
@@ -277,7 +280,7 @@ def why_unfusible(spec: NormSpec) -> str:
 
 
 def obstacle(norm: Any) -> str:
-    """Why nothing can be fused with this taken norm right now, or nothing."""
+    """Return why nothing can be fused with this taken norm right now, or nothing."""
     if not norm.low_precision.fuse_activation:
         return "fuse_activation is off"
     if is_observed(norm):
@@ -295,7 +298,7 @@ def obstacle(norm: Any) -> str:
 
 
 def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
-    """The call `norm(source)`, not yet run. None if it has to run as it is."""
+    """Return the call `norm(source)`, not yet run, or None if it has to run as it is."""
     x, dtype, before = _input_of(source)
     if x is None or obstacle(norm):
         warn_of_hooks(norm)
@@ -319,7 +322,7 @@ def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
 def start_called_norm(
     norm: CalledNorm, source: Any, call: Call, parameters: Parameters
 ) -> WaitingNorm | None:
-    """As `start_norm`, for a call of torch's function. It starts even if nothing may be fused with it."""
+    """Act as `start_norm`, for a call of torch's function. It starts even if nothing may be fused with it."""
     x, dtype, before = _input_of(
         source.result() if isinstance(source, Waiting) and obstacle(norm) else source
     )

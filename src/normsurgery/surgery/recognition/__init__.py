@@ -33,7 +33,9 @@ _in_use: weakref.WeakSet[Recognition] = weakref.WeakSet()
 
 
 def recognise(module: nn.Module, known: list[Recognition], in_any_state: bool = False) -> Recognition | None:
-    """None for a module that is no norm. One that only looks like a norm gets an obstacle, so that `summary` lists it.
+    """Return None for a module that is no norm.
+
+    One that only looks like one gets an obstacle, so that `summary` lists it.
 
     `known` collects the probe's findings, so that equal modules are probed once. With `in_any_state`, only what the
     module computes counts, and not whether it is wrapped, say.
@@ -62,7 +64,7 @@ def stock_class_of(cls: type) -> type | None:
 
 
 def has_stock_forward(cls: type) -> bool:
-    """Whether its `forward` is that of one of torch's three norms, Composer's version of one, or ours."""
+    """Return whether its `forward` is that of one of torch's three norms, Composer's version of one, or ours."""
     owner = forward_owner(cls)
     return owner in SWAPS or owner in SWAPS.values() or is_composers(owner)
 

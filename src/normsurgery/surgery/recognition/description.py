@@ -109,7 +109,7 @@ def _walked_order(spec: NormSpec, rank: int, order: tuple[int, ...] | None) -> t
 
 
 def needs_laying_out(spec: NormSpec, order: tuple[int, ...]) -> bool:
-    """Whether the output has to be copied into that order, which a later view may rely on."""
+    """Return whether the output has to be copied into that order, which a later view may rely on."""
     walked = _walked_order(spec, len(order), order) or tuple(range(len(order)))
     return spec.kind != "groupnorm" and walked != order
 
@@ -131,14 +131,14 @@ def memory_order(x: Tensor) -> tuple[int, ...]:
 
 
 def _shaped(spec: NormSpec, parameter: Tensor | None) -> Tensor | None:
-    """Without the ones that the class needs for broadcasting."""
+    """Drop the dimensions of size 1 that the class needs for broadcasting."""
     if parameter is None or parameter.dim() == 1 or has_heads(spec):
         return parameter
     return parameter.flatten() if spec.kind == "groupnorm" else parameter.reshape(row_shape(spec))
 
 
 def has_heads(spec: NormSpec) -> bool:
-    """Whether the groups are dimension -2 of the input already, as for a norm of each attention head."""
+    """Return whether the groups are dimension -2 of the input already, as for a norm of each attention head."""
     is_grouped = spec.kind != "groupnorm" and spec.num_groups > 1
     return is_grouped and spec.weight is not None and spec.weight.shape == (spec.num_groups, *row_shape(spec))
 
@@ -173,7 +173,7 @@ def fits_shape(spec: NormSpec, shape: torch.Size) -> bool:
 
 
 def row_shape(spec: NormSpec) -> tuple[int, ...]:
-    """Empty where the module takes rows of any width."""
+    """Return an empty shape where the module takes rows of any width."""
     if spec.normalized_shape is not None:
         return tuple(spec.normalized_shape)
     if spec.weight is None:
@@ -182,14 +182,14 @@ def row_shape(spec: NormSpec) -> tuple[int, ...]:
 
 
 def fixed_dims(spec: NormSpec, rank: int) -> Sequence[int]:
-    """The dimensions of the input whose sizes the module settles."""
+    """Return the dimensions of the input whose sizes the module settles."""
     if spec.kind == "groupnorm" or spec.channels_first:
         return [1]
     return range(rank - len(row_shape(spec) or (0,)) - has_heads(spec), rank)
 
 
 def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[Activation | None, str]:
-    """The activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
+    """Return the activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
     acting = [module for module in spec.then if not is_identity(module) or is_observed(module)]
     if len(acting) != 1:
         return None, "its output does not go straight to an activation"

@@ -97,7 +97,10 @@ def undisturbed() -> Iterator[None]:
 
 
 def possible_shapes(module: nn.Module) -> tuple[tuple[int, ...] | None, ...]:
-    """For its parameters. Sharding libraries keep those empty, or in pieces, between calls. Then any width will do."""
+    """Return the shapes to try for its parameters.
+
+    If a sharding library keeps those empty or in pieces, any width will do.
+    """
     shape = getattr(module, "normalized_shape", None) or getattr(module, "num_channels", None)
     if isinstance(shape, tuple | list):
         return None, tuple(shape)

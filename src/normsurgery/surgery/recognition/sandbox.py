@@ -51,7 +51,10 @@ class Reads:
         self.functions: list[tuple[Any, Any, Any]] = []  # with their code and their defaults
 
     def hold_for(self, module: nn.Module) -> bool:
-        """Whether the class would find the same now, in this module. Dynamo traces this, and so guards each value."""
+        """Return whether the class would find the same now, in this module.
+
+        Dynamo traces this, and so guards each value.
+        """
         for name, value in self.attributes.items():
             if not _is_same(getattr(module, name, MISSING), value):
                 return False

@@ -19,7 +19,7 @@ PIECES = 8  # that are compared in turn, so that the check needs little memory
 
 
 def verdict(replay: Replay, tensor: Tensor, consumer: Any) -> bool | None:
-    """Whether `replay` makes `tensor` at this site. None if that cannot be told in this step."""
+    """Return whether `replay` makes `tensor` at this site. None if that cannot be told in this step."""
     verdicts, way = replay.kept_by[0].source.history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
     if way in verdicts:
         return verdicts[way]

@@ -24,7 +24,7 @@ MOST_COPIES = 7  # the centre, and two borders in each of three dimensions
 
 
 def circular_padding(last: Any) -> tuple[tuple[Any, int], list[int], int] | None:
-    """The edge to what was padded, the widths as `F.pad` takes them, and the version that its result has."""
+    """Return the edge to what was padded, the widths as `F.pad` takes them, and the version that its result has."""
     chain, shape = _chain(last), output_of_node(last, 0)[0]
     if chain is None:
         return None
@@ -38,7 +38,7 @@ def circular_padding(last: Any) -> tuple[tuple[Any, int], list[int], int] | None
 
 
 def _padding_made_by(assignments: list[Any], shape: list[int]) -> tuple[list[int], int] | None:
-    """The widths and the version, if torch's own circular padding makes the same assignments."""
+    """Return the widths and the version, if torch's own circular padding makes the same assignments."""
     (sizes, strides, offset), operators, _ = assignments[-1]
     # A copy's backward moves the gradient to its source's device. That of `+=` does not.
     if "_to_copy" not in operators:
@@ -71,7 +71,7 @@ def _chain(node: Any) -> list[Any] | None:
 
 
 def _described(chain: list[Any], shape: Any) -> list[tuple[Any, list[str], Any]]:
-    """For each assignment: where it writes, the operators of its backward, and which slice of the result it reads."""
+    """Return where each assignment writes, the operators of its backward, and which slice of the result it reads."""
     assignments = []
     for node in chain:
         with torch.no_grad(), _OperatorRecorder() as watch:

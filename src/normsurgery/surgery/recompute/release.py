@@ -125,7 +125,7 @@ def release(results: list[Tensor]) -> None:
 
 
 def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
-    """Of the nodes that lead to these and are new, those that read a norm's output or a cheap copy of it."""
+    """Return the new nodes that lead to these and read a norm's output, or a cheap copy of it."""
     consumers: dict[Any, None] = {}
     # A node comes with its trail: the node that reads it, and if that one is cheap, its own trail.
     pending: list[tuple[Any, Any]] = [(result.grad_fn, None) for result in results]

@@ -190,7 +190,7 @@ def _copy_of(piece: Tensor) -> Replay:
 
 
 def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
-    """Without reading `value` on the host, which would wait for the device."""
+    """Pad without reading `value` on the host, which would wait for the device."""
     shape = list(tensor.shape)
     for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2])):
         shape[-1 - dim] += left + right

@@ -166,13 +166,13 @@ class Kept:
         return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved, source.addresses))
 
     def shared_output(self) -> Tensor:
-        """Rebuilt once for all the `consumers` in a backward pass."""
+        """Rebuild the output once for all the `consumers` in a backward pass."""
         output, self.served = self.output(), self.served + 1
         self._output = output if self.served % self.consumers else None
         return output
 
     def input(self) -> Tensor:
-        """x̂ / rstd + mean."""
+        """Return x̂ / rstd + mean."""
         spec, mean = self.source.spec, self.source.mean
         plain = spec._replace(
             activation=None, unit_offset=False, weight_dtype=None, bias_dtype=None, out_dtype=spec.in_dtype

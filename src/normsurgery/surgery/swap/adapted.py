@@ -94,7 +94,7 @@ def _adapted(base: Any) -> type:
 
 
 def _run(norm: nn.Module, args: tuple, kwargs: dict[str, Any], names: tuple[str, ...]) -> Tensor | None:
-    """None for a call that the class's own `forward` has to take. `names` are its first two parameters."""
+    """Return None for a call that the class's own `forward` has to take. `names` are its first two parameters."""
     # A wrapper may still hold our `forward` after the class was restored.
     if not isinstance(norm, Adapted):
         return None

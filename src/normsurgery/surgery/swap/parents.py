@@ -159,7 +159,10 @@ def running_forward(module: nn.Module) -> ParentForward | None:
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    """Whether another library has given it a `forward`. They leave the class's there when they take a wrapper off."""
+    """Return whether another library has given it a `forward`.
+
+    They leave the class's there when they take a wrapper off.
+    """
     forward = vars(module).get("forward")
     is_plain = type(forward) is MethodType and forward == MethodType(type(module).forward, module)
     return forward is not None and not is_plain and "forward" not in _ours_among(vars(module))
@@ -255,5 +258,8 @@ def _ours_among(attributes: dict[str, Any]) -> list[str]:
 
 
 def _has_attributes_of(copy: Any, original: nn.Module) -> bool:
-    """Whether its `__dict__` was copied by hand. One that was only given the original's `forward` means to run it."""
+    """Return whether its `__dict__` was copied by hand.
+
+    One that was only given the original's `forward` means to run it.
+    """
     return getattr(vars(copy).get("__reduce_ex__"), "__self__", None) is original

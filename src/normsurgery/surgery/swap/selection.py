@@ -32,7 +32,7 @@ class LocatedNorm(NamedTuple):
 
     @property
     def taken(self) -> Any:
-        """What holds its options, or None if surgery has not taken it."""
+        """Return what holds its options, or None if surgery has not taken it."""
         if self.is_called:
             return called_norms(self.module).get(self.kind)
         return self.module if isinstance(self.module, LowPrecision) else None
@@ -85,7 +85,7 @@ class Selector:
         self.include, self.exclude = _Patterns(options.include or ()), _Patterns(options.exclude or ())
 
     def objection(self, norm: LocatedNorm) -> str:
-        """Why the options leave this norm alone, or nothing."""
+        """Return why the options leave this norm alone, or nothing."""
         options = self.options
         if not options.enabled:
             return "enabled is off"
@@ -107,7 +107,7 @@ class Selector:
         ]
 
     def _names(self, norm: LocatedNorm) -> set[str]:
-        """The norm's names and its ancestors', with or without `attribute` and wrappers in them."""
+        """Return the norm's names and its ancestors', with or without `attribute` and wrappers in them."""
         spellings: set[str] = set()
         for name in norm.names:
             parts = name.split(".")
@@ -128,7 +128,7 @@ class _Patterns:
         self.globs = {p: re.compile(fnmatch.translate(p)) for p in self.order if glob.escape(p) != p}
 
     def matching(self, names: set[str]) -> list[str]:
-        """Those that match any of the names, in the order given."""
+        """Return the patterns that match any of the names, in the order given."""
         matching = [name for name in names if name in self.order and name not in self.globs]
         matching += [pattern for pattern, regex in self.globs.items() if any(map(regex.match, names))]
         return sorted(matching, key=self.order.__getitem__)

@@ -39,7 +39,7 @@ class _Call:
 
 class MeasuredNorm:
     def __init__(self, entry: NormEntry, module: Any) -> None:
-        """Made while `module` is swapped. The twin stays so, and shares its parameters."""
+        """Make it while `module` is swapped. The twin stays so, and shares its parameters."""
         self.entry, self.module, self.twin = entry, module, copy.copy(module)
         self.twin.low_precision = dataclasses.replace(
             module.low_precision, recompute_output=False, output_dtype="autocast"
@@ -55,7 +55,7 @@ class MeasuredNorm:
         return math.sqrt(self.squared_error / self.squared_output) if self.squared_output else 0.0
 
     def effects(self) -> tuple[float, float]:
-        """The expected size of the change in the loss, and in the model's gradient."""
+        """Return the expected size of the change in the loss, and in the model's gradient."""
         on_loss = on_gradient = 0.0
         for call in (call for call in self.calls if len(call.gradients) == 2):
             gradient, nudged = call.gradients

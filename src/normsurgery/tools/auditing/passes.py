@@ -101,7 +101,7 @@ class Runner:
         exclude: Collection[str] | None,
         watching: contextlib.AbstractContextManager | None = None,
     ) -> Pass:
-        """With surgery on all but the norms in `exclude`; or, for None, with no surgery."""
+        """Run a pass with surgery on all but the norms in `exclude`, or for None with no surgery."""
         self._begin(label, in_fp32=False)
         if exclude is not None:
             with warnings.catch_warnings():
@@ -142,7 +142,7 @@ class Runner:
 
 
 def sizes(result: Pass) -> Tensor:
-    """The L2 norm of each parameter's gradient."""
+    """Return the L2 norm of each parameter's gradient."""
     return torch.tensor(
         [0.0 if g is None else g.norm().item() for g in result.gradients], dtype=torch.float64
     )

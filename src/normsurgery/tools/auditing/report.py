@@ -57,7 +57,7 @@ class AuditReport(Report):
 
     @property
     def recipe(self) -> str:
-        """YAML for `load_recipe`: the audited options, with `exclude` added."""
+        """Return YAML for `load_recipe`: the audited options, with `exclude` added."""
         options = dict(self.options)
         if self.exclude:
             options["exclude"] = [*options.get("exclude", ()), *map(glob.escape, self.exclude)]

@@ -123,7 +123,7 @@ def _audit(runner: Runner) -> AuditReport:
 
 
 def _stock(runner: Runner, norms: list[MeasuredNorm], reference: Pass) -> Deviation:
-    """In fp16, also settles on the largest loss scale that does not overflow, as GradScaler would."""
+    """Run stock autocast. In fp16, settle on the largest loss scale that does not overflow, as GradScaler would."""
     watched: Any = measuring(norms, MeasuredNorm.in_stock, runner.dtype)
     for scale in FP16_LOSS_SCALES if runner.dtype == torch.float16 else (1.0,):
         runner.loss_scale = scale

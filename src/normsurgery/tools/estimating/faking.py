@@ -99,7 +99,7 @@ class Faking(torch.overrides.TorchFunctionMode):
 
 @functools.cache
 def _opened(function: Any) -> Callable | None:
-    """One of torch's Python functions without its check for modes, so that a mode sees the calls inside it."""
+    """Return one of torch's Python functions without its check for modes, so that a mode sees the calls inside it."""
     if not isinstance(function, types.FunctionType) or function.__globals__ is not vars(nn.functional):
         return None
     names = {**function.__globals__, **dict.fromkeys(_OVERRIDE_CHECKS, lambda *tensors: False)}
@@ -139,7 +139,7 @@ def naming_the_line() -> Iterator[None]:
 
 
 def users_line(error: BaseException | None = None) -> traceback.FrameSummary:
-    """The innermost line outside torch and this library: of the error's traceback, or else of the stack."""
+    """Return the innermost line outside torch and this library: of the error's traceback, or else of the stack."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1] if error else list(traceback.walk_stack(None))
     frame, line = next((entry for entry in frames if _is_users(entry[0])), frames[0])
     return traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)

@@ -23,7 +23,7 @@ def added_options(method: str) -> dict[str, Any]:
 
 
 def with_memory_options(method: str, fixed: Collection[str]) -> list[str]:
-    """The method, and that with each set of memory options which changes none of the fixed options."""
+    """Return the method, and that with each set of memory options which changes none of the fixed options."""
     return [
         method + words for words in _MEMORY_OPTIONS if added_options(OURS + words).keys().isdisjoint(fixed)
     ]
@@ -46,7 +46,7 @@ def as_keywords(options: dict[str, Any]) -> list[str]:
 
 
 def conditions(autocast_dtype: str | None, options: dict[str, Any]) -> str:
-    """How a step was counted, for a report's first line."""
+    """Return how a step was counted, for a report's first line."""
     precision = f"under {autocast_dtype} autocast" if autocast_dtype else "without autocast"
     given = ", ".join(f"{name}={value!r}" for name, value in options.items())
     return f"{precision}, with {given or 'the default options'}"

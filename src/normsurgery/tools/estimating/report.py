@@ -76,17 +76,17 @@ class EstimateReport(Report):
 
     @property
     def best_options(self) -> dict[str, Any]:
-        """The keywords with the lowest peak, with those that were given. Between equal peaks, the exact ones."""
+        """Return the keywords with the lowest peak, with those that were given. Between equal peaks, the exact ones."""
         return self.options | added_options(self.best_method)
 
     def memory_saving(self, method: str = OURS) -> float:
-        """As a share of the weights and stock's peak together."""
+        """Return it as a share of the weights and stock's peak together."""
         return _share(
             self.peak_bytes[STOCK] - self.peak_bytes[method], self.weight_bytes + self.peak_bytes[STOCK]
         )
 
     def traffic_saving(self, method: str = OURS) -> float:
-        """As a share of all the bytes that stock's step moves."""
+        """Return it as a share of all the bytes that stock's step moves."""
         stock = self.moved_bytes[STOCK]
         return _share(stock - self.moved_bytes[method], stock + self.other_moved_bytes)
 

@@ -86,7 +86,7 @@ class Values(_compat.TorchDispatchMode):
         return None if recipe is None else _laid_out_as(tensor, recipe)
 
     def _promised(self, args: tuple, kwargs: dict[str, Any], ignores_first: bool) -> Any:
-        """The arguments with a promise for each tensor, or None if any tensor's values are unknown."""
+        """Return the arguments with a promise for each tensor, or None if any tensor's values are unknown."""
         promises = {}
         for place, tensor in enumerate(dense_tensors((args, kwargs))):
             promises[id(tensor)] = self._promise(tensor)

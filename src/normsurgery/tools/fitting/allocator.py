@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 
 def is_expandable() -> bool:
-    """Whether this program has turned on expandable segments, which lose next to nothing between blocks."""
+    """Return whether this program has turned on expandable segments, which lose next to nothing between blocks."""
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     return "expandable_segments:True" in settings.replace(" ", "")
 

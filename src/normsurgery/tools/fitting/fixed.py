@@ -30,7 +30,7 @@ class Job:
 
     @property
     def keeps_gradients(self) -> bool:
-        """Whether the gradients' memory is taken throughout a step."""
+        """Return whether the gradients' memory is taken throughout a step."""
         return self.micro_batches > 1 or self.shards > 1
 
 

@@ -62,7 +62,7 @@ class FitReport(Report):
 
     @property
     def size(self) -> Any:
-        """The largest size that fits with any method, or None."""
+        """Return the largest size that fits with any method, or None."""
         return max((size for size in self.largest.values() if size is not None), default=None)
 
     @property
@@ -71,14 +71,14 @@ class FitReport(Report):
 
     @property
     def method(self) -> str | None:
-        """Of those with which `size` fits, the one with exact gradients and the fewest options."""
+        """Of the methods with which `size` fits, return the one with exact gradients and the fewest options."""
         if self.size is None:
             return None
         return min((method for method, size in self.largest.items() if size == self.size), key=preference)
 
     @property
     def options(self) -> dict[str, Any] | None:
-        """The keywords for `apply_low_precision_norm` with which `size` fits."""
+        """Return the keywords for `apply_low_precision_norm` with which `size` fits."""
         return None if self.method is None else self.given_options | added_options(self.method)
 
     @property

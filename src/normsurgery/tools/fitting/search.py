@@ -32,7 +32,7 @@ def last_that_fits(bytes_at: Callable[[int], int], room: int, length: int, start
 
 
 def _crossing(first: tuple[int, int], second: tuple[int, int], room: int) -> int | None:
-    """The index at which the line through two points reaches `room`, or None if the line does not rise."""
+    """Return the index at which the line through two points reaches `room`, or None if the line does not rise."""
     (first_index, first_bytes), (second_index, second_bytes) = first, second
     slope = (second_bytes - first_bytes) / (second_index - first_index)
     return math.floor(second_index + (room - second_bytes) / slope) if slope > 0 else None
