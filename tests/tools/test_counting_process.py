@@ -155,11 +155,19 @@ def test_a_process_that_dies_is_an_error():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("counting_in_new_processes")
-def test_ctrl_c_ends_the_other_process(tmp_path):
+@pytest.fixture
+def ctrl_c_works():
+    """A shell's background job, as in scripts/test, starts with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_ends_the_other_process(tmp_path, ctrl_c_works):
     def interrupting(model):
         (tmp_path / "pid").write_text(str(os.getpid()))
         os.kill(os.getppid(), signal.SIGINT)
-        threading.Event().wait()
+        threading.Event().wait(60)
 
     with pytest.raises(KeyboardInterrupt):
         estimate(WithTable(), interrupting, progress=False)
@@ -167,7 +175,7 @@ def test_ctrl_c_ends_the_other_process(tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
-def test_ctrl_c_stops_an_audit_between_two_passes():
+def test_ctrl_c_stops_an_audit_between_two_passes(ctrl_c_works):
     model, finished = WithTable(), []
 
     def interrupting(model):
