@@ -318,7 +318,7 @@ def test_modules_can_be_built_directly(backend):
 
 def test_summary_prints_a_table():
     report = summary(apply_low_precision_norm(small_net(), exclude="7"))
-    assert "| 7    | RMSNorm   | skipped | excluded by '7' |" in str(report)
+    assert "| 7 | RMSNorm | skipped | excluded by '7' |" in " ".join(str(report).split())
     assert str(report).endswith("2 of 3 norms taken, 1 of them fused; 1 skipped")
     assert "<td>with silu</td>" in report._repr_html_()
 

@@ -384,7 +384,7 @@ class Mixed(nn.Module):
         x = functional.silu(self.twice(x))
         x = self.twice(x) * self.left(x) * self.own(x) * self.own(x.bfloat16()) * self.wide(x.double())
         for _ in range(3):
-            x = functional.layer_norm(x, [8])  # out of reach
+            x = functional.layer_norm(x, [8])  # out of reach, since it is float64
         return x
 
 
@@ -402,6 +402,7 @@ def test_the_calls_of_each_norm():
         "idle": (0, 0, 0),
         "wide": (0, 0, 1),
         "own": (2, 0, 0),
+        "layer_norm()": (0, 0, 3),
     }
     assert "excluded" in norms["left"].reason and "float64" in norms["wide"].reason
     assert "never calls it" in str(report)

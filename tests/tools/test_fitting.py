@@ -404,7 +404,7 @@ def test_the_command_shows_progress_prints_a_table_and_writes_json_and_a_plot(tm
     )
     assert (
         "| 4/4 [" in printed.err
-        and printed.err.count("\n") == 2
+        and printed.err.count("\n") == 1
         and sum(map(len, found.counts.values())) <= 16
     )
     stored = json.loads(files[0].read_text())

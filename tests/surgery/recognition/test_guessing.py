@@ -362,7 +362,7 @@ def test_a_gated_rms_norm_keeps_its_two_inputs_and_nothing_else(model, name, set
 
 def test_a_function_mode_of_the_callers_does_not_see_the_probe():
     norm = module_of("return torch.rms_norm(x, [16], self.w, self.eps)")
-    with operators.Watch(has_gate=False, is_strict=False) as seen:
+    with operators.OperatorChecker(has_gate=False, is_strict=False) as seen:
         apply_low_precision_norm(norm)
     assert summary(norm)[0].status == "taken" and "rms_norm" not in seen.operators
 

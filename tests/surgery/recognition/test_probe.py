@@ -173,7 +173,7 @@ def test_instance_norms_are_listed_and_have_their_own_switch():
     assert [entry.reason for entry in summary(model)] == [
         "with leaky_relu",
         "it tracks running statistics",
-        "",
+        "not fused: nothing that can be fused is next to it",
     ]
     assert fused_in_kernels(model, x) == ["leaky_relu"]
     assert_same(step(model, x), step(stock, x))

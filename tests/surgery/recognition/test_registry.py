@@ -276,7 +276,9 @@ def test_the_summary_says_when_dtypes_make_an_adapter_fall_back():
         model[0].to(linear), norm.to(weight)
         with kernels_run() as launched, autocast(torch.bfloat16 if "float8" in note else None):
             model(torch.randn(ROWS, device=DEVICE, dtype=linear))
-        assert summary(model)[0].reason.partition(",")[0] == note and bool(launched) == (not note)
+        assert summary(model)[0].reason.partition("; ")[2].partition(",")[0] == note and bool(launched) == (
+            not note
+        )
 
 
 def test_a_layer_that_is_only_named_like_a_norm_is_not_listed():

@@ -28,6 +28,7 @@ from normsurgery.surgery.swap.called import CalledNorm
 
 _TYPES = (Tensor, nn.Parameter, FakeTensor)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_NO_KERNEL = "no kernel takes its arguments; pass plain tensors of bfloat16, float16 or float32"
 
 
 def is_fusible_tensor(value: Any) -> bool:
@@ -327,6 +328,8 @@ def start_called_norm(
         source.result() if isinstance(source, Waiting) and obstacle(norm) else source
     )
     if x is None or is_intercepted(call.kind) or refusal(call, x, parameters) is not None:
+        reason = INTERCEPTED if is_intercepted(call.kind) else _NO_KERNEL
+        routes.note_fallback(norm.low_precision, reason, [source, *parameters])
         return None
     waiting = _as_torchs_norm(norm, x, dtype, call, parameters)
     if before is None or _takes_step_before(waiting, before):

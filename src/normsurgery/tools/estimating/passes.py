@@ -81,6 +81,6 @@ def estimate(
 
 def _calls_of(entry: NormEntry, stock: StepCount, ours: StepCount) -> NormCalls:
     counts = ours.calls[entry.name]
-    fell_back = max(stock.calls[entry.name]["all"] - counts["on_kernels"], 0)
+    fell_back = max(stock.calls[entry.name]["all"] - counts["on_kernels"], counts["fell_back"])
     reason = "; ".join(ours.reasons[entry.name]) or entry.reason
     return NormCalls(entry.name, entry.type, counts["on_kernels"], counts["fused"], fell_back, reason)

@@ -129,6 +129,7 @@ class Tally(Allocations):
             self.count.calls[name]["on_kernels"] += not obstacle
             self.count.calls[name]["fused"] += not obstacle and self._fusing is options
             if obstacle:
+                self.count.calls[name]["fell_back"] += 1
                 self.count.reasons[name][obstacle] = None
         self._fusing = None
 
