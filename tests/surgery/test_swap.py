@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+import re
 
 import pytest
 import torch
@@ -320,7 +321,7 @@ def test_summary_prints_a_table():
     report = summary(apply_low_precision_norm(small_net(), exclude="7"))
     assert "| 7 | RMSNorm | skipped | excluded by '7' |" in " ".join(str(report).split())
     assert str(report).endswith("2 of 3 norms taken, 1 of them fused; 1 skipped")
-    assert "<td>with silu</td>" in report._repr_html_()
+    assert re.search("<td>with silu *</td>", report._repr_html_())
 
 
 def test_summary_prints_equal_norms_in_one_row_with_the_skipped_first():

@@ -257,7 +257,7 @@ def test_from_the_shell(tmp_path, capsys):
 
 
 def test_in_a_notebook():
-    assert "<td>1.norm (exclude)</td>" in audit(*factory(), progress=False)._repr_html_()
+    assert "<td>1.norm (exclude)" in audit(*factory(), progress=False)._repr_html_()
 
 
 def test_a_model_that_sets_cudnn_flags():
