@@ -153,8 +153,6 @@ def test_a_process_that_dies_is_an_error():
         estimate(WithTable(), lambda model: os._exit(1), progress=False)
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("counting_in_new_processes")
 @pytest.fixture
 def ctrl_c_works():
     """A shell's background job, as in scripts/test, starts with that signal ignored."""
@@ -163,6 +161,8 @@ def ctrl_c_works():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("counting_in_new_processes")
 def test_ctrl_c_ends_the_other_process(tmp_path, ctrl_c_works):
     def interrupting(model):
         (tmp_path / "pid").write_text(str(os.getpid()))
