@@ -10,7 +10,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=normsurgery.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Any) -> Any:
+    def command(name: str, run: Callable) -> Any:
         child = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         child.set_defaults(run=run)
         child.add_argument("--traceback", action="store_true", help="show where an error came from")
@@ -269,7 +269,7 @@ def _what_fits(arguments: argparse.Namespace) -> int:
     )
 
 
-def _report(tool: Any, arguments: argparse.Namespace) -> int:
+def _report(tool: Callable, arguments: argparse.Namespace) -> int:
     module, _, name = arguments.factory.partition(":")
     if not (module and name):
         raise ValueError(f"expected package.module:function, not {arguments.factory!r}.")

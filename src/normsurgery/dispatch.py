@@ -6,6 +6,8 @@ import functools
 import operator
 from typing import Any
 
+from torch import Tensor
+
 from normsurgery import _compat
 from normsurgery.backends import settings
 from normsurgery.backends.contract import PLAIN_TYPES
@@ -51,7 +53,7 @@ def in_groups(
     def split(tensor: Any) -> Any:
         return tensor if tensor is None else tensor.unflatten(-1, (groups, width // groups))
 
-    def for_every_element(tensor: Any) -> Any:
+    def for_every_element(tensor: Tensor | None) -> Tensor:
         """A scale or a shift for each sample varies over the groups too, which backends take only in this form."""
         if tensor is not None and tensor.shape != inputs.x.shape:
             tensor = operators.spread(tensor, inputs.x.dim(), False, True).expand_as(inputs.x)

@@ -120,7 +120,7 @@ def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: Any) -> A
     return y if inputs.residual is None else (y, total)
 
 
-def _with_gate(call: Call, gate_activation: Any, gate_first: Any, num_groups: Any) -> Call:
+def _with_gate(call: Call, gate_activation: object, gate_first: object, num_groups: object) -> Call:
     if gate_activation not in GATE_ACTIVATIONS:
         raise ValueError(
             f"gate_activation cannot be {gate_activation!r}. {suggest(gate_activation, GATE_ACTIVATIONS)}"
@@ -155,7 +155,7 @@ def _checked(call: Call, inputs: Inputs) -> Inputs:
     )
 
 
-def _check_like_input(name: str, value: Any, x: Tensor) -> None:
+def _check_like_input(name: str, value: object, x: Tensor) -> None:
     if value is None:
         return
     if not (isinstance(value, Tensor) and value.is_floating_point()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class _TakesOptions(LowPrecision):
     low_precision_base: Any
     low_precision_stock: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: object) -> None:
         """Take the arguments of torch's class, and the keyword options of `normsurgery.functional`."""
         options = compute_options({name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
         super().__init__(*args, **kwargs)
@@ -46,18 +46,18 @@ class _TakesOptions(LowPrecision):
     def __prepare_scriptable__(self) -> Any:
         return ready_to_script(self, is_patched(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> str | tuple:
         return reduce_swapped(self, protocol, SWAPS[self.low_precision_stock], self.low_precision_stock)
 
 
-def reduce_swapped(norm: Any, protocol: Any, swapped: type, original: Any) -> Any:
+def reduce_swapped(norm: object, protocol: SupportsIndex, swapped: type, original: Any) -> tuple:
     """Act as `__reduce_ex__`, with our loader and the original class in place of the swapped class."""
     reduced = original.__reduce_ex__(norm, protocol)
     names_us = type(norm) is swapped and any(part is swapped for part in (reduced[0], *reduced[1][:1]))
     return (*pickles.reduced("norm", original), *reduced[2:]) if names_us and len(reduced) > 2 else reduced
 
 
-def ready_to_script(norm: Any, patched: bool) -> Any:
+def ready_to_script(norm: Any, patched: bool) -> nn.Module:
     if patched:
         raise RuntimeError(
             f"the class that {type(norm).__name__} stands in for was patched after surgery, and TorchScript would "
@@ -99,7 +99,7 @@ class LowPrecisionRMSNorm(_TakesOptions, nn.RMSNorm):
             return _run(self, x)
 
 
-def is_patched(norm: Any) -> bool:
+def is_patched(norm: object) -> bool:
     """Return whether the class that it stands in for now has another `forward`."""
     return isinstance(norm, _TakesOptions) and not computes_as(
         norm.low_precision_base.forward, norm.low_precision_stock

@@ -61,7 +61,7 @@ class ComputeOptions:
         for name in self.__dataclass_fields__:
             object.__setattr__(self, name, _checked(name, getattr(self, name)))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return pickles.reduced("options", dataclasses.asdict(self))
 
     @functools.cached_property
@@ -174,7 +174,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, value: object) -> Any:
     if name in SWITCHES:
         if not isinstance(value, bool):
             raise OptionError(f"{name} must be true or false, not {reprlib.repr(value)}.")
@@ -191,7 +191,7 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-def _patterns(name: str, value: Any) -> tuple[str, ...] | None:
+def _patterns(name: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     if isinstance(value, str):

@@ -59,7 +59,7 @@ def is_unedited(function: Any, code: Any, defaults: Any) -> bool:
 
 
 @constant_while_compiling
-def is_torchs(function: Any) -> bool:
+def is_torchs(function: object) -> bool:
     """Return whether it is one of torch's own functions, and not a wrapper that has copied its name."""
     if isinstance(function, BuiltinFunctionType):
         return str(function.__module__).partition(".")[0] == "torch"

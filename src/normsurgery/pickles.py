@@ -10,6 +10,8 @@ import sys
 from types import MethodType, ModuleType
 from typing import Any
 
+from torch import nn
+
 FORMAT = 4
 _BUILDERS = {
     "options": "normsurgery.options:options_from",
@@ -30,7 +32,7 @@ def load(format: int, kind: str, *data: Any) -> Any:
     return pkgutil.resolve_name(_BUILDERS[kind])(*data)
 
 
-def reduced(kind: str, *data: Any) -> tuple:
+def reduced(kind: str, *data: object) -> tuple:
     """Return the start of what `__reduce__` returns for that kind of object."""
     return load, (FORMAT, kind, *data)
 
@@ -43,13 +45,13 @@ def _subclassed_parent() -> None:
     """Format 1 gave a parent a class of its own."""
 
 
-def _revived(base: type, *derivations: Any) -> Any:
+def _revived(base: type, *derivations: object) -> nn.Module:
     if _subclassed_parent in derivations:
         return load(FORMAT, "parent", object.__new__, (base,))
     return load(FORMAT, "norm", base)
 
 
-def _bound_forward(module: Any) -> Any:
+def _bound_forward(module: nn.Module) -> Any:
     """Format 2 has this for a `forward` of ours that another library's wrapper holds."""
     return MethodType(type(module).forward, module)
 

@@ -37,6 +37,7 @@ def test_fine_tuning_a_language_model(tmp_path):
     assert_fine_tuned(python(*script, "--steps", 2, cwd=tmp_path), tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.network
 def test_fine_tuning_a_unet_on_the_compiled_kernels(tmp_path):
     pytest.importorskip("diffusers")

@@ -30,7 +30,7 @@ class Step(NamedTuple):
     kernels: list[str]
     checks: int
     warnings: list[str]
-    notes: list[str]  # from `summary`, for each norm
+    notes: list[str]  # what `summary` says of each norm that has fallen back
     headline: str
 
 
@@ -63,7 +63,7 @@ def new_gpu():
                 [run.name for run in runs],
                 compare.call_count,
                 [str(warning.message) for warning in caught],
-                [entry.reason for entry in report],
+                [entry.reason if "falls back" in entry.reason else "" for entry in report],
                 report.headline(),
             )
 

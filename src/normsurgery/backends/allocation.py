@@ -39,7 +39,9 @@ class Allocator:
         # Of torch's ways to allocate, this one parses its arguments fastest.
         return cls(spec, functools.partial(torch.empty_strided, device=device))
 
-    def maker(self, shape: Sequence[int], dtype: Any = torch.float32, channels_last: bool = False) -> Maker:
+    def maker(
+        self, shape: Sequence[int], dtype: torch.dtype | None = torch.float32, channels_last: bool = False
+    ) -> Maker:
         order = list(reversed(range(len(shape))))
         if channels_last:
             order.insert(0, order.pop(-2))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from normsurgery import backends
 from normsurgery._compat import constant_while_compiling
@@ -47,7 +48,7 @@ def _digest_of_source() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def define(name: str, records: Sequence[Any], results: int, tags: Sequence[Any] = ()) -> None:
+def define(name: str, records: Sequence[Any], results: int, tags: Sequence[object] = ()) -> None:
     """Return an operator on the tensors of those records, the name of a backend and the fields of a `Spec`.
 
     No kernel reads `revision`, which only tells graphs apart in a compiler's cache.
@@ -132,11 +133,11 @@ def _rebuild_after(choose: Callable, name: str, spec: Spec, saved: Saved, after:
     return _rebuild(choose, name, spec, saved)
 
 
-def _filled(like: Tensor, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+def _filled(like: Tensor, tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0, dtype=torch.float32) if tensor is None else tensor for tensor in tensors)
 
 
-def _register(name: str, function: Callable, records: Sequence[Any], results: int) -> None:
+def _register(name: str, function: Callable, records: Sequence[object], results: int) -> None:
     define(name, records, results, (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag))
     real = functools.partial(function, lambda name, spec, like: backends.choose(name, spec, like.device))
     fake = functools.partial(function, lambda name, spec, like: OnFake(spec, like))
@@ -144,7 +145,7 @@ def _register(name: str, function: Callable, records: Sequence[Any], results: in
     torch.library.register_fake(f"normsurgery::{name}", taking_records(fake, records), lib=LIBRARY)
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+def _refuse_second_derivative(ctx: FunctionCtx, *gradients: object) -> None:
     raise RuntimeError(
         "normsurgery's norms have no second derivative under torch.compile. Run this step eagerly."
     )

@@ -46,7 +46,7 @@ class Guard:
     def __getattr__(self, stage: str) -> Callable[..., Any]:
         on_triton = getattr(self._first, stage)
 
-        def run(*arguments: Any) -> Any:
+        def run(*arguments: object) -> Any:
             try:
                 result = on_triton(*arguments)
                 if launched.unproven:
@@ -71,7 +71,7 @@ class Guard:
     def _second(self) -> OnOperators:
         return OnOperators(self.spec, self.device)
 
-    def _prove(self, variants: list[Variant], stage: str, arguments: tuple, result: Any) -> None:
+    def _prove(self, variants: list[Variant], stage: str, arguments: tuple, result: object) -> None:
         """Raise unless the result may be handed on."""
         if not checks_results():
             return

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
     is_conclusive: bool  # not so if the tensors would hide a fault, as a gradient of zeros or of NaN does
 
 
-def compare(spec: Spec, device: torch.device, stage: str, arguments: tuple, result: Any) -> Verdict:
+def compare(spec: Spec, device: torch.device, stage: str, arguments: tuple, result: object) -> Verdict:
     """`result` is what that stage of `contract.GroupStages` returned for the arguments."""
     # A selective checkpoint counts operators, and would miss these when it repeats the forward pass.
     with _compat.outside_any_mode(), _compat.outside_function_modes(), torch.no_grad():

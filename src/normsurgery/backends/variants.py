@@ -20,7 +20,7 @@ class Variant:
         self.error = error  # why it cannot be used
         self._builds, self._checks = _Attempts(), _Attempts()
 
-    def require(self, build: Callable[[], Any]) -> None:
+    def require(self, build: Callable[[], object]) -> None:
         """Build the kernel if there is none yet, or raise the reason why it cannot be used."""
         may_build = self.error is None or not self.error.is_final
         if self.compiled is None and may_build and self._builds.is_due():

@@ -20,7 +20,7 @@ _ACTIVATION_NAMES = (None, *ACTIVATIONS)
 _NUMBERS: Any = (float, torch.SymFloat, numbers.Real)
 
 
-def refusal(call: Call, x: Any, parameters: Parameters) -> tuple[type[Exception], str] | None:
+def refusal(call: Call, x: object, parameters: Parameters) -> tuple[type[Exception], str] | None:
     """Return the error for an argument of a type that the backends do not take. torch's own norm may still take it."""
     if dtype_of(x) not in DTYPES:
         return (
@@ -52,7 +52,7 @@ def activation_refusal(call: Call) -> tuple[type[Exception], str] | None:
     return None
 
 
-def dtype_of(value: Any) -> Any:
+def dtype_of(value: object) -> Any:
     """Return a tensor's dtype. Anything else gets the name of its type, for a message."""
     return value.dtype if isinstance(value, Tensor) else type(value).__name__
 

@@ -7,7 +7,7 @@ the originals stay as they are.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -44,7 +44,7 @@ def with_copies(
 ) -> Outputs:
     record = record_of(options)
 
-    def copy_of(tensor: Any, is_kept: bool = True, keeps_original: bool = False) -> Any:
+    def copy_of(tensor: Tensor | None, is_kept: bool = True, keeps_original: bool = False) -> Tensor | None:
         if tensor is None or not is_kept:
             return tensor
         copy = tensor.clone()

@@ -43,7 +43,7 @@ def differentiable(
 
 class NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Backend, Inputs, Parameters, ComputeOptions], *followed: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Backend, Inputs, Parameters, ComputeOptions], *followed: object) -> Any:
         backend, inputs, parameters, options = call
         outputs, saved = backend.forward(inputs, parameters)
         mean = saved.mean if backend.spec.keep == "input" else None
@@ -74,7 +74,7 @@ class NormFunction(torch.autograd.Function):
 
     @staticmethod
     @_compat.eager_unless_inlined
-    def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> Any:
+    def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         backend = ctx.backend
         if dy is None or backend.spec.wanted == ("shift",):  # whose gradient is dy itself
             gradients = Gradients(of_total)
@@ -150,11 +150,11 @@ class InPlaceOf(torch.autograd.Function):
         return value.view_as(value)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Any, output: object) -> None:
         ctx.anchors = len(inputs) - 1
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return (None,) + (gradient,) * ctx.anchors
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 _DEEPEST = 5  # levels of containers around a tensor
 
 
-def tensors_within(value: Any, depth: int = _DEEPEST) -> list[Tensor]:
+def tensors_within(value: object, depth: int = _DEEPEST) -> list[Tensor]:
     """A model may return them in any object, such as a distribution."""
     if isinstance(value, Tensor):
         return [value]

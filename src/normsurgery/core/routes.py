@@ -128,11 +128,11 @@ def _for_unusual_arguments(call: Call, inputs: Inputs, parameters: Parameters, a
     return None
 
 
-def _has_opaque(tensors: list[Any]) -> bool:
+def _has_opaque(tensors: list[Tensor | None]) -> bool:
     return any([type(tensor) not in (*_REAL, _compat.FakeTensor) for tensor in tensors])
 
 
-def _is_fake(tensors: list[Any]) -> bool:
+def _is_fake(tensors: list[Tensor | None]) -> bool:
     return _compat.is_faking() or any(type(tensor) is _compat.FakeTensor for tensor in tensors)
 
 

@@ -114,7 +114,7 @@ class Observer(Protocol):
 
     def paused(self) -> contextlib.AbstractContextManager: ...
 
-    def finish(self, result: Any, arguments: Any) -> Observer | None:
+    def finish(self, result: object, arguments: object) -> Observer | None:
         """Settle the trials, and return an observer for the next pass if anything is left to watch."""
 
     def start(self, running: Pass) -> None: ...
@@ -153,7 +153,7 @@ def unobserved() -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if observer is None else observer.paused()
 
 
-def within(module: nn.Module, args: tuple, kwargs: dict[str, Any], forward: Callable[[], Any]) -> Any:
+def within(module: nn.Module, args: tuple, kwargs: dict[str, Any], forward: Callable[[], object]) -> Any:
     """Run `forward`, which is that call of the module.
 
     What may send an output to other readers makes another site: a module's mode, hooks and children, and the
@@ -171,7 +171,7 @@ def within(module: nn.Module, args: tuple, kwargs: dict[str, Any], forward: Call
         _state.surroundings = outer
 
 
-def _outermost(module: nn.Module, arguments: Any, forward: Callable[[], Any]) -> Any:
+def _outermost(module: nn.Module, arguments: object, forward: Callable[[], object]) -> object:
     running = Pass(module)
     try:
         _state.running = running

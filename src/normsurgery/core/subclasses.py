@@ -7,6 +7,7 @@ hands that on, the answer is what our kernels have computed. A class that does a
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -69,7 +70,9 @@ class _Answering(torch.overrides.TorchFunctionMode):
         self.awaited: Any = None  # the function and the arguments that the subclass is to hand on
         self.is_inside = False
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         # Tensors are told by identity, and numbers by value.
         call = [function, *(id(v) if isinstance(v, Tensor) else v for v in tree_leaves((args, kwargs or {})))]
         if self.is_inside:
@@ -87,7 +90,7 @@ class _Answering(torch.overrides.TorchFunctionMode):
             raise _Intercepted
         return result
 
-    def _is_answer(self, result: Any) -> bool:
+    def _is_answer(self, result: object) -> bool:
         """A class that returns plain tensors would not be shown the next step, which would then run again."""
         if not isinstance(result, self.cls) or version_if_known(self.answer) != self.version:
             return False

@@ -235,7 +235,7 @@ class Workload:
                 compute_options(options),
             )
 
-    def ours(self, tensors: Tensors, **options: Any) -> Any:
+    def ours(self, tensors: Tensors, **options: object) -> Any:
         """Return the output; with a residual, it and the sum."""
         with self._autocasting(tensors):
             return as_returned(
@@ -284,7 +284,7 @@ def output_of(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def with_gradients(result: Any, tensors: Tensors) -> list[Tensor]:
+def with_gradients(result: object, tensors: Tensors) -> list[Tensor]:
     """Return y, and then the gradient of each leaf."""
     outputs = result if isinstance(result, tuple) else (result,)
     given: Any = tensors.dy, tensors.of_sum

@@ -84,5 +84,5 @@ def _erase(node: fx.Node) -> None:
             _erase(each)
 
 
-def _example(node: Any) -> Any:
+def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value")

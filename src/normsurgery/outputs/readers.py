@@ -7,7 +7,7 @@ so a view counts as the tensor itself.
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,11 +72,11 @@ class Readers:
     def follow(self, output: Tensor, finding: Finding) -> None:
         self.followed[storage_of(output)] = Followed((finding,), output.dtype is finding.narrow)
 
-    def among(self, values: Any) -> list[tuple[Tensor, Followed]]:
+    def among(self, values: object) -> list[tuple[Tensor, Followed]]:
         found = [(tensor, self.followed.get(storage_of(tensor))) for tensor in tensors_in(values)]
         return [(tensor, followed) for tensor, followed in found if followed is not None]
 
-    def note_call(self, name: str, args: tuple, kwargs: dict[str, Any], result: Any) -> list[Tensor]:
+    def note_call(self, name: str, args: tuple, kwargs: dict[str, object], result: object) -> list[Tensor]:
         """Return the results that hold values of an output."""
         read = self.among((args, kwargs))
         is_in_place = changes_in_place(name, kwargs)
@@ -104,7 +104,7 @@ class Readers:
         return [tensor for tensor, _ in self.among(results)]
 
 
-def changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+def changes_in_place(name: str, kwargs: dict[str, object]) -> bool:
     return bool(_IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None)
 
 
@@ -119,13 +119,13 @@ def storage_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: object) -> list[Tensor]:
     leaves = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
     return [leaf for leaf in leaves if leaf.layout == torch.strided and has_storage(leaf)]
 
 
 def _only_moves(
-    name: str, args: tuple, kwargs: dict[str, Any], read: Tensor, results: list[Tensor], is_narrow: bool
+    name: str, args: tuple, kwargs: dict[str, object], read: Tensor, results: list[Tensor], is_narrow: bool
 ) -> bool:
     """Return whether its results would round to the same values if the output had been rounded first."""
     if not results or results[0].device != read.device:
@@ -143,7 +143,7 @@ def _is_fp32(results: list[Tensor]) -> bool:
     return results[0].dtype is torch.float32
 
 
-def _has_channels_last_weight(args: tuple, kwargs: dict[str, Any]) -> bool:
+def _has_channels_last_weight(args: tuple, kwargs: dict[str, object]) -> bool:
     """Then the convolution's output is channels-last whatever its input is."""
     weight = args[1] if len(args) > 1 else kwargs.get("weight")
     if not isinstance(weight, Tensor) or weight.dim() not in CHANNELS_LAST:

@@ -9,11 +9,12 @@ import contextlib
 import inspect
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from normsurgery import _compat
 from normsurgery.core.function import NormFunction, with_gradient_in
@@ -75,7 +76,9 @@ class Trials(torch.overrides.TorchFunctionMode):
             for _, followed in self._readers.among(tuple(inputs)):
                 note_other_reader(followed, "another norm")
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if torch.compiler.is_compiling():
             return function(*args, **(kwargs or {}))
         first_node = _compat.number_of_next_node()
@@ -92,7 +95,7 @@ class Trials(torch.overrides.TorchFunctionMode):
                 self._hold(tensor)
         return result
 
-    def finish(self, result: Any, arguments: Any) -> Trials | None:
+    def finish(self, result: Any, arguments: object) -> Trials | None:
         with _compat.without_function_modes():
             results = tensors_within(result)
             for _, followed in self._readers.among(results):
@@ -132,7 +135,7 @@ class Trials(torch.overrides.TorchFunctionMode):
 
     def _note_unseen_readers(self, results: list[Tensor]) -> None:
         """No mode sees a custom Function, TorchScript or a compiled region, but autograd does."""
-        pending: list[Any] = [tensor.grad_fn for tensor in results]
+        pending: list[Node | None] = [tensor.grad_fn for tensor in results]
         visited = set()
         while pending:
             node = pending.pop()
@@ -144,7 +147,7 @@ class Trials(torch.overrides.TorchFunctionMode):
                 if edge in self._edges and _compat.number_of_node(node) not in self._seen_nodes:
                     note_other_reader(self._edges[edge], node.name().removesuffix("Backward"))
 
-    def _note_survivors(self, arguments: Any) -> dict[Any, Followed]:
+    def _note_survivors(self, arguments: object) -> dict[Any, Followed]:
         """What outlives the pass may be read by anyone. Return the exception: caches for the model's next pass."""
         left = {
             storage: followed
@@ -170,7 +173,7 @@ def _stricter(first: OutputForm, second: OutputForm) -> OutputForm:
     return OutputForm(not reader, first.keeps_layout and second.keeps_layout, reader)
 
 
-def _node_of_norm(output: Tensor) -> Any:
+def _node_of_norm(output: Tensor) -> Node | None:
     node: Any = output.grad_fn
     while _compat.NODE_KINDS.get(type(node)) in _BETWEEN_KERNEL_AND_OUTPUT:
         node = node.next_functions[0][0]

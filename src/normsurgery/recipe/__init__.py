@@ -172,7 +172,7 @@ def _body(node: Node | None, ignored: tuple[str, ...]) -> dict[str, Any]:
         if (truth := _truth(node)) is None:
             _fail(node, f"`{OURS}` must hold options, as in `groupnorm: true` on an indented line.")
         return {"enabled": truth}
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     for key, value in items(node):
         if key.value in ignored:
             continue

@@ -16,7 +16,7 @@ class Activation(NamedTuple):
     function: Callable[..., Tensor]  # of `torch.nn.functional`
     gradient: Callable[..., Tensor]  # of the activation's input, from dy and that input
     module: type[nn.Module]
-    settings: tuple[tuple[str, Any], ...] = ()  # keywords of both functions, and attributes of the module
+    settings: tuple[tuple[str, object], ...] = ()  # keywords of both functions, and attributes of the module
     # Where this is false, the slope jumps at zero, and 8-bit codes have to stay on their side of that.
     is_smooth: bool = True
     has_slope: bool = False  # `negative_slope` is one more of those keywords

@@ -61,7 +61,7 @@ def row_stride(tensor: Tensor | None, dims: int, row_groups: int) -> int:
     return _own_stride(tensor, dims) or tensor.shape[-dims:].numel()
 
 
-def in_rows(name: str, tensor: Any, dtype: Any, stride: int, spec: Spec) -> Any:
+def in_rows(name: str, tensor: Tensor | None, dtype: torch.dtype | None, stride: int, spec: Spec) -> Any:
     """Return a gate or a shift with its rows `stride` apart.
 
     It is often a slice of a projection, which is read in place.
@@ -144,7 +144,7 @@ def dense_arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs:
     return Outputs(dense("gradient", dy, spec.out_dtype, spec.channels_last), of_total)
 
 
-def dense(name: str, tensor: Any, dtype: Any, channels_last: bool = False) -> Any:
+def dense(name: str, tensor: Tensor | None, dtype: torch.dtype | None, channels_last: bool = False) -> Any:
     if tensor is None or (tensor.dtype is dtype and is_dense(tensor, channels_last)):
         return tensor
     if not _is_fake(tensor) and tensor.numel() and not _has_memory(tensor):

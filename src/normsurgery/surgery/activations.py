@@ -37,7 +37,7 @@ class Activation(NamedTuple):
     in_place: bool
 
 
-def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activation | None:
+def activation_of(callee: object, args: tuple = (), kwargs: Any = None) -> Activation | None:
     """Return what `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
     if isinstance(callee, nn.Module):
         for cls, name, approximate in _MODULES:
@@ -64,23 +64,23 @@ def activation_of(callee: Any, args: tuple = (), kwargs: Any = None) -> Activati
     return _checked(name.rstrip("_"), given.get("negative_slope", 0.01), in_place)
 
 
-def _checked(name: str, slope: Any, in_place: Any) -> Activation | None:
+def _checked(name: str, slope: object, in_place: object) -> Activation | None:
     return Activation(name, slope, bool(in_place)) if isinstance(slope, (int, float)) else None
 
 
 @constant_while_compiling
-def _function_index(callee: Any) -> int:
+def _function_index(callee: object) -> int:
     return next((index for index, row in enumerate(_FUNCTIONS) if row[0] is callee and is_torchs(callee)), -1)
 
 
-def is_sigmoid(callee: Any) -> bool:
+def is_sigmoid(callee: object) -> bool:
     if isinstance(callee, nn.Module):
         return _is_stock(callee, nn.Sigmoid)
     return _is_sigmoid_function(callee)
 
 
 @constant_while_compiling
-def _is_sigmoid_function(callee: Any) -> bool:
+def _is_sigmoid_function(callee: object) -> bool:
     return callee is torch.sigmoid or callee is functional.sigmoid or callee is torch.special.expit
 
 
@@ -103,7 +103,7 @@ def is_identity(callee: Any) -> bool:
     return _is_stock(callee, nn.Identity)
 
 
-def _is_stock(module: Any, cls: Any) -> bool:
+def _is_stock(module: Any, cls: type) -> bool:
     return type(module) is cls and is_forward_of(cls.forward, cls)
 
 

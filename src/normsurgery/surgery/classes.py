@@ -21,14 +21,14 @@ _wrappers: weakref.WeakValueDictionary[tuple, type] = weakref.WeakValueDictionar
 class _Unannounced:
     """Keeps a base's `__init_subclass__` from running: it may need arguments, or fill a registry."""
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         pass
 
 
-def subclass(base: type, *mixins: type, **members: Any) -> type:
+def subclass(base: type, *mixins: type, **members: object) -> type:
     """Return a subclass that passes for `base` by name, since libraries save and look up classes that way."""
 
-    def reduce(self: Any, protocol: int) -> Any:
+    def reduce(self: Any, protocol: int) -> tuple:
         return reduce_swapped(self, protocol, derived, base)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}

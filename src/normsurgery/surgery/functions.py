@@ -12,7 +12,9 @@ from typing import Any
 RUN = "_normsurgery"  # the one name that is added to the model's code
 
 
-def function_like(original: FunctionType, tree: ast.FunctionDef, class_name: str = "_", **added: Any) -> Any:
+def function_like(
+    original: FunctionType, tree: ast.FunctionDef, class_name: str = "_", **added: object
+) -> Any:
     """A function from `tree`, with the globals, the closure and the defaults of `original`, and `added` variables."""
     old = original.__code__
     cells = dict(zip(old.co_freevars, original.__closure__ or ()))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from normsurgery import modules
@@ -132,7 +132,7 @@ class _Reader:
 
     def _fallback(self, norm: Any) -> str:
         spec = adapted.spec_of(norm)
-        weight: Any = norm.weight if spec is None else spec.weight
+        weight: Tensor | None = norm.weight if spec is None else spec.weight
         if weight is None:
             return ""
         dtype = str(weight.dtype).removeprefix("torch.")

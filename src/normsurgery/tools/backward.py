@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 
 def backward_into(loss: Tensor, gets_gradient: Callable[[Tensor], bool]) -> None:
@@ -21,7 +22,7 @@ def backward_into(loss: Tensor, gets_gradient: Callable[[Tensor], bool]) -> None
 
 
 def _leaf_nodes(loss: Tensor) -> list[Any]:
-    pending: list[Any] = [loss.grad_fn]
+    pending: list[Node | None] = [loss.grad_fn]
     seen = set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:

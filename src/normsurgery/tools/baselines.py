@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,9 @@ def stock_autocast(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
 class CudaNorms(torch.overrides.TorchFunctionMode):
     """Inside, torch's norms on a CPU return the dtype and the layout that they would on CUDA. Swapped ones follow."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in _WIDENED and torch.is_autocast_enabled("cpu"):
             args, kwargs = tree_map(widened, (args, kwargs))
@@ -43,7 +45,7 @@ class CudaNorms(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def widened(value: Any) -> Any:
+def widened(value: object) -> object:
     """A 16-bit tensor or dtype becomes fp32, and anything else stays as it is."""
     if isinstance(value, Tensor):
         return value.float() if value.dtype in _HALVES else value
@@ -87,13 +89,13 @@ def running_as(model: nn.Module, method: Method) -> Iterator[None]:
             del module.forward
 
 
-def _by_method(module: Any, method: Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
+def _by_method(module: nn.Module, method: Method, *args: Tensor, **kwargs: Tensor) -> Tensor:
     (x,) = (*args, *kwargs.values())
     call, parameters = call_of(module)
     return method(call, x, parameters)
 
 
-def _widened(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _widened(module: nn.Module, *args: Any, **kwargs: object) -> object:
     """A subclass is taken to end in torch's norm, unless it manages fp32 itself."""
     weight = module.weight
     if (

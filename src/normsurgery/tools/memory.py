@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +41,9 @@ class Allocations(TorchDispatchMode):
             self.events.append((freed.cdata, 0))
         return self._alive
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         result = operator(*args, **(kwargs or {}))
         given = {tensor.untyped_storage() for tensor in dense_tensors((args, kwargs))}
         for storage in (tensor.untyped_storage() for tensor in dense_tensors(result)):
@@ -56,7 +58,7 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-def dense_tensors(values: Any) -> list[torch.Tensor]:
+def dense_tensors(values: object) -> list[torch.Tensor]:
     """Return the dense tensors among an operator's arguments or results.
 
     torch's `tree_leaves` takes several times as long.
@@ -78,7 +80,8 @@ def launches_work(operator: Any) -> bool:
     """Return False only for allocations, views and questions about a tensor."""
     name = operator.__name__
     is_view = operator.is_view or name.startswith(("_unsafe_view", "unsafe_split"))
-    return not (is_view or operator.namespace == "prim" or "empty" in name)
+    is_question = operator.namespace == "prim" or name.startswith("promote_types")
+    return not (is_view or is_question or "empty" in name)
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -88,7 +91,9 @@ class TorchLaunches(TorchDispatchMode):
         super().__init__()
         self.names: list[str] = []
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if launches_work(operator):
             self.names.append(operator.__name__)
         return operator(*args, **(kwargs or {}))

@@ -10,6 +10,7 @@ import random
 import sys
 import types
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,13 +56,13 @@ class Snapshot:
         self.held_tensors: list[Tensor] = []  # parameters, buffers, and any others among the attributes
         self._undo: list[Callable[[], object]] = []
         seen: dict[int, Any] = {}
-        level: list[Any] = [vars(module) for module in model.modules()]
+        level: list[object] = [vars(module) for module in model.modules()]
         for _ in range(_DEPTH):
             new = {id(value): value for value in level if id(value) not in seen}
             seen |= new
             level = [inner for value in new.values() for inner in self._note(value)]
 
-    def _note(self, value: Any) -> list:
+    def _note(self, value: object) -> list:
         """Returns what it holds."""
         if isinstance(value, Tensor):
             self.held_tensors.append(value)
@@ -91,7 +92,7 @@ class Snapshot:
         self.random.restore()
 
 
-def _saved_state(value: Any, numpy: Any) -> Callable[[], object] | None:
+def _saved_state(value: Any, numpy: ModuleType | None) -> Callable[[], object] | None:
     """Return a function that puts back the state of a generator or an array, which Python cannot see."""
     if isinstance(value, torch.Generator):
         return functools.partial(value.set_state, value.get_state())
@@ -130,13 +131,13 @@ def _slots_of(cls: type) -> list[Any]:
     return [slot for o in owners for slot in vars(o).values() if isinstance(slot, types.MemberDescriptorType)]
 
 
-def _read(slot: Any, owner: Any) -> Any:
+def _read(slot: Any, owner: object) -> object:
     with contextlib.suppress(AttributeError):
         return slot.__get__(owner)
     return _UNSET
 
 
-def _refill_slots(owner: Any, slots: dict[Any, Any]) -> None:
+def _refill_slots(owner: object, slots: dict[Any, Any]) -> None:
     for slot, value in slots.items():
         if _read(slot, owner) is value:
             continue

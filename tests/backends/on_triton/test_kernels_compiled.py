@@ -77,7 +77,7 @@ def test_all_of_a_unets_group_norms_are_near_the_floor(uninterpreted):
 
 
 def test_a_second_pass_asks_l2_to_evict_first_unless_tuned_off(uninterpreted):
-    hinted = [uninterpreted(compiled_work.kernels_that_evict, image(1, 64, 96, 96), on) for on in (1, 0)]
+    hinted = [uninterpreted(compiled_work.kernels_that_evict, image(1, 64, 256, 256), on) for on in (1, 0)]
     assert hinted == [["group_apply", "group_input_gradient"], []]
 
 

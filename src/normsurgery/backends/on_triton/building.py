@@ -12,11 +12,13 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
+from triton.compiler import CompiledKernel
 from triton.compiler.errors import CompilationError
+from triton.runtime import JITFunction
 from triton.runtime.errors import OutOfResources
 
 from normsurgery.backends import settings
@@ -33,7 +35,7 @@ _without_headers: list[KernelError] = []
 class Order(NamedTuple):
     """One variant of a kernel. Its tensors serve only to give their dtypes."""
 
-    kernel: Any
+    kernel: JITFunction
     arguments: tuple
     tile: Tile
 
@@ -83,7 +85,7 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def build(kernel: Any, arguments: tuple, tile: Tile) -> Any:
+def build(kernel: JITFunction, arguments: tuple, tile: Tile) -> CompiledKernel:
     """Return the compiled and loaded kernel, or raise a `KernelError`."""
     if _without_headers:
         raise _without_headers[0].without_traceback()
@@ -112,14 +114,14 @@ def raise_if_out_of_memory(error: Exception) -> None:
         ) from error
 
 
-def _compile(kernel: Any, arguments: tuple, warps: int, registers: int) -> Any:
+def _compile(kernel: JITFunction, arguments: tuple, warps: int, registers: int) -> CompiledKernel:
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}  # see `arithmetic`
     if not settings.current.on_amd:
         options["maxnreg"] = registers
     return kernel.run(*arguments, grid=(1,), warmup=True, **options)
 
 
-def _load(kernel: Any, arguments: tuple, warps: int, registers: int) -> Any:
+def _load(kernel: JITFunction, arguments: tuple, warps: int, registers: int) -> CompiledKernel:
     compiled = _compile(kernel, arguments, warps, registers)
     compiled[1, 1, 1]  # loads it, and checks that it fits the device
     return compiled

@@ -87,7 +87,7 @@ def constants(tile: Tile, **fields: Any) -> Constants:
     return _shared(tile, Fields(**fields))
 
 
-def epilogue_fields(spec: Spec) -> dict[str, Any]:
+def epilogue_fields(spec: Spec) -> dict[str, object]:
     """Return the constants for what follows x̂."""
     return {
         "activation": spec.activation or "none",
@@ -96,7 +96,7 @@ def epilogue_fields(spec: Spec) -> dict[str, Any]:
     }
 
 
-def storage_fields(spec: Spec, tile: Tile) -> dict[str, Any]:
+def storage_fields(spec: Spec, tile: Tile) -> dict[str, object]:
     """Return the constants that `storage` reads."""
     if spec.keep not in EIGHT_BIT:
         return {}

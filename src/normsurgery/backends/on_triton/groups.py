@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -150,7 +150,7 @@ class Groups(OnTriton):
         spec = self.spec
         return plan_on_chip(spec.geometry, spec.size, spec.itemsize, read_bytes, self.chip, self.tuning)
 
-    def _on_chip_constants(self, plan: GroupPlan, raw: bool, **fields: Any) -> Constants:
+    def _on_chip_constants(self, plan: GroupPlan, raw: bool, **fields: object) -> Constants:
         channels, slots = self.spec.shape[1], plan.groups_per_tile
         group = channels // self.spec.size
         fields |= {"channels": channels, "group": group, "tile_channels": slots * group, "slots": slots}
@@ -222,10 +222,10 @@ class Groups(OnTriton):
             else tile
         )
 
-    def _split_constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
+    def _split_constants(self, tile: Tile, raw: bool, **fields: object) -> Constants:
         return self._constants(tile, raw, merged=self._split.merged, **self._spans.fields, **fields)
 
-    def _constants(self, tile: Tile, raw: bool, **fields: Any) -> Constants:
+    def _constants(self, tile: Tile, raw: bool, **fields: object) -> Constants:
         spec = self.spec
         fields |= epilogue_fields(spec) | storage_fields(spec, tile)
         adds = raw and spec.add_dtype is not None

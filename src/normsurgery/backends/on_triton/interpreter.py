@@ -17,7 +17,9 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import JITFunction
 from triton.runtime import interpreter as stock
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _lock = threading.Lock()  # the interpreter's state is global
 
@@ -51,7 +53,7 @@ class _Memory:
     def __init__(self, operands: list[_Operand]) -> None:
         self.operands = operands
 
-    def access(self, pointers: Any, mask: Any, writing: bool) -> None:
+    def access(self, pointers: TensorHandle, mask: Any, writing: bool) -> None:
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if not addresses.size:
             return
@@ -72,7 +74,7 @@ class _Memory:
             raise KernelFault(f"{operand.name} is both read and written in one launch")
 
 
-def interpret(kernel: Any, programs: int, arguments: tuple) -> dict[str, int]:
+def interpret(kernel: JITFunction, programs: int, arguments: tuple) -> dict[str, int]:
     """Run a kernel, and return the bytes that it loaded or stored through each pointer."""
     on_host = [_on_host(value) if isinstance(value, torch.Tensor) else value for value in arguments]
     named = zip(kernel.arg_names, on_host)
@@ -99,13 +101,27 @@ def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
     builder = stock.InterpreterBuilder
     stock_load, stock_store = builder.create_masked_load, builder.create_masked_store
 
-    def load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any) -> Any:
+    def load(
+        self: Any,
+        pointers: TensorHandle,
+        mask: Any,
+        other: TensorHandle | None,
+        *rest: object,
+        **named: object,
+    ) -> Any:
         if other is None and not mask.data.all():
             raise KernelFault("a masked load has no `other`, so a GPU would leave its lanes undefined")
         memory.access(pointers, mask, writing=False)
         return stock_load(self, pointers, mask, other, *rest, **named)
 
-    def store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+    def store(
+        self: InterpreterBuilder,
+        pointers: TensorHandle,
+        value: TensorHandle,
+        mask: TensorHandle | None,
+        *rest: object,
+        **named: object,
+    ) -> Any:
         memory.access(pointers, mask, writing=True)
         return stock_store(self, pointers, value, mask, *rest, **named)
 
@@ -129,7 +145,7 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
     stock_patch, stock_patch_tensor = stock._patch_lang, stock._patch_lang_tensor
     patched: dict[bool, Any] = {}
 
-    def cast(self: Any, source: Any, dtype: Any) -> Any:
+    def cast(self: InterpreterBuilder, source: TensorHandle, dtype: Any) -> Any:
         if source.dtype.scalar == tl.bfloat16:
             source = stock.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
         if dtype.scalar != tl.bfloat16:
@@ -137,21 +153,21 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
         rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
         return stock.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def binary(self: Any, left: Any, right: Any, operation: Any) -> Any:
+    def binary(self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, operation: object) -> Any:
         if left.dtype.scalar in (tl.bfloat16, tl.float16):
             raise KernelFault("arithmetic in 16 bits")
         return stock_binary(self, left, right, operation)
 
-    def fma(self: Any, left: Any, right: Any, addend: Any) -> Any:
+    def fma(self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, addend: TensorHandle) -> Any:
         exact = left.data.astype(np.float64) * right.data + addend.data
         return stock.TensorHandle(exact.astype(addend.data.dtype), addend.dtype.scalar)
 
-    def patch_tensor(tensor: Any, *rest: Any) -> None:
+    def patch_tensor(tensor: Any, *rest: object) -> None:
         stock_patch_tensor(tensor, *rest)
         # NumPy 2.4 refuses the int() of a one-element array that Triton 3.3 and 3.6 take of loop bounds.
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
-    def patch_once(function: Any) -> Any:
+    def patch_once(function: object) -> Any:
         """Triton patches its language again on each call of a helper, which takes most of the time."""
         in_core = _is_in_core(function)
         if in_core not in patched:

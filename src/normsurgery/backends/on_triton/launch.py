@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from normsurgery._compat import raw_stream
 from normsurgery.backends import settings
@@ -29,7 +30,7 @@ class Launch(NamedTuple):
     operands: dict[str, Tensor]
     scalars: dict[str, Any]
     constants: Constants
-    result: Any  # the compiled kernel, or the bytes that the interpreter moved for each operand
+    result: object  # the compiled kernel, or the bytes that the interpreter moved for each operand
 
 
 RECORDS: list[list[Launch]] = []
@@ -52,7 +53,7 @@ class Launcher:
     foresee: Callable[[], list[Order]] = list
 
     def __init__(
-        self, kernel: Any, device: torch.device, programs: int, fixed: Constants, **scalars: Any
+        self, kernel: Any, device: torch.device, programs: int, fixed: Constants, **scalars: object
     ) -> None:
         self.kernel, self.programs, self.fixed, self.scalars = kernel, programs, fixed, scalars
         self.gpu, self.on_amd = device.index if device.type == "cuda" else None, settings.current.on_amd
@@ -109,7 +110,7 @@ class Launcher:
     def order(self, pointers: Pointers) -> Order:
         return Order(self.kernel, (*map(pointers.get, self.names), *self.trailing), self.fixed.tile)
 
-    def _build(self, arguments: tuple) -> Any:
+    def _build(self, arguments: tuple) -> CompiledKernel:
         with building.reporter.building():
             orders = self.foresee()
             # A rebuild, or a stage of a sharded norm, is not followed by the launches of a whole call.
@@ -121,7 +122,7 @@ class Launcher:
         given = [f"{name}={dtype}" for name, dtype in zip(self.names, dtypes) if dtype is not None]
         return f"{self.kernel.fn.__name__}({', '.join(given)}, {self.fixed!r})"
 
-    def _start_slowly(self, compiled: Any, arguments: tuple) -> Any:
+    def _start_slowly(self, compiled: CompiledKernel, arguments: tuple) -> Any:
         if INTERPRETED:
             from normsurgery.backends.on_triton.interpreter import interpret
 

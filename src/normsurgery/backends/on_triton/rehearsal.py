@@ -34,7 +34,7 @@ def launches_of_call(backend: Any) -> list[Order]:
 def _rehearsed(real: Any, spec: Spec, with_backward: bool) -> list[Order]:
     orders: list[Order] = []
 
-    def noting_launcher(kernel: Any, programs: int, fixed: Constants, **scalars: Any) -> Any:
+    def noting_launcher(kernel: Any, programs: int, fixed: Constants, **scalars: object) -> Any:
         launcher = Launcher(kernel, real.device, programs, fixed, **scalars)
         return types.SimpleNamespace(start=lambda pointers: orders.append(launcher.order(pointers)))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime import JITFunction
 
 from normsurgery.backends.allocation import Maker, nothing
 from normsurgery.backends.on_triton import row_kernels as kernels
@@ -136,7 +137,13 @@ class Rows(OnTriton):
         )
 
     def _launcher(
-        self, kernel: Any, plan: RowPlan, programs: int, raw: bool, fields: Any = None, **scalars: Any
+        self,
+        kernel: JITFunction,
+        plan: RowPlan,
+        programs: int,
+        raw: bool,
+        fields: Any = None,
+        **scalars: object,
     ) -> Launcher:
         spec = self.spec
         fixed = constants(

@@ -33,7 +33,7 @@ class OnTriton:
         self.spec, self.device, self.chip, self.tuning = spec, device, chip, tuning
         self.new = Allocator.on(spec, device)
 
-    def launcher(self, kernel: Any, programs: int, fixed: Constants, **scalars: Any) -> Launcher:
+    def launcher(self, kernel: Any, programs: int, fixed: Constants, **scalars: object) -> Launcher:
         launcher = Launcher(kernel, self.device, programs, fixed, **scalars)
         launcher.foresee = functools.partial(launches_of_call, self)
         return launcher

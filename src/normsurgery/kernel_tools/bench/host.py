@@ -151,7 +151,7 @@ def _kernels(run: Run) -> int:
 
 def _with_liger(block: nn.Module) -> nn.Module:
     for located in find_norms(block):
-        norm: Any = located.module
+        norm: nn.Module = located.module
         over = getattr(norm, "num_groups", norm.weight.shape)
         call = Call(located.kind, over, getattr(norm, "eps", None) or norm.variance_epsilon)
         parameters = Parameters(norm.weight, getattr(norm, "bias", None))

@@ -83,7 +83,7 @@ def workloads(device: str, quick: bool) -> list[Workload]:
 def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any]:
     tensors = workload.random_tensors(clock.device)
     right = reference(workload, tensors, torch.float32)
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, dict[str, object]] = {}
     working = {}
     for name, method in peers.methods(workload, clock.device, compiled).items():
         results[name] = _verify(name, method, tensors, right)
@@ -128,7 +128,7 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
 def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
     """Time forward, and forward with backward, under each change of one `Tuning` field."""
 
-    def tuned(tuning: Tuning, step: Callable[..., Any]) -> Any:
+    def tuned(tuning: Tuning, step: Callable[..., object]) -> Any:
         with override(tuning=tuning):
             return step(method, tensors)
 
@@ -137,7 +137,7 @@ def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
     tunings = {"default": Tuning()} | {
         f"{k}={v}": Tuning()._replace(**{k: v}) for k, values in ALTERNATIVES.items() for v in values
     }
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, dict[str, object]] = {}
     for name, tuning in tunings.items():
         with override(tuning=tuning):
             results[name] = _verify(name, method, tensors, right)

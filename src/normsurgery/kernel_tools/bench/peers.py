@@ -34,7 +34,7 @@ def methods(workload: Workload, device: str, compiled: bool) -> dict[str, Method
     dtype = workload.out_dtype
 
     def under_autocast(norm: baselines.Method, compile_it: bool = False) -> Method:
-        def run(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
+        def run(call: Call, inputs: Inputs, parameters: Parameters) -> object:
             with torch.autocast(inputs.x.device.type, dtype):
                 result = _liger_fused(call, inputs, parameters) if norm is liger else None
                 if result is None:
@@ -63,11 +63,11 @@ def _narrowed(result: Any, dtype: torch.dtype) -> Any:
     return (result[0].to(dtype), result[1]) if isinstance(result, tuple) else result.to(dtype)
 
 
-def ours(workload: Workload, device: str, **options: Any) -> Method:
+def ours(workload: Workload, device: str, **options: object) -> Method:
     options["backend"] = "torch" if device == "cpu" else "triton"  # never a silent fallback
     mixed = workload.but(autocast=workload.out_dtype)
 
-    def consumed(result: Any) -> Any:
+    def consumed(result: object) -> Any:
         return (Consumer.apply(result[0]), result[1]) if isinstance(result, tuple) else Consumer.apply(result)
 
     def with_consumer(tensors: Tensors) -> Any:

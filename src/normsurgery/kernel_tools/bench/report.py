@@ -33,7 +33,7 @@ def read(path: Path) -> dict[str, Any]:
     return results
 
 
-def write(results: dict[str, Any], out: Path) -> str:
+def write(results: dict[str, object], out: Path) -> str:
     out.mkdir(parents=True, exist_ok=True)
     json_text(results, out / "results.json")
     text = markdown(results)
@@ -102,7 +102,7 @@ def _entries(case: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return case.get("methods") or case["plans"]
 
 
-def _ratios(case: dict[str, Any], base: str, phase: str) -> dict[str, float]:
+def _ratios(case: dict[str, object], base: str, phase: str) -> dict[str, float]:
     entries = _entries(case)
     return {name: entry[phase] / entries[base][phase] for name, entry in entries.items() if phase in entry}
 

@@ -93,7 +93,7 @@ class Inspection:
         )
 
 
-def inspect_workload(workload: Workload, target: str = "sm_90", **options: Any) -> Inspection:
+def inspect_workload(workload: Workload, target: str = "sm_90", **options: object) -> Inspection:
     # Meta tensors have no autocast. CPU tensors that nothing touches are nearly as free.
     tensors = workload.empty_tensors("meta" if workload.autocast is None else "cpu")
     phases: dict[str, list[Launch]] = {}

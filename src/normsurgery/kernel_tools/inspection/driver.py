@@ -141,7 +141,7 @@ class Driver:
     def get_device_properties(self, device: object) -> dict[str, int]:
         return {"max_shared_mem": self.target.chip.shared_bytes, "multiprocessor_count": self.target.chip.sms}
 
-    def load_binary(self, name: str, binary: bytes, *rest: Any) -> tuple:
+    def load_binary(self, name: str, binary: bytes, *rest: object) -> tuple:
         """Return module, function, registers, spills and, in newer Tritons, the most threads in a program."""
         usage = registers_and_spills(binary) if self.target.gpu.backend == "cuda" else (0, 0)
         return (self, self, *usage) if TRITON_VERSION < (3, 4) else (self, self, *usage, 1024)
@@ -150,7 +150,7 @@ class Driver:
         """Nothing was loaded."""
 
     def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
-        def launch(*arguments: Any) -> None:
+        def launch(*arguments: object) -> None:
             LAUNCHES["all"] += 1
             if _checks_operands:
                 check_operands(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
+from triton.compiler import CompiledKernel
 
 from normsurgery.backends.on_triton import activation_io
 from normsurgery.kernel_tools.inspection import sass
@@ -33,7 +34,7 @@ class MachineCode(NamedTuple):
 
 
 @functools.cache
-def read(compiled: Any) -> MachineCode:
+def read(compiled: CompiledKernel) -> MachineCode:
     return _read_nvidia(compiled) if "cubin" in compiled.asm else _read_amd(compiled)
 
 
@@ -42,7 +43,7 @@ def registers_and_spills(cubin: bytes) -> tuple[int, int]:
     return _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
 
 
-def _read_nvidia(compiled: Any) -> MachineCode:
+def _read_nvidia(compiled: CompiledKernel) -> MachineCode:
     listing = sass.parse(_run("nvdisasm", "-c", compiled.asm["cubin"]))
     code = [instruction.opcode for instruction in listing.instructions]
     return MachineCode(
@@ -68,7 +69,7 @@ def _ptx_access_bits(ptx: str) -> Iterator[int]:
             yield _number(r"\.v(\d)", instruction, 1) * _number(r"\.[bfus](\d+)$", instruction)
 
 
-def _read_amd(compiled: Any) -> MachineCode:
+def _read_amd(compiled: CompiledKernel) -> MachineCode:
     listing = compiled.asm["amdgcn"]
     code = list(_located(listing, r"\.loc\s.*;\s(\S+?):\d+", r"^\s+([a-z]\w+)"))
     accesses = (

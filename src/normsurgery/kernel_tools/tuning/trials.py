@@ -29,7 +29,7 @@ class Worker:
     def __init__(self) -> None:
         self._running: tuple[Any, Connection] | None = None
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., object], *arguments: object) -> Any:
         if self._running is None:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()

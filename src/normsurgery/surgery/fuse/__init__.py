@@ -32,7 +32,7 @@ class FusedForward:
         self.functions = tuple(rewritten(function, edits) for function in edited)
         self.forward = next(each.copy for each in self.functions if each.original is own)
 
-    def run(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> Any:
         """The same function may be a helper elsewhere, and so return a value that still waits."""
         run = Run(self.functions, called_norms(module))
         result = run.read(self.forward(module, *args, **kwargs, _normsurgery=run))

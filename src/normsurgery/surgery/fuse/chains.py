@@ -45,7 +45,7 @@ class Chain(NamedTuple):
     is_worthwhile: bool = False
     edits: tuple[Edit, ...] = ()
     crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are sites too
-    callees: tuple[Any, ...] = ()  # of the steps, and of the calls that lead to them
+    callees: tuple[object, ...] = ()  # of the steps, and of the calls that lead to them
     conditions: tuple[Condition, ...] = ()
 
     @property

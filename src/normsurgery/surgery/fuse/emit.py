@@ -56,7 +56,7 @@ class _Emitter:
         holders = map(function.holder, self.passed_on | self.shared_sums)
         self.holders = self.received | set(filter(None, holders))
 
-    def block(self, statements: list[Any]) -> list[ast.stmt]:
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [new for statement in statements for new in self.statement(statement)]
 
     def statement(self, node: Any) -> list[Any]:
@@ -106,7 +106,7 @@ class _Emitter:
         is_wrappable = not is_target and not isinstance(node, ast.FormattedValue)
         return _flushed_first(new) if flow.is_barrier(node) and is_wrappable else new
 
-    def site(self, node: Any) -> ast.expr:
+    def site(self, node: ast.AST) -> ast.expr:
         if (form := self.sites[node]) is None:
             new = self.with_children(node)
             return _run("call", node, new.func, *new.args, keywords=new.keywords)
@@ -175,7 +175,7 @@ def _is_super(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
 
 
-def _like(node: Any, **fields: Any) -> Any:
+def _like(node: ast.AST, **fields: object) -> Any:
     changed = copy.copy(node)
     vars(changed).update(fields)
     return changed

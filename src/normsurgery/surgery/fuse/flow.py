@@ -70,7 +70,7 @@ def position(node: Any) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 
-def later_than(node: Any, trees: list[Any]) -> list[ast.AST]:
+def later_than(node: Any, trees: list[ast.AST]) -> list[ast.AST]:
     return [tree for tree in trees if position(tree) >= (node.end_lineno, node.end_col_offset)]
 
 
@@ -79,7 +79,7 @@ def earlier_than(node: ast.AST, statement: ast.AST) -> list[ast.AST]:
     return [each for each in ast.walk(statement) if isinstance(each, ast.expr) and later_than(each, [node])]
 
 
-def head_of(statement: Any) -> Any:
+def head_of(statement: ast.stmt) -> Any:
     """Return what runs first: the test of an `if`, the iterable of a `for`, or else the whole statement."""
     if isinstance(statement, ast.If):
         return statement.test

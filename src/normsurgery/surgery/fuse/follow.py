@@ -65,10 +65,10 @@ class _Follower:
         for nested in frame.nested():
             self.explore(nested, way_in)
 
-    def norm_for(self, callee: Any) -> Any:
+    def norm_for(self, callee: object) -> Any:
         return callee if isinstance(callee, LowPrecision) else self.called.get(kind_of_function(callee) or "")
 
-    def leads_to_norms(self, frame: Frame, call: Any, callee: Any) -> bool:
+    def leads_to_norms(self, frame: Frame, call: Any, callee: object) -> bool:
         """Any other child fuses its own norms."""
         if isinstance(callee, nn.Module):
             return function_of(callee)[0] is nn.Sequential.forward and _holds_norms(callee)
@@ -99,7 +99,7 @@ class _Follower:
         elif (name := frame.flow.holder(node)) and (chain.norm is not None or chain.names == ("sum",)):
             self.after(frame, {name}, parent, passed_on)
 
-    def norm(self, frame: Frame, call: Any, norm: Any, chain: Chain) -> None:
+    def norm(self, frame: Frame, call: Any, norm: object, chain: Chain) -> None:
         if "sum" in chain.names and adapted.kind_of_taken(norm) == "groupnorm":
             if chain.shares_its_sum:
                 return
@@ -165,7 +165,7 @@ class _Follower:
 
     # Statements
 
-    def statement(self, frame: Frame, holders: set[str], statement: Any, chain: Chain) -> None:
+    def statement(self, frame: Frame, holders: set[str], statement: ast.stmt, chain: Chain) -> None:
         """The value waits in those variables when the statement begins."""
         head, self.statements_left = flow.head_of(statement), self.statements_left - 1
         if self.statements_left < 0 or (flow.is_barrier(head) and head is statement):
@@ -249,7 +249,7 @@ def _may_pass_on(frame: Frame, subjects: list[Any], chain: Chain) -> bool:
     return _is_only_reader(frame, subjects)
 
 
-def _is_only_reader(frame: Frame, subjects: list[Any]) -> bool:
+def _is_only_reader(frame: Frame, subjects: list[object]) -> bool:
     if not isinstance(subjects[0], ast.Name):
         return True
     readers = frame.flow.readers(subjects[0].id, subjects[0])

@@ -21,14 +21,14 @@ LONGEST_CODE = 2000
 class Frame(NamedTuple):
     function: Any
     source: Source
-    given: dict[str, list[Any]]  # what some of its variables stand for
+    given: dict[str, list[object]]  # what some of its variables stand for
     caller: Frame | None = None
     call: Any = None  # in the caller
     depth: int = 1
     trip: tuple[ast.For, int] | None = None  # of a loop over a container, whose variable is then in `given`
 
     @classmethod
-    def of(cls, function: Any, leading: list[list[Any]], **more: Any) -> Frame | None:
+    def of(cls, function: Any, leading: list[list[object]], **more: Any) -> Frame | None:
         """`leading` has the candidates for each of the first positional arguments."""
         source = source_of(function) if can_rewrite(function) else None
         if source is None:
@@ -61,7 +61,7 @@ class Frame(NamedTuple):
     def resolve(self, node: ast.expr) -> list[Any]:
         return names.resolve(node, self.function, self.source, self.given)
 
-    def arguments(self, arguments: list[ast.expr], callee: Any) -> list[list[Any]]:
+    def arguments(self, arguments: list[ast.expr], callee: object) -> list[list[Any]]:
         """Return the candidates for the callee's first positional parameters, its `self` included."""
         owner = function_of(callee)[1]
         leading = [] if owner is None else [[owner]]
@@ -72,7 +72,7 @@ class Frame(NamedTuple):
             leading.append(self.resolve(argument))
         return leading
 
-    def entering(self, call: Any, callee: Any, longest: float = LONGEST_CODE) -> Frame | None:
+    def entering(self, call: Any, callee: object, longest: float = LONGEST_CODE) -> Frame | None:
         function, is_too_deep = function_of(callee)[0], self.depth > DEEPEST
         if is_too_deep or type(function) is not FunctionType or len(function.__code__.co_code) > longest:
             return None
@@ -93,7 +93,7 @@ class Frame(NamedTuple):
             frames.append(Frame(self.function, source, given, depth=self.depth))
         return frames
 
-    def on_trip(self, loop: ast.For, index: int, item: Any) -> Frame:
+    def on_trip(self, loop: ast.For, index: int, item: object) -> Frame:
         return self._replace(given=self.given | {ast.unparse(loop.target): [item]}, trip=(loop, index))
 
     def loop_items(self, loop: ast.For) -> list[Any] | None:

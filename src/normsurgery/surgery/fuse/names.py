@@ -106,7 +106,7 @@ def _outer_variable(function: FunctionType, name: str) -> list[Any]:
     return [function.__globals__[name]] if is_global else []
 
 
-def _attribute(holder: Any, name: str) -> list[Any]:
+def _attribute(holder: object, name: str) -> list[Any]:
     if isinstance(holder, nn.Module) and name in children_of(holder):
         return [children_of(holder)[name]]
     if isinstance(holder, nn.Module | ModuleType) and name in vars(holder):

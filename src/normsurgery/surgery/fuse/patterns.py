@@ -46,42 +46,42 @@ def may_follow(step: Step, last_order: int) -> bool:
     return step.order > last_order and (step.only_after is None or step.only_after == last_order)
 
 
-def _name_of_activation(callee: Any, /, *args: Any, **kwargs: Any) -> str | None:
+def _name_of_activation(callee: object, /, *args: object, **kwargs: object) -> str | None:
     activation = activation_of(callee, args, kwargs)
     return None if activation is None else activation.name
 
 
-def _name_if_in_place(callee: Any, /, *args: Any, **kwargs: Any) -> str | None:
+def _name_if_in_place(callee: object, /, *args: object, **kwargs: object) -> str | None:
     activation = activation_of(callee, args, kwargs)
     return activation.name if activation is not None and activation.in_place else None
 
 
-def _activate(norm: WaitingNorm, callee: Any, /, *args: Any, **kwargs: Any) -> bool:
+def _activate(norm: WaitingNorm, callee: object, /, *args: object, **kwargs: object) -> bool:
     activation = activation_of(callee, args, kwargs)
     return activation is not None and norm.activate(activation.name, activation.negative_slope)
 
 
-def _activate_in_place(norm: WaitingNorm, callee: Any, /, *args: Any, **kwargs: Any) -> bool:
+def _activate_in_place(norm: WaitingNorm, callee: object, /, *args: object, **kwargs: object) -> bool:
     return _name_if_in_place(callee, *args, **kwargs) is not None and _activate(norm, callee, *args, **kwargs)
 
 
-def _swish(norm: WaitingNorm, callee: Any) -> bool:
+def _swish(norm: WaitingNorm, callee: object) -> bool:
     return is_sigmoid(callee) and norm.activate("silu")
 
 
-def _name_if_mish(outer: Any, inner: Any) -> str | None:
+def _name_if_mish(outer: object, inner: object) -> str | None:
     return "mish" if outer is torch.tanh and inner is functional.softplus else None
 
 
-def _mish(norm: WaitingNorm, outer: Any, inner: Any) -> bool:
+def _mish(norm: WaitingNorm, outer: object, inner: object) -> bool:
     return _name_if_mish(outer, inner) is not None and norm.activate("mish")
 
 
-def _name_if_addcmul(callee: Any) -> str | None:
+def _name_if_addcmul(callee: object) -> str | None:
     return "scale shift" if callee is torch.addcmul else None
 
 
-def _addcmul(norm: WaitingNorm, callee: Any, shift: Any, gain: Any) -> bool:
+def _addcmul(norm: WaitingNorm, callee: object, shift: object, gain: object) -> bool:
     return callee is torch.addcmul and norm.multiply_and_add(gain, shift)
 
 

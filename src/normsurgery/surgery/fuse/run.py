@@ -7,7 +7,7 @@ analysis only decides where to try, and hooks or modules that were added after s
 from __future__ import annotations
 
 import functools
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -37,8 +37,8 @@ _HARMLESS_TYPES = (Tensor, nn.Parameter, FakeTensor, tuple, list, dict, torch.Si
 class Rewritten(NamedTuple):
     """A function of the model, with what it was when it was read, and the copy that runs in its place."""
 
-    original: Any
-    code: Any
+    original: object
+    code: CodeType
     defaults: tuple | None
     copy: Any
     receives: tuple[int, ...]  # the positions of the arguments that may still be waiting
@@ -54,28 +54,28 @@ class Run:
     def another(self) -> Run:
         return Run(self.functions, self.called)
 
-    def read(self, value: Any) -> Any:
+    def read(self, value: object) -> Any:
         return value.result() if isinstance(value, Waiting) else value
 
-    def share_sum(self, value: Any) -> Any:
+    def share_sum(self, value: object) -> Any:
         """Let a sum go on waiting, although other code can read it too. Compute anything else."""
         if not isinstance(value, Sum):
             return self.read(value)
         value.is_shared = True
         return value
 
-    def pass_own_sum(self, value: Any) -> Any:
+    def pass_own_sum(self, value: object) -> Any:
         """Let a sum go on waiting if no other code can read it. Compute anything else."""
         return value if isinstance(value, Sum) and not value.is_shared else self.read(value)
 
-    def flush(self, passed: Any = None) -> Any:
+    def flush(self, passed: object = None) -> Any:
         """Compute all that waits, before code that could notice. Return the argument, to fit into an expression."""
         # Last first, so that a norm gets to compute the sum that it was handed.
         while self.waiting:
             self.waiting.pop().result()
         return passed
 
-    def flush_unless_harmless(self, value: Any) -> Any:
+    def flush_unless_harmless(self, value: object) -> Any:
         """For what is unpacked, or has a method called that is harmless on a tensor. Other objects may do anything."""
         if self.waiting and not (type(value) in _HARMLESS_TYPES or value is torch or value is isinstance):
             self.flush()
@@ -84,7 +84,7 @@ class Run:
     def device(self, value: Any) -> Any:
         return (value.x if isinstance(value, Waiting) and value.value is None else self.read(value)).device
 
-    def step(self, index: int, /, *operands: Any, **keywords: Any) -> Any:
+    def step(self, index: int, /, *operands: Any, **keywords: object) -> Any:
         """Evaluate the expression `FORMS[index]`."""
         form = FORMS[index]
         subject = operands[form.subject]
@@ -100,7 +100,7 @@ class Run:
         self.flush()
         return form.as_written(*others[: form.subject], subject, *others[form.subject :], **keywords)
 
-    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, callee: Any, /, *args: object, **kwargs: Any) -> Any:
         """It may be a norm, a step, a function that was rewritten too, or anything else."""
         if isinstance(callee, LowPrecision):
             if len(args) == 1 and not kwargs and (norm := start_norm(callee, args[0])) is not None:
@@ -132,19 +132,19 @@ class Run:
         return callee(*[self.read(value) for value in args], **kwargs)
 
 
-def function_of(callee: Any) -> tuple[Any, Any]:
+def function_of(callee: object) -> tuple[Any, Any]:
     """Return the function that a call runs, and what that is bound to, if anything."""
     if isinstance(callee, nn.Module):
         return None if isinstance(callee, torch.jit.ScriptModule) else type(callee).forward, callee
     return (callee.__func__, callee.__self__) if isinstance(callee, MethodType) else (callee, None)
 
 
-def _may_enter(rewritten: Rewritten, callee: Any) -> bool:
+def _may_enter(rewritten: Rewritten, callee: object) -> bool:
     is_hidden = isinstance(callee, nn.Module) and is_observed(callee)
     return not is_hidden and is_unedited(rewritten.original, rewritten.code, rewritten.defaults)
 
 
-def _may_take_sum(rewritten: Rewritten, callee: Any, args: tuple) -> bool:
+def _may_take_sum(rewritten: Rewritten, callee: object, args: tuple) -> bool:
     """Whether the copy may run in place of the `forward` that surgery has given a Sequential, which takes no sum."""
     if torch.compiler.is_compiling() or not (
         len(args) == 1 == len(rewritten.receives) and type(args[0]) is Sum
@@ -159,7 +159,7 @@ def is_unobserved_sequential(callee: Any) -> bool:
     return is_sequential and not (is_call_observed(callee) or parents.is_wrapped(callee))
 
 
-def _takes(norm: Any, form: Form, others: list[Any], keywords: dict[str, Any]) -> bool:
+def _takes(norm: Any, form: Form, others: list[object], keywords: dict[str, object]) -> bool:
     step = form.step
     if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
         return False

@@ -24,7 +24,7 @@ class Source(NamedTuple):
     class_name: str  # that private names are mangled with
 
 
-def source_of(function: Any) -> Source | None:
+def source_of(function: object) -> Source | None:
     """Return None unless the text on file compiles to the very code that is running."""
     if type(function) is not FunctionType:
         return None
@@ -32,7 +32,7 @@ def source_of(function: Any) -> Source | None:
     return _source(function.__code__, function.__code__.co_filename)
 
 
-def can_rewrite(function: Any) -> bool:
+def can_rewrite(function: object) -> bool:
     if type(function) is not FunctionType or function.__code__.co_flags & _SUSPENDS:
         return False
     is_introspective = any(

@@ -101,7 +101,7 @@ def _is_by_channel(value: Tensor, x: Tensor) -> bool:
     return value.shape[1:] == channels and (value.shape[0] == x.shape[0] or value.shape[0] == 1)
 
 
-def start_widening(x: Any, dtype: Any = torch.float32) -> Widened | None:
+def start_widening(x: Any, dtype: object = torch.float32) -> Widened | None:
     is_widened = dtype is torch.float32 and is_fusible_tensor(x) and x.dtype is not torch.float32
     return Widened(x, torch.float32) if is_widened else None
 
@@ -111,9 +111,9 @@ class WaitingNorm(Waiting):
     total: Any = None  # the `Sum` that it normalises
     added: Any = None  # to a GroupNorm's input, in a sum that nothing else reads
     scale: Any = None
-    shift: Any = None
+    shift: object = None
     activation: str | None = None
-    negative_slope: Any = 0.01
+    negative_slope: object = 0.01
     scale_offset = was_narrowed = is_contiguous = False
 
     def __init__(
@@ -161,7 +161,7 @@ class WaitingNorm(Waiting):
         self.activation, self.negative_slope = name, negative_slope
         return True
 
-    def multiply(self, value: Any) -> bool:
+    def multiply(self, value: object) -> bool:
         self.scale = value if self._takes_every_element(value) else self._modulation(value)
         return self.scale is not None
 
@@ -172,7 +172,7 @@ class WaitingNorm(Waiting):
             return True
         return is_fusible_tensor(value) and value.numel() < self.x.numel() and self.multiply(1 + value)
 
-    def add(self, value: Any) -> bool:
+    def add(self, value: object) -> bool:
         if is_per_element(self.scale, self.call):
             self.shift = value if self._takes_every_element(value) else None
         elif (shift := self._modulation(value)) is not None:
@@ -180,14 +180,14 @@ class WaitingNorm(Waiting):
             self.shift = shift.clone(memory_format=torch.contiguous_format)
         return self.shift is not None
 
-    def multiply_and_add(self, gain: Any, shift: Any) -> bool:
+    def multiply_and_add(self, gain: object, shift: object) -> bool:
         """It takes both steps, or neither."""
         dtype = self.dtype
         if not (self.multiply(gain) and self.add(shift)):
             self.scale, self.dtype = None, dtype
         return self.scale is not None
 
-    def cast(self, target: Any = None, /, *others: Any, dtype: Any = None, **keywords: Any) -> bool:
+    def cast(self, target: Any = None, /, *others: object, dtype: object = None, **keywords: object) -> bool:
         """Take over a cast that has the arguments of `Tensor.to`."""
         if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
             return False
@@ -211,13 +211,13 @@ class WaitingNorm(Waiting):
         self.dims = tuple(order if self.dims is None else [self.dims[dim] for dim in order])
         return True
 
-    def transpose(self, first: Any, second: Any) -> bool:
+    def transpose(self, first: Any, second: object) -> bool:
         pair, order = self._dims((first, second)), list(range(self.x.dim()))
         if pair is not None:
             order[pair[0]], order[pair[1]] = pair[1], pair[0]
         return pair is not None and self.permute(order)
 
-    def move_dim(self, source: Any, destination: Any) -> bool:
+    def move_dim(self, source: Any, destination: object) -> bool:
         pair, order = self._dims((source, destination)), list(range(self.x.dim()))
         if pair is not None:
             order.insert(pair[1], order.pop(pair[0]))
@@ -298,7 +298,7 @@ def obstacle(norm: Any) -> str:
     return "" if is_ours else "its class has a forward of its own"
 
 
-def start_norm(norm: Any, source: Any) -> WaitingNorm | None:
+def start_norm(norm: Any, source: object) -> WaitingNorm | None:
     """Return the call `norm(source)`, not yet run, or None if it has to run as it is."""
     x, dtype, before = _input_of(source)
     if x is None or obstacle(norm):

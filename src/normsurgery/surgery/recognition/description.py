@@ -143,7 +143,7 @@ def has_heads(spec: NormSpec) -> bool:
     return is_grouped and spec.weight is not None and spec.weight.shape == (spec.num_groups, *row_shape(spec))
 
 
-def run_spec(spec: NormSpec, inputs: Inputs, order: Any, options: ComputeOptions, run: Any) -> Tensor:
+def run_spec(spec: NormSpec, inputs: Inputs, order: Any, options: ComputeOptions, run: Callable) -> Tensor:
     """`run` is `dispatch`, or something that stands in for it."""
     call, rows, parameters, dims = prepare(spec, inputs.x, order)
     activation = fused_activation(spec, options)[0] if spec.then else None

@@ -85,7 +85,7 @@ def guess(module: nn.Module) -> Recognition:
 def _mentioned(cls: type) -> list[str]:
     """Return the names in `forward` and in the functions that it names. They only suggest what to try."""
     names = ["forward"]
-    files: list[dict[str, Any]] = []
+    files: list[dict[str, object]] = []
     for name in names:
         for holder in [*(vars(base) for base in cls.__mro__ if base not in nn.Module.__mro__), *files]:
             member = holder.get(name)

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
         self.operators: list[str] = []  # of the last call, as are the constants
         self.constants: set[float] = set()
 
-    def run(self, forward: Callable, *inputs: Tensor) -> Any:
+    def run(self, forward: Callable, *inputs: Tensor) -> object:
         self.operators, self.constants, self.made = [], set(), set()
         with self:
             return forward(*inputs)
@@ -64,7 +64,9 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
             self.operators
         )
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__.strip("_")
         given = tree_leaves((args, kwargs))
         self.operators.append(name)
@@ -102,7 +104,7 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
         return _Length(size) if size in self.hidden_sizes else size
 
 
-def _refuse_length(*operands: Any) -> Any:
+def _refuse_length(*operands: object) -> Any:
     raise Refusal("what it does depends on the size of its input")
 
 

@@ -46,14 +46,14 @@ class Recognition:
         self.reads = Reads() if probe is None else probe.reads
         self.signature: tuple = ()  # with the reads, it tells for which other modules this holds
         # In a function, because that is what Dynamo can hand to a call that it makes while it traces.
-        self.get_probe: Callable[[], Any] = lambda: probe
+        self.get_probe: Callable[[], object] = lambda: probe
         # Whether it casts around one of torch's norms, and so keeps its dtype with `output_dtype="autocast"` too.
         self.has_own_dtype = probe is not None and probe.has_own_dtype
 
-    def __deepcopy__(self, memo: Any) -> Recognition:
+    def __deepcopy__(self, memo: dict) -> Recognition:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return pickles.reduced("nothing")
 
 
@@ -215,7 +215,7 @@ def agree(own: object, ours: Tensor, tolerance: float = TOLERANCE) -> bool:
     return bool(error <= tolerance * size)
 
 
-def input_shapes(module: Any, spec: NormSpec) -> list[tuple[int, ...]]:
+def input_shapes(module: nn.Module, spec: NormSpec) -> list[tuple[int, ...]]:
     """Return one of each rank up to five, the commonest first."""
     row = row_shape(spec) or (8 * spec.num_groups,)
     if has_heads(spec):
@@ -232,7 +232,7 @@ def _random(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def random_copy(module: nn.Module, shape: tuple[int, ...] | None, then: tuple = ()) -> Any:
+def random_copy(module: nn.Module, shape: tuple[int, ...] | None, then: tuple = ()) -> nn.Module:
     """Return a CPU copy, with tensors of that shape if one is given. Ones and zeros would hide faults."""
     generator = torch.Generator().manual_seed(0)
 
@@ -244,7 +244,7 @@ def random_copy(module: nn.Module, shape: tuple[int, ...] | None, then: tuple = 
     return copy_with(module, fresh, then)
 
 
-def copy_with(module: nn.Module, convert: Callable[[Tensor], Tensor], then: tuple = ()) -> Any:
+def copy_with(module: nn.Module, convert: Callable[[Tensor], Tensor], then: tuple = ()) -> nn.Module:
     """Return a copy in the original class, with converted tensors and without hooks.
 
     A module that follows the norm may draw random numbers or have state, so a marker takes its place.

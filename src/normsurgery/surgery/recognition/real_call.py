@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normsurgery import _compat
 from normsurgery.backends import settings
@@ -58,7 +58,9 @@ class Confirmed(NamedTuple):
     order: tuple[int, ...]  # of the output's dimensions in memory
 
 
-def confirmed_call(norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[Any] | None) -> Confirmed | str:
+def confirmed_call(
+    norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[object] | None
+) -> Confirmed | str:
     """Confirm a call on `x` in that dtype, with those further arguments, or say why the class's own code has to run."""
     found, is_compiling = norm.low_precision_recognition, torch.compiler.is_compiling()
     if not found.reads.hold_for(norm):
@@ -88,7 +90,7 @@ def confirmed_call(norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[An
     return Confirmed(spec, stock, (*answer[2],))  # Dynamo 2.7 cannot compare the constant itself
 
 
-def _has_confirmed_shape(norm: Any, spec: NormSpec, x: Tensor) -> bool:
+def _has_confirmed_shape(norm: nn.Module, spec: NormSpec, x: Tensor) -> bool:
     """torch's InstanceNorm has its own answer to other channel counts, and to a single position."""
     if isinstance(norm, INSTANCE_NORMS) and (
         x.dim() < 3 or x.shape[1] != norm.num_features or math.prod(x.shape[2:]) < 2
@@ -97,7 +99,7 @@ def _has_confirmed_shape(norm: Any, spec: NormSpec, x: Tensor) -> bool:
     return fits_shape(spec, x.shape)
 
 
-def _on_real_input(norm: Any, spec: NormSpec, x: Tensor, gate: Any, kind_of_call: tuple) -> Any:
+def _on_real_input(norm: Any, spec: NormSpec, x: Tensor, gate: Tensor | None, kind_of_call: tuple) -> Any:
     record, shape, fixed = record_of(norm.low_precision), x.shape, fixed_dims(spec, x.dim())
     normalised = shape[1:] if spec.kind == "groupnorm" else shape[fixed[0] : fixed[-1] + 1]
     # Dimensions of size 1 hide a layout.

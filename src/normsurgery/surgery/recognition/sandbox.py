@@ -48,7 +48,7 @@ class Reads:
         self.others: list[
             tuple[Any, str, Any]
         ] = []  # a holder such as a file or a class, a name in it, its value
-        self.functions: list[tuple[Any, Any, Any]] = []  # with their code and their defaults
+        self.functions: list[tuple[object, object, object]] = []  # with their code and their defaults
 
     def hold_for(self, module: nn.Module) -> bool:
         """Return whether the class would find the same now, in this module.
@@ -68,13 +68,13 @@ class Reads:
         return are_tensors and not any([name in module.__dict__ for name in self.methods])
 
 
-def _is_same(now: Any, before: Any) -> bool:
+def _is_same(now: object, before: object) -> bool:
     if isinstance(before, (*_PLAIN, tuple, list, MethodType)):
         return type(now) is type(before) and now == before
     return now is before
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     return isinstance(value, _PLAIN) or (isinstance(value, tuple | list) and all(map(is_plain, value)))
 
 
@@ -98,7 +98,7 @@ class Sandbox:
             self.refuse(self.refusal)
         return result
 
-    def refuse(self, reason: str, *unused: Any, **unused_keywords: Any) -> NoReturn:
+    def refuse(self, reason: str, *unused: object, **unused_keywords: object) -> NoReturn:
         self.refusal = reason
         raise Refusal(reason)
 
@@ -131,7 +131,7 @@ class Sandbox:
             raise AttributeError(name)
         return self._checked_copy(f"self.{name}", value) if isinstance(value, list) else value
 
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: object, /, *args: object, **kwargs: object) -> Any:
         if type(function) is not FunctionType:
             return self.outside("its forward", function)(*args, **kwargs)
         code, cells = function.__code__, dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
@@ -151,7 +151,7 @@ class Sandbox:
         }
         return twin(*args, **kwargs)
 
-    def read(self, holder: Any, name: str, path: str) -> Any:
+    def read(self, holder: object, name: str, path: str) -> Any:
         """Read what lies outside the module. `path` is what the code calls it."""
         value = getattr(holder, name, MISSING)
         # torch's own modules, types and compiled functions stay as they are.
@@ -161,7 +161,7 @@ class Sandbox:
             raise AttributeError(path)
         return self.outside(path, value)
 
-    def outside(self, path: str, value: Any) -> Any:
+    def outside(self, path: str, value: object) -> Any:
         """Return what the code gets in place of a value from outside the module."""
         if is_plain(value):
             return self._checked_copy(path, value) if isinstance(value, list) else value
@@ -204,12 +204,12 @@ class Sandbox:
             self.refuse(f"it calls {name}, which may have a side effect")
         return value
 
-    def _super(self, owner: type | None, *given: Any) -> _Self:
+    def _super(self, owner: type | None, *given: object) -> _Self:
         if given and self._names_own_class:
             self.refuse("it passes its own class to super(), and surgery would change that class")
         return _Self(self, _unwrapped(given[0]) if given else owner)
 
-    def _note(self, holder: Any, name: str) -> None:
+    def _note(self, holder: object, name: str) -> None:
         if not any(known == holder and each == name for known, each, _ in self.reads.others):
             value = getattr(holder, name, MISSING)
             self.reads.others.append(
@@ -231,7 +231,7 @@ class _Self:
         sandbox, after = object.__getattribute__(self, "parts")
         return sandbox.attribute(name, after)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(object.__getattribute__(self, "parts")[0].module, name, value)
 
 
@@ -267,7 +267,7 @@ class _Outside:
         sandbox.read(_Items(table), key, path)
         return sandbox.outside(f"{path}[{key!r}]", table[key])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         sandbox, path, value = _parts(self)
         if isinstance(value, nn.Module):
             return sandbox.read(type(value), "forward", path)(self, *args, **kwargs)
@@ -276,7 +276,7 @@ class _Outside:
         sandbox.refuse(f"it calls {path}, which is no part of a norm")
 
 
-def _refuse_use(outside: _Outside, *unused: Any) -> NoReturn:
+def _refuse_use(outside: _Outside, *unused: object) -> NoReturn:
     sandbox, path, _ = _parts(outside)
     sandbox.refuse(f"it reads {path}, where a change could not be noticed")
 
@@ -289,7 +289,7 @@ def _parts(outside: _Outside) -> tuple[Sandbox, str, Any]:
     return object.__getattribute__(outside, "parts")
 
 
-def _unwrapped(classes: Any) -> Any:
+def _unwrapped(classes: object) -> Any:
     if type(classes) is tuple:
         return tuple(map(_unwrapped, classes))
     return _parts(classes)[2] if type(classes) is _Outside else classes
@@ -310,7 +310,7 @@ class _Cell:
         self.cell = cell
 
     @property
-    def contents(self) -> Any:
+    def contents(self) -> object:
         return self.cell.cell_contents
 
     def __eq__(self, other: object) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
@@ -31,7 +30,7 @@ def recompute_in_parent(parent: nn.Module) -> None:
 
 
 class _Releasing(parents.Around):
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return pickles.reduced("recomputing forward", self.args[0])
 
 

@@ -6,10 +6,10 @@ Each way from the norm to a kind of consumer is checked once. Only that first ti
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from normsurgery._compat import NODE_KINDS
 from normsurgery.surgery.recompute.sources import Replay, can_compare, has_values
@@ -18,7 +18,7 @@ ROUNDING = 2.0**-7  # relative: a cast on the way may round a rebuilt value to i
 PIECES = 8  # that are compared in turn, so that the check needs little memory
 
 
-def verdict(replay: Replay, tensor: Tensor, consumer: Any) -> bool | None:
+def verdict(replay: Replay, tensor: Tensor, consumer: Node | None) -> bool | None:
     """Return whether `replay` makes `tensor` at this site. None if that cannot be told in this step."""
     verdicts, way = replay.kept_by[0].source.history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
     if way in verdicts:

@@ -6,9 +6,11 @@ just what `F.pad` itself leaves behind.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 from torch.nn import functional
 
 from normsurgery._compat import (
@@ -59,7 +61,7 @@ def _padding_made_by(assignments: list[Any], shape: list[int]) -> tuple[list[int
 
 
 def _chain(node: Any) -> list[Any] | None:
-    chain: list[Any] = []
+    chain: list[Node | None] = []
     while (
         NODE_KINDS.get(type(node)) == "CopySlices"
         and len(chain) < MOST_COPIES
@@ -70,7 +72,7 @@ def _chain(node: Any) -> list[Any] | None:
     return chain if chain and node is None else None
 
 
-def _described(chain: list[Any], shape: Any) -> list[tuple[Any, list[str], Any]]:
+def _described(chain: list[Any], shape: Sequence[int]) -> list[tuple[Any, list[str], Any]]:
     """Return where each assignment writes, the operators of its backward, and which slice of the result it reads."""
     assignments = []
     for node in chain:
@@ -100,7 +102,9 @@ class _OperatorRecorder(TorchDispatchMode):
         self.place: Any = None
         self.operators: list[str] = []
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         self.operators.append(name := operator.__name__.partition(".")[0])
         if name == "as_strided":
             self.place = args[1:]

@@ -9,11 +9,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from normsurgery import _compat
 from normsurgery._compat import eager_unless_inlined, version_of
@@ -54,7 +55,7 @@ class _Scope:
         return outputs
 
 
-def releasing(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def releasing(function: Callable, /, *args: object, **kwargs: object) -> Any:
     """Call `function`, and release what its result was computed from."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
@@ -95,14 +96,16 @@ class _Results(torch.overrides.TorchFunctionMode):
         # What a custom Function makes joins the graph only when that Function returns.
         self.waiting: collections.deque[weakref.ref] = collections.deque(maxlen=256)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         result = function(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling():
             self.note(result)
         return result
 
     @eager_unless_inlined
-    def note(self, result: Any) -> None:
+    def note(self, result: object) -> None:
         self.waiting.extend(map(weakref.ref, tensors_within(result)))
         if self.waiting and torch.is_grad_enabled():
             self.release()
@@ -126,7 +129,7 @@ def release(results: list[Tensor]) -> None:
 
 def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
     """Return the new nodes that lead to these and read a norm's output, or a cheap copy of it."""
-    consumers: dict[Any, None] = {}
+    consumers: dict[Node | None, None] = {}
     # A node comes with its trail: the node that reads it, and if that one is cheap, its own trail.
     pending: list[tuple[Any, Any]] = [(result.grad_fn, None) for result in results]
     while pending:
@@ -146,7 +149,7 @@ def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
     return consumers
 
 
-def _follow(trail: Any, consumers: dict[Any, None]) -> None:
+def _follow(trail: Any, consumers: dict[Node | None, None]) -> None:
     """Each node on the trail reads something that can be rebuilt, and so can the results of the cheap ones."""
     while trail is not None:
         reader, trail = trail
@@ -161,7 +164,7 @@ def _follow(trail: Any, consumers: dict[Any, None]) -> None:
             consumers[reader] = None
 
 
-def _way_to_rebuild(tensor: Any, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+def _way_to_rebuild(tensor: Any, consumer: Node, scope: _Scope) -> Callable[[], Tensor] | None:
     if (node := tensor.grad_fn) is None or IS_DERIVED not in node.metadata:
         return None
     if type(tensor) in (Tensor, _compat.FakeTensor):

@@ -6,11 +6,12 @@ The steps are read from the tensor's own autograd nodes. All of them only move v
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn import functional
 
 from normsurgery._compat import NODE_KINDS, output_of_node, saved_attribute
@@ -34,7 +35,7 @@ _PADS = {"ConstantPadNd", "CopySlices", *_PADDING_MODES}
 _OTHER_VIEWS = {"Split", "SplitWithSizes", "Unbind", "AsStrided", "Unfold", "Diagonal"}
 
 
-def way_to_rebuild(tensor: Tensor, consumer: Any) -> Replay | None:
+def way_to_rebuild(tensor: Tensor, consumer: Node) -> Replay | None:
     if not tensor.numel() or 0 in tensor.stride():
         return None
     reader = _Reader(tensor, reads_only_the_shape(consumer) or _has_weight(consumer))
@@ -55,7 +56,7 @@ def way_to_rebuild(tensor: Tensor, consumer: Any) -> Replay | None:
     return replay._replace(make=remake)
 
 
-def reads_only_the_shape(node: Any) -> bool:
+def reads_only_the_shape(node: Node) -> bool:
     return NODE_KINDS.get(type(node)) in _PADDING_MODES
 
 
@@ -102,7 +103,7 @@ class _Reader:
         kept = source.kept() if source.device == self.device and source.is_output_unchanged else None
         return None if kept is None else Replay(kept.output, source.version, (kept,), ("output",))
 
-    def _from_input(self, node: Any, index: int) -> Replay | None:
+    def _from_input(self, node: Node, index: int) -> Replay | None:
         source, dims = source_of_input(node, index) if self.takes_input else (None, None)
         if source is None or source.device != self.device or not source.is_input_unchanged:
             return None
@@ -111,7 +112,7 @@ class _Reader:
         replay = Replay(kept.input, source.input_version, (kept,), ("input",))
         return replay if dims is None else replay.then("Permute", lambda x: x.permute(dims), True)
 
-    def _simple(self, kind: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
+    def _simple(self, kind: str, node: Node, actual: Tensor | None, depth: int) -> Replay | None:
         step, attributes, is_view = _SIMPLE[kind]
         shape, dtype = output_of_node(node, 0)
         # A piece can be taken from the saved tensor only if the last cast has left it as it is.
@@ -122,7 +123,7 @@ class _Reader:
         values = [saved_attribute(node, attribute) for attribute in attributes]
         return before.then(kind, lambda t: step(t, shape, dtype, *values), is_view)
 
-    def _padded(self, kind: str, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
+    def _padded(self, kind: str, node: Node, actual: Tensor | None, depth: int) -> Replay | None:
         edge, mode, version = node.next_functions[0], _PADDING_MODES.get(kind), 0
         if kind == "CopySlices":
             if (circular := circular_padding(node)) is None:
@@ -147,7 +148,7 @@ class _Reader:
         value = padded.as_strided((), (), padded.storage_offset() + corner).clone()
         return before.then(kind, lambda t: _pad_with(t, widths, value), False)
 
-    def _joined(self, node: Any, actual: Tensor | None, depth: int) -> Replay | None:
+    def _joined(self, node: Node, actual: Tensor | None, depth: int) -> Replay | None:
         (shape, dtype), dim = output_of_node(node, 0), saved_attribute(node, "dim")
         shapes = [
             None if earlier is None else output_of_node(earlier, index)[0]
@@ -189,7 +190,7 @@ def _copy_of(piece: Tensor) -> Replay:
     return Replay(lambda: copy, 0, (), (), copy.nbytes)
 
 
-def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
+def _pad_with(tensor: Tensor, widths: Sequence[int], value: Tensor) -> Tensor:
     """Pad without reading `value` on the host, which would wait for the device."""
     shape = list(tensor.shape)
     for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2])):
@@ -200,7 +201,7 @@ def _pad_with(tensor: Tensor, widths: Any, value: Tensor) -> Tensor:
     return padded
 
 
-def _inside(padded: Tensor, widths: Any) -> Tensor:
+def _inside(padded: Tensor, widths: Sequence[int]) -> Tensor:
     shape, offset = list(padded.shape), padded.storage_offset()
     for dim, (left, right) in enumerate(zip(widths[::2], widths[1::2])):
         shape[-1 - dim] -= left + right
@@ -208,7 +209,9 @@ def _inside(padded: Tensor, widths: Any) -> Tensor:
     return padded.as_strided(shape, padded.stride(), offset)
 
 
-def _sliced(tensor: Tensor, shape: Any, dtype: Any, dim: int, start: int, end: int, step: int) -> Tensor:
+def _sliced(
+    tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, dim: int, start: int, end: int, step: int
+) -> Tensor:
     return torch.ops.aten.slice(tensor, dim, start, end, step)
 
 

@@ -106,7 +106,7 @@ class Source:
             self._kept = weakref.ref(kept)
         return kept
 
-    def _offer_input(self, edge: tuple[Any, int], dims: Any) -> None:
+    def _offer_input(self, edge: tuple[Any, int], dims: object) -> None:
         """The norm's input, permuted by `dims`, is what comes along that edge of the graph."""
         node, index = edge
         node.metadata[_INPUT, index] = weakref.ref(self), dims
@@ -133,7 +133,7 @@ def source_of_input(node: Any, index: int) -> tuple[Source | None, Any]:
     return reference(), dims
 
 
-def _alias(tensor: Any, is_copied: bool = False) -> Any:
+def _alias(tensor: Tensor | None, is_copied: bool = False) -> Any:
     """It keeps these values even if the model gives the tensor other `.data`."""
     if tensor is None:
         return None

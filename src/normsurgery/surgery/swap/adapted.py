@@ -36,12 +36,12 @@ def swapped_class(base: Any) -> type:
     return _classes.setdefault(key, derived or _adapted(base))
 
 
-def empty_norm(base: type) -> Any:
+def empty_norm(base: type) -> nn.Module:
     """Return a swapped norm for pickle or `copy` to fill."""
     return object.__new__(swapped_class(base))
 
 
-def spec_of(norm: Any) -> NormSpec | None:
+def spec_of(norm: object) -> NormSpec | None:
     """Describe a norm that surgery has adapted. None for any other module."""
     return norm.low_precision_recognition.describe(norm) if isinstance(norm, Adapted) else None
 
@@ -54,12 +54,12 @@ def kind_of_taken(norm: Any) -> str:
 class Adapted(LowPrecision):
     low_precision_recognition: Any = None
     low_precision_forward: tuple
-    forward: Any
+    forward: object
 
     def __prepare_scriptable__(self) -> Any:
         return ready_to_script(self, not self.low_precision_recognition.reads.hold_for(self))
 
-    def __setstate__(self: Any, state: Any) -> None:
+    def __setstate__(self: Any, state: dict) -> None:
         """A pickle holds nothing that was found out about the class, which may have changed since."""
         super().__setstate__(state)  # type: ignore[misc]
         for name in ("low_precision_description", "low_precision_probed"):  # of formats 1 to 3
@@ -84,7 +84,7 @@ class Adapted(LowPrecision):
 def _adapted(base: Any) -> type:
     names, run = tuple(inspect.signature(base.forward).parameters)[1:3], _run
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, /, *args: Any, **kwargs: object) -> Any:
         y = run(self, args, kwargs, names)
         return base.forward(self, *args, **kwargs) if y is None else y
 

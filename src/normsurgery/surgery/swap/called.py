@@ -5,8 +5,8 @@ The module gets a `CalledNorm` for each kind, which holds the options. The fusin
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ class CalledNorm(LowPrecision, nn.Module):
         self.kind, self.low_precision = kind, options
         self.low_precision_stock = next(cls for cls in SWAPS if cls.__name__.lower() == kind)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         return pickles.reduced("called norm", self.kind, self.low_precision)
 
 
@@ -52,7 +52,7 @@ def kind_of_function(callee: object) -> str | None:
     return None
 
 
-def bound_arguments(kind: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Call, Parameters] | None:
+def bound_arguments(kind: str, args: tuple, kwargs: dict[str, object]) -> tuple[Any, Call, Parameters] | None:
     """Return the input and the rest. None if the arguments are not those of the function in `torch.nn.functional`."""
     try:
         return _BINDERS[kind](*args, **kwargs)
@@ -61,18 +61,28 @@ def bound_arguments(kind: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any
 
 
 def _group_norm(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> tuple:
     return input, Call("groupnorm", num_groups, eps), Parameters(weight, bias)
 
 
 def _layer_norm(
-    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> tuple:
     return input, Call("layernorm", tuple(normalized_shape), eps), Parameters(weight, bias)
 
 
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> tuple:
+def _rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> tuple:
     return input, Call("rmsnorm", tuple(normalized_shape), eps), Parameters(weight)
 
 

@@ -94,7 +94,7 @@ def parents_within(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def options_within(module: Any) -> list[ComputeOptions]:
+def options_within(module: nn.Module) -> list[ComputeOptions]:
     if isinstance(module, LowPrecision):
         return [module.low_precision]
     if module is None:
@@ -117,7 +117,7 @@ def takes_forward(parent: nn.Module) -> bool:
     return not (is_wrapped(parent) or why_no_forward(parent))
 
 
-def set_forward(parent: nn.Module, fused: Any = None, around: Callable | None = None) -> None:
+def set_forward(parent: nn.Module, fused: object = None, around: Callable | None = None) -> None:
     """It keeps what an earlier pass has added."""
     own, before = type(parent).forward, _ours_in(vars(parent).get("forward"))
     if before is not None:
@@ -172,7 +172,7 @@ def empty_parent(make: Callable[..., nn.Module], arguments: tuple) -> nn.Module:
     """Return one for pickle or `copy` to fill, which then gets its `forward`."""
     module = make(*arguments)
 
-    def fill(state: Any) -> None:
+    def fill(state: dict) -> None:
         del vars(module)["__setstate__"]
         module.__setstate__(state)
         _run_passes(module)
@@ -211,7 +211,7 @@ def _entry(own: FunctionType, forward: ParentForward) -> Any:
     return functools.update_wrapper(entry, own)
 
 
-def _ours_in(value: Any) -> ParentForward | None:
+def _ours_in(value: object) -> ParentForward | None:
     function = value.__func__ if type(value) is MethodType else value
     if type(function) is not FunctionType or RUN not in function.__code__.co_freevars:
         return None
@@ -237,7 +237,7 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-def _reduce(module: nn.Module, protocol: int) -> Any:
+def _reduce(module: nn.Module, protocol: int) -> tuple:
     reduced: Any = type(module).__reduce_ex__(module, protocol)
     if len(reduced) < 3 or not isinstance(reduced[2], dict):
         return reduced
@@ -252,12 +252,12 @@ for _name, _copier in _COPIERS.items():
     _copier.__name__ = _name  # pickle finds a bound method again by this name
 
 
-def _ours_among(attributes: dict[str, Any]) -> list[str]:
+def _ours_among(attributes: dict[str, object]) -> list[str]:
     names = [name for name in _COPIERS if getattr(attributes.get(name), "__func__", None) is _COPIERS[name]]
     return [*names, "forward"] if names and _ours_in(attributes.get("forward")) else names
 
 
-def _has_attributes_of(copy: Any, original: nn.Module) -> bool:
+def _has_attributes_of(copy: object, original: nn.Module) -> bool:
     """Return whether its `__dict__` was copied by hand.
 
     One that was only given the original's `forward` means to run it.

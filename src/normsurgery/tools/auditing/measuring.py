@@ -111,7 +111,7 @@ def measuring(
 ) -> Iterator[None]:
     """Inside, each call of a norm goes to `observe`, one of the `in_*` methods."""
 
-    def hook(norm: MeasuredNorm, module: nn.Module, args: tuple, kwargs: dict, y: Any) -> None:
+    def hook(norm: MeasuredNorm, module: nn.Module, args: tuple, kwargs: dict, y: object) -> None:
         inputs = [value for value in (*args, *kwargs.values()) if value is not None]
         if (
             0 < len(inputs) <= 1 + (norm.spec.gate_activation is not None)

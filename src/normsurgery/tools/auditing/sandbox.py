@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -57,7 +57,9 @@ class Sandbox(Snapshot):
 class NothingRounded(torch.overrides.TorchFunctionMode):
     """Inside, the model's own casts to 16 bits do nothing, and 16-bit inputs are widened."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         name = getattr(function, "__name__", "")
         if hasattr(
             function, "overloadpacket"

@@ -65,7 +65,7 @@ class StepCounter:
             count, self._coin = (other, 0.0) if other.peak > count.peak else (count, values.HIGHEST_DRAW)
         return count
 
-    def ours(self, arguments: tuple, options: dict[str, Any]) -> StepCount:
+    def ours(self, arguments: tuple, options: dict[str, object]) -> StepCount:
         """Count a later step, and the peak of the first one, in which each site has its trial."""
         if name := self._opaque_class:
             # Its twin is a plain tensor, but every norm that it reaches would run torch's own function.
@@ -83,7 +83,7 @@ class StepCounter:
         with collected():
             return list(summary(apply_low_precision_norm(self.packed.open()[0], **options)))
 
-    def has_more_with_instancenorm(self, options: dict[str, Any]) -> bool:
+    def has_more_with_instancenorm(self, options: dict[str, object]) -> bool:
         kinds = {norm.kind for norm in find_norms(self.packed.open()[0])}
         if "instancenorm" in options or "instancenorm" not in kinds:
             return False

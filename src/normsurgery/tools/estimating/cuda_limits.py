@@ -17,7 +17,7 @@ def require_one_dtype(name: str, args: tuple) -> None:
         raise RuntimeError(f"on a GPU, {operator} refuses a mix of {' and '.join(sorted(dtypes))}.")
 
 
-def why_too_large(name: str, args: tuple, result: Any) -> str:
+def why_too_large(name: str, args: tuple, result: object) -> str:
     if (
         name.startswith(_INDEXED_IN_32_BITS)
         and max(t.numel() for t in dense_tensors((args, result))) >= 2**31

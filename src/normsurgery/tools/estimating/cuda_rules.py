@@ -7,7 +7,7 @@ So the rules are applied to fake CPU tensors, and tests hold the two against eac
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,11 @@ def treat_cuda_autocast_as_the_cpus() -> None:
     make, enter, leave = cls.__init__, cls.__enter__, cls.__exit__
 
     def making(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+        self: Any,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+        enabled: bool = True,
+        cache_enabled: object = None,
     ) -> None:
         if device_type.partition(":")[0] not in ("cpu", "cuda"):
             return make(self, device_type, dtype, enabled, cache_enabled)
@@ -52,7 +56,7 @@ def treat_cuda_autocast_as_the_cpus() -> None:
         self.fast_dtype = dtype or torch.get_autocast_dtype("cpu")
 
     def on_both(method: Callable) -> Callable:
-        def changed(self: Any, *error: Any) -> Any:
+        def changed(self: Any, *error: object) -> object:
             self.device = "cpu" if self.device == "cuda" else self.device  # in one that came with the model
             result = method(self, *error)
             torch.set_autocast_enabled("cuda", torch.is_autocast_enabled("cpu"))
@@ -64,7 +68,7 @@ def treat_cuda_autocast_as_the_cpus() -> None:
     cls.__init__, cls.__enter__, cls.__exit__ = making, on_both(enter), on_both(leave)
 
 
-def as_on_cuda(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+def as_on_cuda(function: Callable, args: tuple, kwargs: dict[str, object]) -> Any:
     """Call one of torch's built-in functions or methods."""
     name = getattr(function, "__name__", "").strip("_") if not _is_in_place(function) else ""
     if torch.is_autocast_enabled("cpu"):
@@ -89,12 +93,12 @@ def _is_in_place(function: Callable) -> bool:
     return name.endswith("_") and not name.endswith("__")
 
 
-def _cast(values: Any, dtype: torch.dtype) -> Any:
+def _cast(values: object, dtype: torch.dtype) -> Any:
     eligible = (*_HALVES, torch.float32)
     return tree_map(lambda v: v.to(dtype) if isinstance(v, Tensor) and v.dtype in eligible else v, values)
 
 
-def _would_return_16_bits(args: tuple, kwargs: dict[str, Any]) -> bool:
+def _would_return_16_bits(args: tuple, kwargs: dict[str, object]) -> bool:
     given = (*args, *kwargs.values())
     is_16_bit = any(isinstance(value, Tensor) and value.dtype in _HALVES for value in given)
     return is_16_bit and kwargs.get("out") is None and not any(isinstance(v, torch.dtype) for v in given)
@@ -113,7 +117,7 @@ class _Fused(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _, output, *inputs = ctx.saved_tensors
         gradients = [
             torch.empty_like(t) if wanted else None for t, wanted in zip(inputs, ctx.needs_input_grad[3:])
@@ -132,9 +136,9 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Any = None,
-    *args: Any,
-    **kwargs: Any,
+    attn_mask: Tensor | None = None,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     is_strided = any(tensor.stride(-1) != 1 for tensor in (query, key, value))
     if query.dim() != 4 or is_strided or not query.dtype == key.dtype == value.dtype != torch.float64:
@@ -152,7 +156,11 @@ def _attention(
 
 
 def _rms_norm(
-    function: Callable, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
+    function: Callable,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
 ) -> Tensor:
     if not FUSES_RMS_NORM or (weight is not None and weight.dtype != input.dtype):
         return function(input, normalized_shape, weight, eps)
@@ -160,11 +168,11 @@ def _rms_norm(
     return _Fused.apply(functools.partial(torch.empty_like, x), rows, "norm", x, weight)
 
 
-def _group_norm(function: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _group_norm(function: Callable, input: Tensor, *args: object, **kwargs: object) -> Tensor:
     return function(input.contiguous(), *args, **kwargs)  # CUDA has no channels-last kernel
 
 
-def _grouped_mm(function: Callable, left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _grouped_mm(function: Callable, left: Tensor, right: Tensor, *args: object, **kwargs: object) -> Tensor:
     """A mixture of experts calls it on fp32 weights, which CUDA takes and a fake tensor does not."""
     if left.dtype is torch.bfloat16 or (left.dim(), right.dim()) != (2, 3):
         return function(left, right, *args, **kwargs)

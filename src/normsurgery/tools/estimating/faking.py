@@ -50,7 +50,7 @@ class Faking(torch.overrides.TorchFunctionMode):
         with _quietly(), torch.compiler.set_stance("force_eager"), _CPU, self.fake_mode, self.values, self:
             yield
 
-    def twin(self, value: Any) -> Any:
+    def twin(self, value: object) -> object:
         if not isinstance(value, Tensor) or self._is_fake(value):
             return value
         if id(value) not in self.twins:
@@ -68,13 +68,15 @@ class Faking(torch.overrides.TorchFunctionMode):
         """Under vmap, with which transformers builds masks, a fake lies inside a wrapper."""
         return getattr(torch.func.debug_unwrap(tensor), "fake_mode", None) is self.fake_mode
 
-    def _twins(self, values: Any) -> Any:
+    def _twins(self, values: object) -> Any:
         # Most calls have only fakes, and rebuilding their arguments would take a third of the time.
         with _compat.without_function_modes():
             are_all_fake = all(map(self._is_fake, dense_tensors(values)))
         return values if are_all_fake else _compat.tree_map(self.twin, values)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         given = args[0] if args else None
         args, kwargs = self._twins((args, kwargs or {}))
         if kwargs.get("device") is not None:
@@ -98,7 +100,7 @@ class Faking(torch.overrides.TorchFunctionMode):
 
 
 @functools.cache
-def _opened(function: Any) -> Callable | None:
+def _opened(function: object) -> Callable | None:
     """Return one of torch's Python functions without its check for modes, so that a mode sees the calls inside it."""
     if not isinstance(function, types.FunctionType) or function.__globals__ is not vars(nn.functional):
         return None

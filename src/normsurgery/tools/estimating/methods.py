@@ -38,14 +38,14 @@ def is_approximate(options: dict[str, Any]) -> bool:
     return options.get("enabled", True) and options.get("save_format", "half") != "half"
 
 
-def as_keywords(options: dict[str, Any]) -> list[str]:
+def as_keywords(options: dict[str, object]) -> list[str]:
     return [
         f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
         for name, value in options.items()
     ]
 
 
-def conditions(autocast_dtype: str | None, options: dict[str, Any]) -> str:
+def conditions(autocast_dtype: str | None, options: dict[str, object]) -> str:
     """Return how a step was counted, for a report's first line."""
     precision = f"under {autocast_dtype} autocast" if autocast_dtype else "without autocast"
     given = ", ".join(f"{name}={value!r}" for name, value in options.items())

@@ -59,7 +59,9 @@ def _as_on_cuda(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 class _AnyNumber(_compat.TorchDispatchMode):
     """An optimizer reads numbers, such as its count of steps, but they decide nothing that it allocates."""
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         try:
             return operator(*args, **(kwargs or {}))
         except _compat.NEEDS_VALUES:

@@ -73,12 +73,12 @@ class _Pickler(cloudpickle.Pickler):
         self._places: dict[int, int] = {}
         self._seen: set[int] = set()
 
-    def persistent_id(self, thing: Any) -> int | None:
+    def persistent_id(self, thing: object) -> int | None:
         if isinstance(thing, type | FunctionType | ModuleType):
             self._note_home(thing)
         return self._places.get(id(thing))
 
-    def reducer_override(self, thing: Any) -> Any:
+    def reducer_override(self, thing: object) -> object:
         if isinstance(thing, Tensor) and _is_dense(thing):
             return self._reduce_tensor(thing)
         if (reduced := _reduce_unpicklable(thing)) is not None:
@@ -109,7 +109,7 @@ class _Pickler(cloudpickle.Pickler):
             _fill,
         )
 
-    def _note_home(self, thing: Any) -> None:
+    def _note_home(self, thing: object) -> None:
         home = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
         if home is None or id(thing) in self._seen or home.__name__.partition(".")[0] == "normsurgery":
             return
@@ -125,13 +125,13 @@ class _Pickler(cloudpickle.Pickler):
                     self._note_home(value)
 
 
-def _changes_to(holder: Any) -> list[tuple[Any, str, Any]]:
+def _changes_to(holder: object) -> list[tuple[Any, str, Any]]:
     """Return what an import would not give: a class's patched methods, or the variables in one of the user's files."""
 
-    def is_patch(value: Any) -> bool:
+    def is_patch(value: object) -> bool:
         return isinstance(value, FunctionType) and value.__module__ != holder.__module__
 
-    def is_variable(value: Any) -> bool:
+    def is_variable(value: object) -> bool:
         return not (callable(value) or isinstance(value, ModuleType) or type(value) is object)
 
     is_sent = is_patch if isinstance(holder, type) else is_variable
@@ -140,7 +140,7 @@ def _changes_to(holder: Any) -> list[tuple[Any, str, Any]]:
     ]
 
 
-def _reduce_unpicklable(thing: Any) -> tuple | None:
+def _reduce_unpicklable(thing: object) -> tuple | None:
     """These refuse pickle, or would be looked for in a script that the other process does not run."""
     if type(thing) is CodeType:  # cloudpickle would drop its file's name
         return marshal.loads, (marshal.dumps(thing),)
@@ -168,11 +168,11 @@ def _lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()
 
 
-def _same(value: Any) -> Any:
+def _same(value: object) -> object:
     return value
 
 
-def _fill(thing: Any, attributes: dict[str, Any]) -> None:
+def _fill(thing: object, attributes: dict[str, object]) -> None:
     vars(thing).update(attributes)
 
 
@@ -197,7 +197,7 @@ class _LeftBehind:
     def __init__(self, name: str) -> None:
         self.left_behind = name
 
-    def _refuse(self, *unused: Any, **unused_keywords: Any) -> Any:
+    def _refuse(self, *unused: object, **unused_keywords: object) -> Any:
         raise ValueError(
             f"the step uses a {self.left_behind}, which cannot be copied to the process that counts. "
             "Leave that part out of loss_fn, and make the batch inside it."

@@ -48,7 +48,7 @@ class Remote:
 
 
 @contextlib.contextmanager
-def in_another_process(cls: type, *arguments: Any) -> Iterator[Any]:
+def in_another_process(cls: type, *arguments: object) -> Iterator[Any]:
     """Yield a stand-in for `cls(*arguments)`. The process ends with the block."""
     with started() as (requests, answers):
         remote = Remote(requests, answers)
@@ -94,6 +94,6 @@ def serve(requests: IO[bytes], answers: IO[bytes]) -> None:
             _send((plain, traceback.format_exc()), answers)
 
 
-def _send(message: Any, pipe: IO[bytes]) -> None:
+def _send(message: object, pipe: IO[bytes]) -> None:
     pipe.write(cloudpickle.dumps(message))
     pipe.flush()

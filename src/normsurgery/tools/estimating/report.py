@@ -54,7 +54,7 @@ class EstimateReport(Report):
 
     autocast_dtype: str | None
     torch_version: str
-    options: dict[str, Any]
+    options: dict[str, object]
     weight_bytes: int  # parameters and buffers, which no other figure includes
     kept_bytes: dict[str, int]  # alive after forward
     peak_bytes: dict[

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,7 @@ class StepCount:
     events: list[Event] = field(default_factory=list)  # with cuDNN's workspaces
     first_events: list[Event] = field(default_factory=list)
     kept_by_layer: dict[str, int] = field(default_factory=dict)
-    trial_results: list[dict[str, Any]] = field(default_factory=list)
+    trial_results: list[dict[str, object]] = field(default_factory=list)
     calls: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by norm
     reasons: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))  # for falling back
     functional: Counter[tuple[str, str]] = field(default_factory=Counter)  # calls, by function and line
@@ -86,7 +86,9 @@ class Tally(Allocations):
         self.count.kept, self.is_forward = self.alive(), False
         self.keepers.end_forward(self.sizes)
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         # In backward the function modes are still on, and would see each question that we ask of a tensor.
         with without_function_modes():
             # This is most of the calls, and need not pass through the other modes.
@@ -96,7 +98,7 @@ class Tally(Allocations):
                 return operator(*args, **(kwargs or {}))
             return self._counted(operator, types, args, kwargs)
 
-    def _counted(self, operator: Any, types: Any, args: tuple, kwargs: Any) -> Any:
+    def _counted(self, operator: Callable, types: Sequence[type], args: tuple, kwargs: dict | None) -> object:
         if self.is_forward:
             self.keepers.on_forward_operator()
         result = super().__torch_dispatch__(operator, types, args, kwargs)
@@ -139,11 +141,11 @@ class Tally(Allocations):
             line = users_line()
             self.count.functional[function, f"{line.filename}:{line.lineno}"] += 1
 
-    def _enter_norm(self, name: str, *call: Any) -> None:
+    def _enter_norm(self, name: str, *call: object) -> None:
         self._open_norms += 1
         self.count.calls[name]["all"] += self.is_forward
 
-    def _leave_norm(self, *call: Any) -> None:
+    def _leave_norm(self, *call: object) -> None:
         self._open_norms -= 1
 
 

@@ -7,7 +7,7 @@ parameter cannot, but for the choices of a router, which are assumed.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +64,9 @@ class Values(_compat.TorchDispatchMode):
         with _compat.without_dispatch_modes(), _compat.without_function_modes():
             return None if promise is None else promise.tensor().clone()
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         kwargs = kwargs or {}
         try:
             result = operator(*args, **kwargs)
@@ -85,7 +87,7 @@ class Values(_compat.TorchDispatchMode):
         recipe = self._recipes.get(_key(tensor))
         return None if recipe is None else _laid_out_as(tensor, recipe)
 
-    def _promised(self, args: tuple, kwargs: dict[str, Any], ignores_first: bool) -> Any:
+    def _promised(self, args: tuple, kwargs: dict[str, object], ignores_first: bool) -> Any:
         """Return the arguments with a promise for each tensor, or None if any tensor's values are unknown."""
         promises = {}
         for place, tensor in enumerate(dense_tensors((args, kwargs))):
@@ -96,7 +98,7 @@ class Values(_compat.TorchDispatchMode):
                 promises[id(tensor)] = _laid_out_as(tensor, _blank(tensor))
         return _compat.tree_map(lambda value: promises.get(id(value), value), (args, kwargs))
 
-    def _note(self, operator: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+    def _note(self, operator: Callable, args: tuple, kwargs: dict[str, object], result: object) -> None:
         """Give each tensor that the operator has written a new recipe, or none."""
         name = operator.__name__
         is_in_place = name.partition(".")[0].endswith("_")
@@ -158,7 +160,7 @@ def _after_writing(target: Promise, compute: Callable[[], Tensor]) -> Recipe:
     return recipe
 
 
-def _realised(values: Any, then: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+def _realised(values: object, then: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
     return _compat.tree_map(
         lambda value: then(value.tensor()) if isinstance(value, Promise) else value,
         values,
@@ -170,7 +172,7 @@ def _run(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return operator(*_realised(args), **_realised(kwargs))
 
 
-def _fake_like(value: Any) -> Any:
+def _fake_like(value: object) -> object:
     return torch.empty(value.shape, dtype=value.dtype, device="cpu") if isinstance(value, Tensor) else value
 
 

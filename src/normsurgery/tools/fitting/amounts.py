@@ -51,7 +51,7 @@ def margin_bytes(margin: object, budget: int) -> int:
     return count
 
 
-def ascending(sizes: Any) -> Sequence[Any]:
+def ascending(sizes: object) -> Sequence[Any]:
     if hasattr(sizes, "tolist"):  # an array's own numbers cannot be written as JSON
         sizes = sizes.tolist()
     if isinstance(sizes, str) or not isinstance(sizes, Iterable):

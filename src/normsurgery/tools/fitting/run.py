@@ -39,7 +39,7 @@ SizedLoss = Callable[[Any, Any], object]
 def what_fits(
     model: nn.Module,
     loss_fn: SizedLoss,
-    sizes: Iterable[Any],
+    sizes: Iterable[object],
     budget: float | str,
     *,
     autocast_dtype: torch.dtype | None = torch.bfloat16,
@@ -97,7 +97,7 @@ def what_fits(
     )
 
 
-def _ladder(counter: StepCounter, given: dict[str, Any]) -> list[str]:
+def _ladder(counter: StepCounter, given: dict[str, object]) -> list[str]:
     """Each method adds to the one before it, so int8 comes alone only where recompute is not ours to choose."""
     base = WITH_INSTANCENORM if counter.has_more_with_instancenorm(given) else OURS
     methods = with_memory_options(base, given)
@@ -108,7 +108,7 @@ def _ladder(counter: StepCounter, given: dict[str, Any]) -> list[str]:
 
 class _Search:
     def __init__(
-        self, counter: StepCounter, sizes: Sequence[Any], given: dict[str, Any], job: Job, usable: int
+        self, counter: StepCounter, sizes: Sequence[Any], given: dict[str, object], job: Job, usable: int
     ) -> None:
         self.counter, self.sizes, self.given, self.job, self.usable = counter, sizes, given, job, usable
         self.counts: dict[str, dict[int, SizeCount]] = {}  # by method, and then by index in `sizes`
