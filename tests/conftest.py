@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
     chosen = set(items)
     if not config.getoption("all"):
         chosen.clear()
-        for cases in selection.by_test(item for item in items if not item.get_closest_marker("long")):
+        for cases in selection.by_test(item for item in items if not selection.is_long(item)):
             chosen |= selection.covering(cases, 1 if cases[0].get_closest_marker("each_value_once") else 2)
         # A case that is asked for by its name runs.
         chosen |= {item for item in items if any(item.nodeid.endswith(given) for given in config.args)}

@@ -32,6 +32,7 @@ def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
     assert "dx is off by" in capsys.readouterr().out
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_inspect():
     script = (

@@ -81,6 +81,7 @@ def test_the_patched_function_runs(cls, name, statuses, surgery_first, monkeypat
     assert not surgery_first or summary(model).counts == {"fused": 1, "taken": 4}
 
 
+@pytest.mark.long_if("LayerNorm|RMSNorm")
 @pytest.mark.parametrize(("cls", "name"), [row[:2] for row in PATCHES[:8]])
 @pytest.mark.slow
 def test_a_patch_under_torch_compile(cls, name, monkeypatch):

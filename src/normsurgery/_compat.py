@@ -1,6 +1,7 @@
 """Every private name of torch that the library uses. Each is in torch 2.7 to 2.14, unless it says otherwise.
 
-A torch that lacks one still imports, and gives right results. It pays the cost that is named beside it.
+The names are grouped by the feature that needs them. A torch that lacks one loses that feature, and still gives right
+results.
 """
 
 from __future__ import annotations
@@ -13,89 +14,149 @@ import logging
 import operator
 import pkgutil
 import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
 
 Function = TypeVar("Function", bound=Callable)
 
 NAMES: list[str] = []
-_OPERATORS = "norms run on torch's operators, which is slower"
-_NO_TOOLS = "the measuring tools do not work"
-
-
-def _find(path: str, cost: str, fallback: Any = None) -> Any:
-    NAMES.append(path)
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        # Logged, because a warning could be raised as an error.
-        logging.getLogger("normsurgery").warning("torch %s has no %s, so %s.", torch.__version__, path, cost)
-        return fallback
-
-
-def _owner(path: str, cost: str, fallback: Any) -> Any:
-    """Return the module that holds a value which changes, or a stand-in that always has `fallback`."""
-    module, _, name = path.partition(":")
-    is_missing = _find(path, cost, _owner) is _owner
-    return types.SimpleNamespace(**{name: fallback}) if is_missing else pkgutil.resolve_name(module)
-
-
-def _unavailable(*args: Any, **kwargs: Any) -> Any:
-    raise RuntimeError(f"this needs a part of torch that version {torch.__version__} does not have.")
 
 
 class _Absent:
-    """Stands in for a class: nothing is an instance of it."""
+    """Stands in for a missing class or function. Nothing is an instance of it, and a call raises."""
 
-    __init__ = _unavailable
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError(f"this needs a part of torch that version {torch.__version__} does not have.")
+
+
+class _Feature:
+    """It is on if torch has every name that it needs. `loss` says what happens otherwise."""
+
+    def __init__(self, loss: str) -> None:
+        self.loss, self.is_on = loss, True
+
+    def needs(self, path: str) -> Any:
+        NAMES.append(path)
+        try:
+            return pkgutil.resolve_name(path)
+        except (ImportError, AttributeError):
+            # It is logged, because a warning could be raised as an error.
+            logger = logging.getLogger("normsurgery")
+            logger.warning("torch %s has no %s, so %s.", torch.__version__, path, self.loss)
+            self.is_on = False
+            return _Absent
+
+
+_kernels = _Feature("norms run on torch's operators, which is slower")
+FakeTensor = _kernels.needs("torch._subclasses:FakeTensor")
+_functorch_is_active = _kernels.needs("torch._C:_are_functorch_transforms_active")
+_kernels.needs("torch.autograd.forward_ad:_current_level")
+_is_tracing = _kernels.needs("torch._C:_is_tracing")
+_count_modes = _kernels.needs("torch._C:_len_torch_dispatch_stack")
+_dispatch_modes = _kernels.needs("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+without_dispatch_modes = _kernels.needs("torch.utils._python_dispatch:_disable_current_modes")
+_mode = _kernels.needs("torch._C:_get_dispatch_mode")
+_mode_before_dispatch = _kernels.needs("torch._ops:_get_dispatch_mode_pre_dispatch")
+_MODE_KEYS = _kernels.needs("torch._C:_TorchDispatchModeKey")
+count_function_modes = _kernels.needs("torch._C:_len_torch_function_stack")
+function_modes = _kernels.needs("torch.overrides:_get_current_function_mode_stack")
+_pop_function_mode = _kernels.needs("torch.overrides:_pop_mode_temporarily")
+_has_storage = _kernels.needs("torch._C:_has_storage")
+_is_zero_tensor = _kernels.needs("torch:Tensor._is_zerotensor")
+_SEES_TRACERS = _kernels.is_on
+if not _SEES_TRACERS:
+    # Every call is then taken to be under torch.func, and under no mode.
+    _functorch_is_active, _count_modes, count_function_modes, function_modes = lambda: True, int, int, list
+
+_fusion = _Feature("nothing is fused, and recompute_output does nothing")
+_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [_fusion.needs(f"torch.nn.modules.module:_global{name}") for name in _CALL_HOOKS]
+# DataParallel calls this on each module. Under another name, replicas would run the original's `forward`.
+REPLICATE = "_replicate_for_data_parallel"
+_fusion.needs(f"torch.nn:Module.{REPLICATE}")
+_call_impl = _fusion.needs("torch.nn:Module._call_impl")
+SEES_MODULE_CALLS = _fusion.is_on and set(_CALL_HOOKS) <= vars(nn.Module()).keys()
+
+_recompute = _Feature("recompute_output does nothing")
+_recompute.needs("torch:Tensor._version")
+_recompute.needs("torch._C:_FunctionBase._input_metadata")
+_SavedTensor = _recompute.needs("torch._C._autograd:SavedTensor")
+_NODES = _recompute.needs("torch._C:_functions")
+REPLACES_SAVED_TENSORS = _recompute.is_on
+
+_trials = _Feature("outputs keep stock's dtype, and the measuring tools do not work")
+number_of_next_node = _trials.needs("torch._C._autograd:_get_sequence_nr")
+_running_node = _trials.needs("torch._C:_current_autograd_node")
+_pop_mode = _trials.needs("torch._C:_pop_torch_function_stack")
+_push_mode = _trials.needs("torch._C:_push_on_torch_function_stack")
+without_function_modes = _trials.needs("torch._C:DisableTorchFunction")
+tree_leaves = _trials.needs("torch.utils._pytree:tree_leaves")
+SEES_READERS = _trials.is_on and _SEES_TRACERS
+if not _trials.is_on:
+    number_of_next_node, _running_node = int, type(None)
+
+_tools = _Feature("the measuring tools do not work")
+TorchDispatchMode: Any = _tools.needs("torch.utils._python_dispatch:TorchDispatchMode")
+tree_map = _tools.needs("torch.utils._pytree:tree_map")
+FakeTensorMode = _tools.needs("torch._subclasses:FakeTensorMode")
+NEEDS_VALUES = tuple(
+    _tools.needs(f"torch._subclasses.fake_tensor:{name}")
+    for name in ("DataDependentOutputException", "DynamicOutputShapeException")
+)
+_has_kernel = _tools.needs("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+# These are used in place of Dynamo's public names, since importing it takes seconds and imports Triton.
+_compiling = _Feature("compiled models run torch's own norms")
+_FrameAction = _compiling.needs("torch._C._dynamo.eval_frame:_FrameAction")
+_Strategy = _compiling.needs("torch._C._dynamo.eval_frame:_FrameExecStrategy")
+_set_strategy = _compiling.needs("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+# torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
+_compiling.needs("torch.compiler:_is_exporting_flag")
+never_compiled = _compiling.needs("torch:_disable_dynamo")
+_KNOWS_DYNAMO = _compiling.is_on
+if not _KNOWS_DYNAMO:
+    never_compiled = torch.compiler.disable
+
+_quick_launches = _Feature("launches take longer, and a sharded norm waits for the device")
+assert_on_device = _quick_launches.needs("torch:_assert_async")
+if torch.backends.cuda.is_built():
+    raw_stream = _quick_launches.needs("torch._C:_cuda_getCurrentRawStream")
+if not (_quick_launches.is_on and torch.backends.cuda.is_built()):
+
+    def raw_stream(device: int) -> int:
+        return torch.cuda.current_stream(device).cuda_stream
+
+
+if not _quick_launches.is_on:
+
+    def assert_on_device(condition: Tensor, message: str) -> None:
+        if not condition:
+            raise RuntimeError(message)
 
 
 # Tracers and transforms
 
-FakeTensor = _find(
-    "torch._subclasses:FakeTensor", "fake tensors are counted as on torch's operators", _Absent
-)
-_functorch_is_active = _find("torch._C:_are_functorch_transforms_active", _OPERATORS, lambda: True)
-_forward_ad = _owner("torch.autograd.forward_ad:_current_level", _OPERATORS, 0)
-_count_modes = _find("torch._C:_len_torch_dispatch_stack", "calls take a little longer", lambda: 1)
-_mode = _find("torch._C:_get_dispatch_mode", _OPERATORS)
-_mode_before_dispatch = _find("torch._ops:_get_dispatch_mode_pre_dispatch", _OPERATORS)
-_MODE_KEYS = _find("torch._C:_TorchDispatchModeKey", _OPERATORS)
-_MAKE_FX, _FAKE = getattr(_MODE_KEYS, "PROXY", None), getattr(_MODE_KEYS, "FAKE", None)
-_SEES_MODES = None not in (_mode, _mode_before_dispatch, _MAKE_FX, _FAKE)
-_has_storage = _find("torch._C:_has_storage", "backward runs on torch's operators", lambda tensor: False)
-_is_zero_tensor = _find(
-    "torch:Tensor._is_zerotensor", "backward runs on torch's operators", lambda tensor: True
-)
-
 
 def is_transforming() -> bool:
     """Return whether torch.func or forward-mode derivatives are at work."""
-    return _functorch_is_active() or _forward_ad._current_level >= 0
+    return _functorch_is_active() or forward_ad._current_level >= 0
 
 
 def is_under_make_fx() -> bool:
-    if not _SEES_MODES or (_count_modes() and _mode(_MAKE_FX) is not None):
+    if not _SEES_TRACERS or (_count_modes() and _mode(_MODE_KEYS.PROXY) is not None):
         return True
-    return _mode_before_dispatch(_MAKE_FX) is not None
+    return _mode_before_dispatch(_MODE_KEYS.PROXY) is not None
 
 
 def is_faking() -> bool:
     """Return whether new tensors are fake, even if the arguments are real."""
-    return _SEES_MODES and _count_modes() > 0 and _mode(_FAKE) is not None
-
-
-count_function_modes = _find("torch._C:_len_torch_function_stack", "calls take a little longer")
-_SEES_FUNCTION_MODES = count_function_modes is not None
-count_function_modes = count_function_modes or (lambda: 1)
-function_modes = _find(
-    "torch.overrides:_get_current_function_mode_stack", "a function mode misses the norms", list
-)
-_is_tracing = _find("torch._C:_is_tracing", "calls take a little longer", torch.jit.is_tracing)
+    return _count_modes() > 0 and _mode(_MODE_KEYS.FAKE) is not None
 
 
 def is_watched() -> bool:
@@ -107,29 +168,18 @@ def is_watched() -> bool:
         torch.compiler.is_dynamo_compiling()
         or _count_modes()
         or count_function_modes()
-        or _is_tracing()
         or _functorch_is_active()
-        or _forward_ad._current_level >= 0
+        or _is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 
 def has_storage(tensor: Tensor) -> bool:
     """Return False for a batch of gradients under vmap, and for the zeros that autograd makes up."""
-    return _has_storage(tensor) and not _is_zero_tensor(tensor)
+    return _SEES_TRACERS and _has_storage(tensor) and not _is_zero_tensor(tensor)
 
 
-# torch.compile, without importing Dynamo, which takes seconds and imports Triton
-
-_SKIP = _find("torch._C._dynamo.eval_frame:_FrameAction", "Dynamo may compile the backends' own Python")
-_Strategy = _find(
-    "torch._C._dynamo.eval_frame:_FrameExecStrategy", "Dynamo may compile the backends' own Python"
-)
-_set_strategy = _find(
-    "torch._C._dynamo.eval_frame:set_code_exec_strategy", "Dynamo may compile the backends' own Python"
-)
-# torch.compiler.is_exporting() is also true under plain torch.compile on torch 2.7 and 2.11.
-_compiler = _owner("torch.compiler:_is_exporting_flag", "compiled models run torch's own norms", None)
-never_compiled = _find("torch:_disable_dynamo", "importing takes longer") or torch.compiler.disable
+# torch.compile
 
 
 def constant_while_compiling(function: Function) -> Function:
@@ -144,8 +194,9 @@ def eager_unless_inlined(function: Function, with_callees: bool = True) -> Funct
     It would try when a compiled function calls `backward()`, or after a graph break. Unlike
     `torch.compiler.disable`, this adds nothing to a call.
     """
-    with contextlib.suppress(AttributeError, TypeError):
-        _set_strategy(function.__code__, _Strategy(_SKIP.SKIP, _SKIP.SKIP if with_callees else _SKIP.DEFAULT))
+    if _KNOWS_DYNAMO:
+        callees = _FrameAction.SKIP if with_callees else _FrameAction.DEFAULT
+        _set_strategy(function.__code__, _Strategy(_FrameAction.SKIP, callees))
     return function
 
 
@@ -154,9 +205,9 @@ def is_exporting(may_be_strict: bool) -> bool:
 
     A strict one on torch 2.7 sets no flag, and asking Dynamo would import it.
     """
-    if _compiler._is_exporting_flag is None:
+    if not _KNOWS_DYNAMO:
         return torch.compiler.is_compiling()
-    return _compiler._is_exporting_flag or (may_be_strict and _dynamo_is_exporting())
+    return torch.compiler._is_exporting_flag or (may_be_strict and _dynamo_is_exporting())
 
 
 def _dynamo() -> Any:
@@ -190,9 +241,9 @@ def on_finished_graph(change: Callable[[torch.fx.GraphModule], None]) -> None:
 
 def graph_pass_base() -> Any:
     """Inductor caches a graph only if each pass is one of these. Importing it takes seconds."""
-    return _find(
-        "torch._inductor.custom_graph_pass:CustomGraphPass", "compiled graphs are not cached", object
-    )
+    caching = _Feature("compiled graphs are not cached")
+    base = caching.needs("torch._inductor.custom_graph_pass:CustomGraphPass")
+    return base if caching.is_on else object
 
 
 @constant_while_compiling
@@ -215,10 +266,6 @@ def pin_tensors_of_exported_root() -> None:
 
 # Autograd
 
-_VERSION = _find("torch:Tensor._version", "recompute_output does nothing")
-_SavedTensor = _find("torch._C._autograd:SavedTensor", "recompute_output does nothing")
-_METADATA = _find("torch._C:_FunctionBase._input_metadata", "recompute_output does nothing")
-REPLACES_SAVED_TENSORS = None not in (_VERSION, _SavedTensor, _METADATA)
 # It rises with each change in place. Call this only where `REPLACES_SAVED_TENSORS`.
 version_of = operator.attrgetter("_version")
 
@@ -226,7 +273,7 @@ version_of = operator.attrgetter("_version")
 def version_if_known(tensor: Tensor) -> int | None:
     return (
         None
-        if torch.compiler.is_dynamo_compiling() or _VERSION is None or tensor.is_inference()
+        if torch.compiler.is_dynamo_compiling() or not REPLACES_SAVED_TENSORS or tensor.is_inference()
         else tensor._version
     )
 
@@ -249,7 +296,6 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
-_NODES = _find("torch._C:_functions", "recompute_output rebuilds no copy of an output", object)
 # The operator of each of torch's own autograd nodes, such as "View". A user's Function may have any name.
 NODE_KINDS = {
     cls: name.rstrip("0123456789").removesuffix("Backward")
@@ -259,7 +305,7 @@ NODE_KINDS = {
 _SHOWS_HOOKS = hasattr(_SavedTensor, "unpack_hook")
 
 
-def saved_by(node: Any) -> list[tuple[Any, Tensor]]:
+def saved_by(node: Node) -> list[tuple[Any, Tensor]]:
     """Each tensor that an autograd node holds without hooks, and its slot. Looking runs nobody's hook."""
     held = []
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
@@ -278,7 +324,7 @@ def _unless_hooked(slot: Any) -> Tensor | None:
     return slot.data if slot is not None and slot.unpack_hook is None else None
 
 
-def saved_attribute(node: Any, name: str) -> Any:
+def saved_attribute(node: Node | None, name: str) -> Any:
     """Return an integer argument of the node's operator, or a list of them. torch hands negative ones back unsigned."""
     value = getattr(node, f"_saved_{name}")
     signed = [n - 2**64 if n is not None and n >= 2**63 else n for n in _listed(value)]
@@ -291,17 +337,12 @@ def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
     return metadata.shape, metadata.dtype
 
 
-_NO_NODES = "outputs keep stock's dtype, and estimate cannot say which layers keep the memory"
-number_of_next_node = _find("torch._C._autograd:_get_sequence_nr", _NO_NODES, int)
-_running_node = _find("torch._C:_current_autograd_node", _NO_NODES, type(None))
-
-
 def number_of_newest_node() -> int:
     """Inside an operator, that is the operator's own node."""
     return number_of_next_node() - 1
 
 
-def number_of_node(node: Any) -> int:
+def number_of_node(node: Node | None) -> int:
     return getattr(node, "_sequence_nr", int)()
 
 
@@ -318,11 +359,11 @@ def _slot_names(cls: type) -> list[str]:
     return [name for name in dir(cls) if name.startswith("_raw_saved_")]
 
 
-def _listed(value: Any) -> tuple:
+def _listed(value: object) -> tuple:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _unpack_without_hooks(node: Any, slot_name: str) -> tuple:
+def _unpack_without_hooks(node: Node, slot_name: str) -> tuple:
     """Unpack a slot on torch 2.7, which cannot say whether it has hooks. A checkpoint's would run its forward again.
 
     So a trace function stops any hook before its first line. No other Python code may start meanwhile: the
@@ -343,33 +384,16 @@ def _unpack_without_hooks(node: Any, slot_name: str) -> tuple:
                 gc.enable()
 
 
-def _refuse_to_run(*event: Any) -> None:
+def _refuse_to_run(*event: object) -> None:
     raise RuntimeError("this saved tensor has hooks.")
 
 
-# Devices
-
-raw_stream = _find(
-    "torch._C:_cuda_getCurrentRawStream" if torch.backends.cuda.is_built() else "torch.cuda:current_stream",
-    "launches take longer",
-    lambda device: torch.cuda.current_stream(device).cuda_stream,
-)
-
-
-def _assert_now(condition: Tensor, message: str) -> None:
-    if not condition:
-        raise RuntimeError(message)
-
-
-assert_on_device = _find("torch:_assert_async", "a sharded norm waits for the device", _assert_now)
-_has_kernel = _find(
-    "torch._C:_dispatch_has_kernel_for_dispatch_key", "the stock baseline is that of torch 2.14"
-)
+# Autocast
 
 
 def has_autocast_rule(operator: str, device: str) -> bool:
     """Return whether autocast treats that operator of aten specially on "CUDA" or "CPU"."""
-    return _has_kernel is None or _has_kernel(f"aten::{operator}", f"Autocast{device}")
+    return not _tools.is_on or _has_kernel(f"aten::{operator}", f"Autocast{device}")
 
 
 FUSES_RMS_NORM = hasattr(torch, "_fused_rms_norm")  # on CUDA, from torch 2.9
@@ -377,28 +401,14 @@ FUSES_RMS_NORM = hasattr(torch, "_fused_rms_norm")  # on CUDA, from torch 2.9
 
 # Modules
 
-_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [
-    _find(f"torch.nn.modules.module:_global{name}", "nothing is fused", True) for name in _CALL_HOOKS
-]
-_SEES_HOOKS = set(_CALL_HOOKS) <= vars(nn.Module()).keys()
 # What torch.compile, FSDP and checkpoint wrappers add to qualified names. Others only need spelling out.
 WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-# What DataParallel calls on each module. Under another name, replicas would run the original's `forward`.
-REPLICATE = "_replicate_for_data_parallel"
-REPLICATES = (
-    _find(f"torch.nn:Module.{REPLICATE}", "nothing is fused, and recompute_output does nothing") is not None
-)
-
-
-_call_impl = _find("torch.nn:Module._call_impl", "nothing is fused, and recompute_output does nothing")
-SEES_MODULE_CALLS = _call_impl is not None
-_slow_forward = getattr(nn.Module, "_slow_forward", None)  # which calls it under torch.jit.trace
+_slow_forward = getattr(nn.Module, "_slow_forward", None)  # which calls `forward` under torch.jit.trace
 # The code that calls a module's `forward`. With hooks, that is a function within `_call_impl`.
-_CALLING_CODE = {id(function.__code__) for function in (_call_impl, _slow_forward) if function}
-_CALLING_CODE |= {
-    id(inner) for inner in (_call_impl.__code__.co_consts if _call_impl else ()) if inspect.iscode(inner)
-}
+_CALLING_CODE: set[int] = set()
+if SEES_MODULE_CALLS:
+    _CALLING_CODE |= {id(function.__code__) for function in (_call_impl, _slow_forward) if function}
+    _CALLING_CODE |= {id(inner) for inner in _call_impl.__code__.co_consts if inspect.iscode(inner)}
 
 
 def module_being_called(depth: int) -> nn.Module | None:
@@ -415,7 +425,7 @@ def innermost_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
-def own_annotations(cls: type) -> dict[str, Any]:
+def own_annotations(cls: type) -> dict[str, object]:
     """From Python 3.14 they are evaluated on demand, and may name what exists only for a type checker."""
     if sys.version_info >= (3, 14):
         import annotationlib
@@ -427,7 +437,7 @@ def own_annotations(cls: type) -> dict[str, Any]:
 def has_hooks(module: nn.Module) -> bool:
     """Return whether any hook, its own or a global one, sees a call of it."""
     return bool(
-        not _SEES_HOOKS
+        not SEES_MODULE_CALLS
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -455,7 +465,7 @@ def is_marked_for_fsdp(module: nn.Module) -> bool:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return not _SEES_HOOKS or bool(module._forward_hooks or _GLOBAL_HOOKS[0])
+    return not SEES_MODULE_CALLS or bool(module._forward_hooks or _GLOBAL_HOOKS[0])
 
 
 def is_backward_hook(node: object) -> bool:
@@ -493,38 +503,10 @@ def members(module: nn.Module, kind: str) -> dict[str, Any]:
     return own
 
 
-# Watching operators
-
-TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", _NO_TOOLS, _Absent)
-without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _NO_TOOLS, _unavailable)
-without_function_modes = _find("torch._C:DisableTorchFunction", _NO_TOOLS, _unavailable)
-tree_leaves = _find("torch.utils._pytree:tree_leaves", _NO_TOOLS, _unavailable)
-tree_map = _find("torch.utils._pytree:tree_map", _NO_TOOLS, _unavailable)
-FakeTensorMode = _find("torch._subclasses:FakeTensorMode", _NO_TOOLS, _unavailable)
-NEEDS_VALUES = tuple(
-    _find(f"torch._subclasses.fake_tensor:{name}", "estimate's errors are less clear", NotImplementedError)
-    for name in ("DataDependentOutputException", "DynamicOutputShapeException")
-)
+# Modes
 
 
-_pop_function_mode = _find(
-    "torch.overrides:_pop_mode_temporarily", "a function mode sees the probe", contextlib.nullcontext
-)
-
-
-_NO_TRIALS = "outputs keep stock's dtype"
-_pop_mode = _find("torch._C:_pop_torch_function_stack", _NO_TRIALS)
-_push_mode = _find("torch._C:_push_on_torch_function_stack", _NO_TRIALS)
-SEES_READERS = (
-    None not in (_pop_mode, _push_mode)
-    and _SEES_FUNCTION_MODES
-    and _unavailable not in (tree_leaves, without_function_modes)
-    and int is not number_of_next_node
-    and type(None) is not _running_node
-)
-
-
-def set_function_mode(mode: Any, place: int | None) -> None:
+def set_function_mode(mode: TorchFunctionMode, place: int | None) -> None:
     """Put it at that place from the bottom of the stack, or take it out, whichever modes were entered since."""
     stack = [_pop_mode() for _ in range(count_function_modes())][::-1]
     stack = [each for each in stack if each is not mode]
@@ -539,26 +521,18 @@ def set_function_mode(mode: Any, place: int | None) -> None:
 def outside_function_modes() -> Iterator[None]:
     """Unlike under `without_function_modes`, a mode that is entered inside works."""
     with contextlib.ExitStack() as popped:
-        for _ in range(count_function_modes() if _SEES_FUNCTION_MODES else 0):
+        for _ in range(count_function_modes()):
             popped.enter_context(_pop_function_mode())
         yield
 
 
-_dispatch_modes = _find(
-    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
-    "a selective checkpoint may refuse the torch backend",
-    list,
-)
-
-
 def is_checkpointing_selectively() -> bool:
     """Return whether a checkpoint's mode is keeping the results of some operators, or handing them out again."""
-    if not _count_modes() or without_dispatch_modes is _unavailable:
+    if not _count_modes():
         return False
     classes = [cls for mode in _dispatch_modes() for cls in type(mode).__mro__]
     return any(cls.__module__ == "torch.utils.checkpoint" for cls in classes)
 
 
 def outside_any_mode() -> contextlib.AbstractContextManager:
-    is_needed = _count_modes() and without_dispatch_modes is not _unavailable
-    return without_dispatch_modes() if is_needed else contextlib.nullcontext()
+    return without_dispatch_modes() if _count_modes() else contextlib.nullcontext()

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 FilePath = str | os.PathLike[str]
+Json = dict[
+    str, Any
+]  # an object as it is stored, with nothing in it but lists, strings, numbers and the like
 
 
 def write_atomically(path: FilePath, content: str | bytes) -> None:

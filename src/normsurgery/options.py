@@ -37,6 +37,8 @@ SWITCHES = (
 )
 PATTERNS = ("include", "exclude")
 
+OptionValues = dict[str, Any]  # some of the options by name, which can be passed as keywords
+
 
 _identities: dict[tuple, int] = {}
 
@@ -93,7 +95,7 @@ class Options(ComputeOptions):
     def compute(self) -> ComputeOptions:
         return ComputeOptions(**{f.name: getattr(self, f.name) for f in dataclasses.fields(ComputeOptions)})
 
-    def changed(self) -> dict[str, Any]:
+    def changed(self) -> OptionValues:
         """Return the options that differ from their defaults, as plain Python values."""
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         return {
@@ -103,7 +105,7 @@ class Options(ComputeOptions):
         }
 
 
-def options_from(fields: dict[str, Any]) -> ComputeOptions:
+def options_from(fields: OptionValues) -> ComputeOptions:
     return Options(**fields) if "enabled" in fields else ComputeOptions(**fields)
 
 

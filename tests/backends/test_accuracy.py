@@ -45,12 +45,14 @@ PATHS = {
 GROUP_PATHS = [workload for workload in PATHS if workload.kind == "groupnorm"]
 
 
+@pytest.mark.long_if("20500")
 @pytest.mark.parametrize("workload", PATHS, ids=str)
 def test_each_shape_takes_the_path_it_stands_for(workload, kernels):
     assert_accurate(workload.but(dtype=FP16), backend="triton")
     assert kernels == PATHS[workload]
 
 
+@pytest.mark.long_if("triton-layernorm 2x20500")
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"), [(BF16, FP32), (BF16, BF16), (FP16, FP16), (FP32, FP32), (FP32, BF16)], ids=str
 )
@@ -95,6 +97,7 @@ def test_results_repeat_bit_for_bit_and_inputs_are_untouched(workload, backend):
     assert_identical(tensors, workload.random_tensors(DEVICE))
 
 
+@pytest.mark.long_if("20000")
 @pytest.mark.parametrize(
     "workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (3, 20000))], ids=str
 )

@@ -21,6 +21,7 @@ LOOPING = {"chip": Chip(sms=2), "tuning": Tuning(resident_elements=5120)}
 OPTIONS = [{}, {"recompute_output": True}, {"recompute_output": True, "save_format": "int8"}]
 
 
+@pytest.mark.slow
 @pytest.mark.each_value_once
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize("dtypes", [(BF16, None), (FP32, None), (FP32, FP16)], ids=str)
@@ -108,6 +109,8 @@ def models_and_inputs(style, **options):
     return model, stock, (torch.randn(2, 3, 6, 8, device=DEVICE), torch.randn(2, 5, device=DEVICE))
 
 
+@pytest.mark.slow
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("options", [*OPTIONS, {"output_dtype": "autocast"}], ids=str)
 @pytest.mark.parametrize("dtype", [None, BF16], ids=str)
 @pytest.mark.parametrize("style", ["CompVis", "ADM", "terms change", "read again", "a skip"])
@@ -124,6 +127,7 @@ def test_surgery_fuses_a_sum_that_nothing_else_reads(style, dtype, options):
     assert any("add" in entry.fused_with for entry in summary(model)) == is_fused
 
 
+@pytest.mark.long_if("int8")
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_it_is_fused_in_one_compiled_graph(options):
     model, stock, inputs = models_and_inputs("CompVis", **options)

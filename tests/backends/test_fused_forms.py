@@ -42,6 +42,7 @@ def test_each_activation_far_into_its_tails(workload, activation, backend):
     assert_accurate(workload, tensors, backend=backend)
 
 
+@pytest.mark.long_if("triton.*20500")
 @pytest.mark.parametrize(
     "workload",
     [

@@ -87,6 +87,7 @@ def test_missing_python_headers_are_named_once(uninterpreted, tmp_path):
     assert results[-1].error < 1e-5 and all("Python.h" in note for note in results[-1].notes)
 
 
+@pytest.mark.long_if("relative|cache")
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["", "~/.cache", "relative"])
 def test_without_a_home_nothing_is_left_in_the_working_directory(setting, tmp_path):

@@ -37,6 +37,7 @@ def _no_false_alarm():
         yield
 
 
+@pytest.mark.long_if("triton.*20600")
 @every_path
 def test_cancellation(workload, backend):
     workload = workload.but(dtype=FP32)
@@ -81,6 +82,7 @@ def test_padding_lanes_are_not_counted(workload, backend):
     assert_accurate(workload, workload.random_tensors(DEVICE, mean=10), backend=backend)
 
 
+@pytest.mark.long_if("(wide_rows|long_sums.*)-triton")
 @pytest.mark.parametrize("name", ["triton", "torch", "operators"])
 @pytest.mark.parametrize(
     "check",
@@ -254,6 +256,7 @@ def test_offsets_beyond_32_bits_and_grids_beyond_65535(workload, kernels):
     assert relative_error(y, reference(tail, values, torch.float64)[0]) < 4e-3
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_one_channels_last_sample_beyond_32_bits(kernels):
     workload = Workload("groupnorm", (1, 128, 16128, 1200), channels_last=True)

@@ -125,6 +125,7 @@ def test_zero_subnormal_inf_and_nan_blocks(save_format, scale_dtype, rounding, b
     assert read[2:5].isnan().all() and read[5].isfinite().all()
 
 
+@pytest.mark.long_if("triton.*20500")
 @formats
 @pytest.mark.parametrize("workload", PATHS, ids=str)
 def test_every_path_keeps_the_output_to_the_bit(workload, save_format, backend):

@@ -45,6 +45,7 @@ def test_every_architecture_matches_stock(library, fewest):
     assert output.count(f"\n{library}  ") >= fewest
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "assumed"), [("jetmoe", "spread evenly"), ("m2m_100", "random number")])
 def test_a_sample_gets_an_estimate_that_says_what_it_assumed(name, assumed):
     step = estimate_architectures.trainable(shrunk_models.transformers_builders()[name])

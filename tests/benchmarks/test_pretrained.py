@@ -19,6 +19,7 @@ from normsurgery.kernel_tools.accuracy import relative_error
 pytestmark = pytest.mark.network
 
 
+@pytest.mark.long_if("triton")
 @pytest.mark.parametrize(
     ("name", "size", "norms", "backend_name"),
     [
@@ -91,6 +92,7 @@ def test_save_pretrained_and_from_pretrained(tmp_path):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "size"), [("unet", 1), *long(("bert", 24), ("gpt2", 24))])
 def test_audit_clears_them(name, size):
     model, loss_fn = getattr(pretrained, name)(size)

@@ -17,11 +17,12 @@ pytestmark = pytest.mark.slow
 MODES = ["normsurgery", "normsurgery int8", "normsurgery recompute", "normsurgery int8 recompute"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("factory", "targets", "over_stock"),
     [
         (real_models.sd_vae, (0.72, 0.61, 0.42, 0.25), 0.155),
-        pytest.param(real_models.sd_unet, (0.94, 0.90, 0.78, 0.70), 0.525, marks=pytest.mark.long),
+        (real_models.sd_unet, (0.94, 0.90, 0.78, 0.70), 0.525),
     ],
     ids=["vae", "unet"],
 )

@@ -123,6 +123,7 @@ def test_surgery_after_compiling(kernels):
     assert_same(step(compiled, small_images()), expected)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_library_models_have_no_graph_break():
     diffusers, timm, transformers = map(pytest.importorskip, ("diffusers", "timm", "transformers"))
@@ -203,6 +204,7 @@ def test_a_compiled_norm_still_works_after_a_bad_call():
     assert_same(step(compiled, x), step(norm, x))
 
 
+@pytest.mark.long_if("int8")
 @pytest.mark.each_value_once
 @pytest.mark.both_stacks("Dynamo 2.7 traces less")
 @pytest.mark.parametrize("options", [{}, {"save_format": "int8"}], ids=str)

@@ -1,6 +1,7 @@
 """Which cases the default run has. `--all` has every one. CONTRIBUTING.md describes the markers."""
 
 import itertools
+import re
 
 import pytest
 
@@ -9,6 +10,13 @@ def long(*cases):
     """For `parametrize`: cases that only `--all` runs. A tuple is the values of one case."""
     values = [case if type(case) is tuple else (case,) for case in cases]
     return [pytest.param(*each, marks=pytest.mark.long) for each in values]
+
+
+def is_long(item):
+    patterns = [marker.args[0] for marker in item.iter_markers("long_if")]
+    return item.get_closest_marker("long") or any(
+        re.search(pattern, item.callspec.id) for pattern in patterns
+    )
 
 
 def needs_another_process(item):

@@ -223,6 +223,7 @@ def test_hydra_builds_it():
     assert summary(trainer([algorithm]).state.model).counts == {"fused": 1, "taken": 1, "skipped": 1}
 
 
+@pytest.mark.long
 def test_compile_config(backend):
     torch.compiler.reset()
     eager, compiled = (

@@ -70,6 +70,7 @@ def operators(exported):
     }
 
 
+@pytest.mark.long_if("FromDiffusers|from_timm")
 @pytest.mark.both_stacks("each torch exports in its own way")
 @pytest.mark.parametrize("route", EXPORTERS)
 @pytest.mark.parametrize("build", MODELS)

@@ -95,6 +95,7 @@ def test_surgery_inside_autocast_fixes_no_dtype(backend):
         )
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_lightning_needs_only_the_one_call(backend, tmp_path):
     lightning = pytest.importorskip("lightning")

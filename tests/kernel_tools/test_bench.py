@@ -211,6 +211,7 @@ def test_a_step_is_timed_even_if_stock_runs_out_of_memory(monkeypatch):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["ResnetBlock2D", *long("Qwen3, two layers")])
 def test_whole_blocks_are_timed_on_the_host_beside_stock_and_liger(name, uninterpreted):
     pytest.importorskip("diffusers")
@@ -246,6 +247,7 @@ def test_an_interrupted_run_writes_what_it_has_timed(monkeypatch, tmp_path):
     assert "Failed on UNet step: the run was interrupted" in text == (tmp_path / "results.md").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_after_compiling_ahead_a_step_compiles_nothing(tmp_path):
     script = tmp_path / "ahead.py"
@@ -287,6 +289,7 @@ def test_the_unet_is_stable_diffusions():
         assert summary(model).counts == {"fused": 45, "taken": 64}
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_it_runs_from_the_source_tree_with_only_torch_and_triton(tmp_path):
     script = (

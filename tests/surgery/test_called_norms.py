@@ -102,6 +102,8 @@ def pair(cls, **options):
     return apply_low_precision_norm(copy.deepcopy(stock), **options), stock
 
 
+@pytest.mark.slow
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("dtype", [None, BF16], ids=str)
 @pytest.mark.parametrize(
     ("cls", "name", "fused_with"),

@@ -345,6 +345,7 @@ def test_frozen_weights_and_no_grad():
     assert estimate(model, loss_on(x)).kept_bytes["stock"] == kept < trained.kept_bytes["stock"]
 
 
+@pytest.mark.long
 def test_the_devices_of_model_and_batch_do_not_matter():
     model, x = convolutions()
     expected = estimate(model, loss_on(x)).to_json()
@@ -526,6 +527,7 @@ def volumes():
     return nn.Sequential(*layers), torch.randn(2, 8, 16, 16, 16)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::normsurgery.NormSurgeryWarning")
 def test_the_best_options_take_instance_norms_and_give_the_lowest_peak():
     model, x = volumes()
@@ -561,6 +563,7 @@ def test_what_is_kept_is_split_by_kind_of_layer():
     assert "kept after forward, by" in str(report)
 
 
+@pytest.mark.long
 def test_a_compiled_model_is_counted_as_eager():
     model, x = rows()
     assert estimate(torch.compile(model), loss_on(x)).kept_bytes == estimate(model, loss_on(x)).kept_bytes

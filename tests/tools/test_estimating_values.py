@@ -87,6 +87,7 @@ def test_a_router_is_taken_to_spread_its_tokens_evenly():
     assert report.assumptions == [ROUTER] and [norm.on_kernels for norm in report.norms] == [1] * 4
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_transformers_grouped_experts_with_fp32_weights_under_autocast():
     transformers = pytest.importorskip("transformers")

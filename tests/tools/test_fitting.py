@@ -193,6 +193,7 @@ def test_a_card_by_its_name(typed, card):
     )
 
 
+@pytest.mark.long_if("optimizer|SGD")
 @pytest.mark.both_stacks("each torch has its own optimizers")
 @pytest.mark.parametrize(
     ("optimizer", "state", "temporary"),
@@ -252,6 +253,7 @@ def test_exact_gradients_are_chosen_when_the_same_size_fits_with_them():
     assert found.largest["normsurgery int8 recompute"] == 30 and "approximate" not in found.verdict
 
 
+@pytest.mark.long
 def test_options_that_are_given_stay():
     arguments = (network(), large_loss, range(1, 10**12), "768 MB")
     leanest, exact = what_fits(*arguments), what_fits(*arguments, save_format="half", exclude="1")
@@ -259,6 +261,7 @@ def test_options_that_are_given_stay():
     assert exact.options == {"exclude": ["1"], "recompute_output": True} and exact.size < leanest.size
 
 
+@pytest.mark.long
 def test_instance_norms_are_taken_where_that_fits_more():
     model = network(norm=functools.partial(nn.InstanceNorm2d, affine=True))
     found = what_fits(model, large_loss, range(1, 200), "768 MB")
@@ -266,6 +269,7 @@ def test_instance_norms_are_taken_where_that_fits_more():
     assert what_fits(model, large_loss, range(1, 200), "768 MB", instancenorm=False).size == found.stock_size
 
 
+@pytest.mark.long
 def test_a_size_may_be_anything_that_ascends(tmp_path):
     pytest.importorskip("matplotlib")
 

@@ -15,6 +15,7 @@ from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
 from normsurgery.kernel_tools.accuracy import errors, relative_error
 from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by, output_of, with_gradients
+from normsurgery.options import OptionValues
 from normsurgery.spec.formats import FORMATS
 from normsurgery.surgery.recompute.release import recomputing
 from normsurgery.tables import Table
@@ -28,7 +29,7 @@ MERGING_APART = {"tuning": Tuning(merge_launch_bytes=0)}
 
 class Case(NamedTuple):
     workload: Workload
-    options: dict[str, Any]
+    options: OptionValues
     planned: dict[str, Any]  # in place of `backends.settings`
 
     def __str__(self) -> str:
@@ -100,7 +101,7 @@ def check_case(case: Case, device: str) -> Outcome:
         return Outcome(str(case), [], math.nan, [str(error)])
 
 
-def _check(case: str, workload: Workload, options: dict[str, Any], device: str) -> Outcome:
+def _check(case: str, workload: Workload, options: OptionValues, device: str) -> Outcome:
     tensors, problems = workload.random_tensors(device), []
 
     def run() -> list[Tensor]:

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from normsurgery.notices import NormSurgeryWarning
-from normsurgery.options import NAMES, PATTERNS, SWITCHES, OptionError, Options, suggest
-from normsurgery.recipe.yaml_nodes import UnreadableYaml, items, read_nodes
+from normsurgery.options import NAMES, PATTERNS, SWITCHES, OptionError, Options, OptionValues, suggest
+from normsurgery.recipe.yaml_nodes import UnreadableYaml, read_nodes
 
 OURS = "low_precision_norm"
 COMPOSERS = {"low_precision_groupnorm": "groupnorm", "low_precision_layernorm": "layernorm"}
@@ -33,7 +33,7 @@ class RecipeError(OptionError):
     """A recipe cannot be read. The message names the file, the line and the key."""
 
 
-def load_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_recipe(path: str | os.PathLike[str]) -> OptionValues:
     """Return the options in a YAML file, for `apply_low_precision_norm` or `LowPrecisionNorm`.
 
     The file is either a training config with an `algorithms:` block, or just the options.
@@ -44,11 +44,11 @@ def load_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise RecipeError(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
 
 
-def _options(root: Node | None, path: object) -> dict[str, Any]:
+def _options(root: Node | None, path: object) -> OptionValues:
     if not isinstance(root, MappingNode):
         _fail(root, f"expected `algorithms:` with a `{OURS}:` entry, or options such as `groupnorm: true`.")
     block = _find_block(root)
-    if block is None and not any(_canonical(key, _ENTRIES) for key, _ in items(root)):
+    if block is None and not any(_canonical(key, _ENTRIES) for key, _ in root.value):
         _refuse_config_without_block(root)
         return _body(root, ("_target_",))
     entries = _entries(root if block is None else block)
@@ -98,7 +98,7 @@ def _strays(node: MappingNode, block: Node | None, entries: dict[str, Node | Non
 
 
 def _child(node: MappingNode, name: str) -> Node | None:
-    matches = [(key, value) for key, value in items(node) if _spelt(key) == _spelt(name)]
+    matches = [(key, value) for key, value in node.value if _spelt(key) == _spelt(name)]
     if len(matches) > 1:
         _fail(matches[1][0], f"`{name}` is repeated. Merge it with the one on line {_line(matches[0][0])}.")
     return matches[0][1] if matches else None
@@ -111,7 +111,7 @@ def _entries(block: Node) -> dict[str, Node | None]:
         if not isinstance(item, MappingNode):
             pairs.append((item, None))
         else:
-            pairs += items(item) if _child(item, "_target_") is None else [(item, item)]
+            pairs += item.value if _child(item, "_target_") is None else [(item, item)]
     entries: dict[str, Node | None] = {}
     for key, body in pairs:
         target = _child(body, "_target_") if isinstance(body, MappingNode) else None
@@ -130,7 +130,7 @@ def _entries(block: Node) -> dict[str, Node | None]:
 
 
 def _refuse_config_without_block(root: MappingNode) -> None:
-    keys = [key for key, _ in items(root) if isinstance(key, ScalarNode)]
+    keys = [key for key, _ in root.value if isinstance(key, ScalarNode)]
     for key in keys:
         if near := difflib.get_close_matches(key.value.lower(), ["algorithms", *_ENTRIES], 1, 0.8):
             _fail(key, f"unknown key {key.value!r}. Did you mean {near[0]!r}?")
@@ -144,7 +144,7 @@ def _refuse_config_without_block(root: MappingNode) -> None:
         )
 
 
-def _from_composers(entries: dict[str, Node | None]) -> dict[str, Any]:
+def _from_composers(entries: dict[str, Node | None]) -> OptionValues:
     """Each entry turns on its own norm type, and no other. As in Composer's method, every output has 16 bits."""
     # The precision is whatever autocast is using at the time.
     bodies = {COMPOSERS[name]: _body(node, ("_target_", "precision")) for name, node in entries.items()}
@@ -164,7 +164,7 @@ def _from_composers(entries: dict[str, Node | None]) -> dict[str, Any]:
     )
 
 
-def _body(node: Node | None, ignored: tuple[str, ...]) -> dict[str, Any]:
+def _body(node: Node | None, ignored: tuple[str, ...]) -> OptionValues:
     if node is None or node.tag.endswith(":null"):
         return {}
     _refuse_tag(node)
@@ -172,8 +172,8 @@ def _body(node: Node | None, ignored: tuple[str, ...]) -> dict[str, Any]:
         if (truth := _truth(node)) is None:
             _fail(node, f"`{OURS}` must hold options, as in `groupnorm: true` on an indented line.")
         return {"enabled": truth}
-    options: dict[str, object] = {}
-    for key, value in items(node):
+    options: OptionValues = {}
+    for key, value in node.value:
         if key.value in ignored:
             continue
         name = _canonical(key, NAMES)

@@ -21,6 +21,19 @@ class UnreadableYaml(ValueError):
         self.line = line
 
 
+class _MergingLoader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Resolve `<<`, and drop what it overrides. Keys that the mapping itself repeats stay, to be reported."""
+        node = super().compose_mapping_node(anchor)
+        own = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]
+        self.flatten_mapping(node)
+        last_of_each = {str(key.value): (key, value) for key, value in node.value}
+        for key, _ in own:
+            last_of_each.pop(str(key.value), None)
+        node.value = [*last_of_each.values(), *own]
+        return node
+
+
 def read_nodes(path: Path) -> yaml.Node | None:
     with path.open("rb") as file:
         data = file.read(LARGEST_FILE + 1)
@@ -32,7 +45,7 @@ def read_nodes(path: Path) -> yaml.Node | None:
     try:
         text = str(decoded).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
         _check_size(text)
-        return yaml.compose(text, yaml.SafeLoader)
+        return yaml.compose(text, _MergingLoader)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         if "alias" in f"{error.context} {error.problem}":
@@ -68,18 +81,3 @@ def _check_size(text: str) -> None:
             raise UnreadableYaml(f"with aliases expanded, it holds more than the limit of {limit}.", line)
         if len(unfinished) > DEEPEST_NESTING:
             raise UnreadableYaml(f"it nests deeper than the limit of {DEEPEST_NESTING} levels.", line)
-
-
-def items(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
-    """Return the pairs of a mapping, with `<<` merged in. Keys that the mapping itself repeats stay repeated."""
-    pairs = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]
-    taken = {str(key.value) for key, _ in pairs}
-    for key, value in node.value:
-        if key.tag.endswith(":merge"):
-            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                if not isinstance(source, yaml.MappingNode):
-                    raise UnreadableYaml("`<<` needs a mapping to merge.", key.start_mark.line + 1)
-                merged = [pair for pair in items(source) if str(pair[0].value) not in taken]
-                taken.update(str(known.value) for known, _ in merged)
-                pairs += merged
-    return pairs

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from normsurgery.files import FilePath, write_atomically
+from normsurgery.files import FilePath, Json, write_atomically
 from normsurgery.tables import Table
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Report:
     def sections(self) -> list[Table | str]:
         raise NotImplementedError
 
-    def content(self) -> dict[str, object]:
+    def content(self) -> Json:
         raise NotImplementedError
 
     def figure(self) -> Figure:

@@ -51,6 +51,7 @@ def test_vectors_that_reach_into_the_next_channel(workload, plan, kernels):
     assert ("group_forward" in kernels) == (plan == "on chip")
 
 
+@pytest.mark.long
 @settings(max_examples=8)
 @given(st.sampled_from([4, 8, 12, 24]), st.integers(1, 3), st.integers(60, 200), st.sampled_from(list(PLANS)))
 def test_any_length(kernels, group, groups, length, plan):

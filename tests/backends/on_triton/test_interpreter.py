@@ -51,6 +51,7 @@ def test_faults_are_caught(fault, programs, message):
         interpret(copy, programs, (torch.randn(256), torch.empty(256), fault))
 
 
+@pytest.mark.long_if("20500")
 @pytest.mark.each_value_once
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize(

@@ -203,6 +203,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.long_if("32768|26x38|7x9")
 @pytest.mark.each_value_once
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 @pytest.mark.parametrize(("workload", "options"), VARIANTS, ids=lambda value: str(value or ""))
@@ -283,6 +284,7 @@ def test_fused_row_norms(workload, most_bytes, most_instructions, uninterpreted)
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("plain", [image(8, 320, 64, 64), *long(image(8, 1280, 16, 16))], ids=str)
 def test_a_scale_shift_group_norm_costs_what_a_plain_one_does(plain, uninterpreted):
     found, expected = (uninterpreted(inspect_workload, w) for w in (plain.but(modulated=True), plain))

@@ -15,6 +15,7 @@ from ptx_machine import Fault
 LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient", "row_backward"}
 
 
+@pytest.mark.long_if("1x72x26x38")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_checks_cases(case, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, case)
@@ -48,6 +49,7 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
         assert counted_trips == trips >= 1.5 * programs, name
 
 
+@pytest.mark.long_if("channels-last")
 @pytest.mark.parametrize(
     ("workload", "kernels"),
     [

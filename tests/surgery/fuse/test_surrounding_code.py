@@ -340,6 +340,7 @@ def test_classes_that_were_defined_in_a_function_are_freed(norm):
     assert teacher() is None
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_nothing_is_printed_at_exit_after_an_export():
     script = """

@@ -274,6 +274,7 @@ def test_no_other_reader_of_the_input_gets_8_bits(reader):
     assert_identical(*found)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_wan_block_shares_its_input_in_either_layout(channels_last, backend):
     block = pytest.importorskip("diffusers.models.autoencoders.autoencoder_kl_wan").WanResidualBlock(32, 64)

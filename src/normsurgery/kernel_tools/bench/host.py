@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import functional
+from normsurgery.files import Json
 from normsurgery.kernel_tools.bench import peers
 from normsurgery.kernel_tools.bench.norms import skipped
 from normsurgery.kernel_tools.inspection.driver import LAUNCHES, compile_only, without_checking_operands
 from normsurgery.kernel_tools.workloads import Workload
+from normsurgery.options import OptionValues
 from normsurgery.spec import Call, Parameters
 from normsurgery.surgery import apply_low_precision_norm
 from normsurgery.surgery.swap.selection import find_norms
@@ -31,7 +33,7 @@ WORKLOADS = (
 KERNEL_MS = 0.004  # what a launch is taken to cost the host
 # The kernels that an operator launches on CUDA, where that is more than one.
 CUDA_KERNELS = {"native_group_norm": 3, "native_group_norm_backward": 5, "native_layer_norm_backward": 2}
-SURGERY: dict[str, dict[str, Any]] = {
+SURGERY: dict[str, OptionValues] = {
     peers.OURS: {},
     f"{peers.OURS} int8 recompute": {"save_format": "int8", "recompute_output": True},
 }
@@ -76,7 +78,7 @@ BLOCKS = {
 }
 
 
-def time_block(name: str, rounds: int = 200) -> dict[str, Any]:
+def time_block(name: str, rounds: int = 200) -> Json:
     """Each kernel is charged for, on either side, since a fusion saves its launch."""
     stock, call = BLOCKS[name]()
     blocks = {peers.EAGER: stock}
@@ -96,7 +98,7 @@ def time_block(name: str, rounds: int = 200) -> dict[str, Any]:
     return {"workload": name, "methods": _timed(forwards, steps, rounds, KERNEL_MS)}
 
 
-def time_host(workload: Workload, rounds: int = 200) -> dict[str, Any]:
+def time_host(workload: Workload, rounds: int = 200) -> Json:
     tensors = workload.empty_tensors("cpu")
     call, leaves = workload.call(), tensors.leaves()
     function = getattr(functional, workload.kind.replace("norm", "_norm"))
@@ -115,9 +117,9 @@ def time_host(workload: Workload, rounds: int = 200) -> dict[str, Any]:
     return {"workload": str(workload), "methods": _timed(forwards, steps, rounds, 0)}
 
 
-def _timed(forwards: dict[str, Run], steps: dict[str, Run], rounds: int, kernel_ms: float) -> dict[str, Any]:
+def _timed(forwards: dict[str, Run], steps: dict[str, Run], rounds: int, kernel_ms: float) -> Json:
     """Return the fastest of many short, interleaved bursts, since noise only ever adds time."""
-    results: dict[str, dict[str, Any]] = {method: {} for method in forwards}
+    results: dict[str, Json] = {method: {} for method in forwards}
     runs = {}
     with compile_only("sm_90"), without_checking_operands():
         for method in forwards:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from normsurgery.backends.plans import ALTERNATIVES, Tuning
 from normsurgery.backends.settings import override
+from normsurgery.files import Json
 from normsurgery.kernel_tools.accuracy import reference, relative_error
 from normsurgery.kernel_tools.bench import peers
 from normsurgery.kernel_tools.bench.clock import Clock
@@ -80,10 +81,10 @@ def workloads(device: str, quick: bool) -> list[Workload]:
     return [*images, *rows, *residual, *FUSED]
 
 
-def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any]:
+def time_norm(workload: Workload, clock: Clock, compiled: bool) -> Json:
     tensors = workload.random_tensors(clock.device)
     right = reference(workload, tensors, torch.float32)
-    results: dict[str, dict[str, object]] = {}
+    results: dict[str, Json] = {}
     working = {}
     for name, method in peers.methods(workload, clock.device, compiled).items():
         results[name] = _verify(name, method, tensors, right)
@@ -125,7 +126,7 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> dict[str, Any
     }
 
 
-def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
+def sweep_norm(workload: Workload, clock: Clock) -> Json:
     """Time forward, and forward with backward, under each change of one `Tuning` field."""
 
     def tuned(tuning: Tuning, step: Callable[..., object]) -> Any:
@@ -137,7 +138,7 @@ def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
     tunings = {"default": Tuning()} | {
         f"{k}={v}": Tuning()._replace(**{k: v}) for k, values in ALTERNATIVES.items() for v in values
     }
-    results: dict[str, dict[str, object]] = {}
+    results: dict[str, Json] = {}
     for name, tuning in tunings.items():
         with override(tuning=tuning):
             results[name] = _verify(name, method, tensors, right)
@@ -152,7 +153,7 @@ def sweep_norm(workload: Workload, clock: Clock) -> dict[str, Any]:
     return {"workload": str(workload), "plans": results}
 
 
-def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tensor]) -> dict[str, Any]:
+def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tensor]) -> Json:
     is_ours = name.startswith(peers.OURS)
     try:
         errors = torch.tensor([relative_error(a, b) for a, b in zip(_step(method, tensors), right)])
@@ -169,7 +170,7 @@ def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tenso
     return {"error": worst, "wrong": wrong}
 
 
-def skipped(error: Exception) -> dict[str, Any]:
+def skipped(error: Exception) -> Json:
     return {"skipped": cause(error)}
 
 

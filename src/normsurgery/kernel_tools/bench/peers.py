@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from normsurgery.kernel_tools.workloads import Consumer, Tensors, Workload, as_returned
+from normsurgery.options import OptionValues
 from normsurgery.spec import Call, Inputs, Parameters, operators
 from normsurgery.spec.activations import activate
 from normsurgery.surgery.recompute import releasing
@@ -20,7 +21,7 @@ from normsurgery.tools.memory import TorchLaunches
 OURS, STOCK, COMPOSER, LIGER = "normsurgery", "stock autocast", "Composer's method", "Liger"
 SAME_DTYPES, COPY, EAGER = "torch, same dtypes", "device copy", "stock"
 COMPILED = {f"compiled {STOCK}": baselines.stock_autocast, f"compiled {COMPOSER}": baselines.composers_method}
-MODES: dict[str, dict[str, Any]] = {
+MODES: dict[str, OptionValues] = {
     f"{OURS} int8": {"save_format": "int8"},
     f"{OURS} fp8": {"save_format": "fp8"},
     f"{OURS} recompute": {"recompute_output": True},

@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from normsurgery.files import write_atomically
+from normsurgery.files import Json, write_atomically
 from normsurgery.kernel_tools.bench.peers import COPY, EAGER, OURS, STOCK
 from normsurgery.tables import Table
 from normsurgery.tools.reports import json_text, new_figure, save_figure
@@ -21,7 +21,7 @@ CLOCKS = (
 )
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Json:
     try:
         results = json.loads(path.read_text())
     except ValueError:
@@ -33,7 +33,7 @@ def read(path: Path) -> dict[str, Any]:
     return results
 
 
-def write(results: dict[str, object], out: Path) -> str:
+def write(results: Json, out: Path) -> str:
     out.mkdir(parents=True, exist_ok=True)
     json_text(results, out / "results.json")
     text = markdown(results)
@@ -45,7 +45,7 @@ def write(results: dict[str, object], out: Path) -> str:
     return text
 
 
-def markdown(results: dict[str, Any]) -> str:
+def markdown(results: Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     parts = [
         f"# Benchmark\n\nTimed: {results['timed']}, on {results['hardware']} ({versions}; {results['date']})."
@@ -77,11 +77,11 @@ def markdown(results: dict[str, Any]) -> str:
     return "\n\n".join([*parts, *(["## Notes", "\n".join(notes)] if notes else [])]) + "\n"
 
 
-def _has_two_clocks(cases: list[dict[str, Any]]) -> bool:
+def _has_two_clocks(cases: list[Json]) -> bool:
     return any("eager_total_ms" in entry for case in cases for entry in _entries(case).values())
 
 
-def _phases(cases: list[dict[str, Any]]) -> dict[str, str]:
+def _phases(cases: list[Json]) -> dict[str, str]:
     if not _has_two_clocks(cases):
         return PHASES
     clocks = {"": "device time", "eager_": "eager time"}
@@ -90,7 +90,7 @@ def _phases(cases: list[dict[str, Any]]) -> dict[str, str]:
     }
 
 
-def _unfused(cases: list[dict[str, Any]]) -> dict[str, list[str]]:
+def _unfused(cases: list[Json]) -> dict[str, list[str]]:
     workloads: dict[str, list[str]] = {}
     for case in cases:
         for name in (name for name, entry in _entries(case).items() if entry.get("unfused")):
@@ -98,16 +98,16 @@ def _unfused(cases: list[dict[str, Any]]) -> dict[str, list[str]]:
     return workloads
 
 
-def _entries(case: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _entries(case: Json) -> dict[str, Json]:
     return case.get("methods") or case["plans"]
 
 
-def _ratios(case: dict[str, object], base: str, phase: str) -> dict[str, float]:
+def _ratios(case: Json, base: str, phase: str) -> dict[str, float]:
     entries = _entries(case)
     return {name: entry[phase] / entries[base][phase] for name, entry in entries.items() if phase in entry}
 
 
-def _ratio_table(cases: list[dict[str, Any]], base: str, phase: str) -> Table:
+def _ratio_table(cases: list[Json], base: str, phase: str) -> Table:
     ratios = [_ratios(case, base, phase) for case in cases]
     others = list(dict.fromkeys(name for ratio in ratios for name in ratio if name != base))
     rows = [
@@ -133,7 +133,7 @@ def _ratio_table(cases: list[dict[str, Any]], base: str, phase: str) -> Table:
     return Table(("workload", f"{base}, ms", *others), rows)
 
 
-def _step_table(methods: dict[str, dict[str, Any]]) -> Table:
+def _step_table(methods: dict[str, Json]) -> Table:
     rows = [
         (
             name,
@@ -152,7 +152,7 @@ def _step_table(methods: dict[str, dict[str, Any]]) -> Table:
     )
 
 
-def plot(results: dict[str, Any]) -> Any:
+def plot(results: Json) -> Any:
     base = "default" if "sweep" in results else OURS
     rows = [(c["workload"], _ratios(c, base, "total_ms")) for s in BASES for c in results.get(s, ())]
     timed = [step for step in results.get("steps", ()) if "step_ms" in step["methods"][OURS]]

@@ -9,12 +9,12 @@ import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from normsurgery._version import __version__
 from normsurgery.backends.on_cpu import build
+from normsurgery.files import Json
 from normsurgery.kernel_tools.bench import norms, peers, report, training
 from normsurgery.kernel_tools.bench.clock import Clock
 from normsurgery.tools.progress import Progress
@@ -23,7 +23,7 @@ from normsurgery.tools.reports import json_text
 # A quick run starts no case after this, which leaves a minute of its six for the last one.
 QUICK_SECONDS = 290
 
-Case = tuple[str, str, Callable[[], dict[str, Any]]]  # section, label, measurement
+Case = tuple[str, str, Callable[[], Json]]  # section, label, measurement
 
 
 def run(
@@ -36,7 +36,7 @@ def run(
     cases = [case for case in cases if only is None or only.lower() in case[1].lower()]
     if not cases:
         raise ValueError(f"no case has {only!r} in its name.")
-    results: dict[str, Any] = {
+    results: Json = {
         "format": report.FORMAT,
         **environment("cpu" if host else device),
         "skipped": {},
@@ -87,7 +87,7 @@ def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
     if sweep:
         return [("sweep", str(w), functools.partial(norms.sweep_norm, w, clock)) for w in workloads]
 
-    def time_job(build: Callable[[str], training.Job]) -> dict[str, Any]:
+    def time_job(build: Callable[[str], training.Job]) -> Json:
         return training.time_step(build(device), clock, compiled and not quick)
 
     jobs = {"UNet step": training.unet_job, "transformer step": training.transformer_job}
@@ -108,7 +108,7 @@ def _host_cases() -> list[Case]:
     return blocks + [("host", str(w), functools.partial(host.time_host, w)) for w in host.WORKLOADS]
 
 
-def environment(device: str) -> dict[str, Any]:
+def environment(device: str) -> Json:
     versions = {"normsurgery": __version__, "torch": str(torch.__version__)}
     for package in ("triton", "liger-kernel"):
         try:

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normsurgery.files import Json
 from normsurgery.kernel_tools.bench import peers
 from normsurgery.kernel_tools.bench.clock import Clock
 from normsurgery.kernel_tools.bench.models import Transformer, UNet
 from normsurgery.kernel_tools.bench.norms import TOLERANCE, WrongResult, skipped
+from normsurgery.options import OptionValues
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.tools import baselines
 from normsurgery.tools.memory import live_bytes
 
-OUR_MODES: dict[str, dict[str, Any]] = {
+OUR_MODES: dict[str, OptionValues] = {
     peers.OURS: {},
     **peers.MODES,
     f"{peers.OURS} int8 recompute": {"save_format": "int8", "recompute_output": True},
@@ -79,7 +81,7 @@ def using(model: nn.Module, method: str, backend: Any, **options: Any) -> Iterat
         restore_torch_norms(model)
 
 
-def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
+def time_step(job: Job, clock: Clock, compiled: bool) -> Json:
     """Time forward, backward and AdamW. The learning rate is zero, so that every method sees the same weights."""
     on_gpu = clock.device == "cuda"
     optimizer = torch.optim.AdamW(job.model.parameters(), lr=0.0, fused=on_gpu)
@@ -93,8 +95,8 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
 
-    def measure(method: str, compile_it: bool) -> dict[str, Any]:
-        result: dict[str, Any] = {}
+    def measure(method: str, compile_it: bool) -> Json:
+        result: Json = {}
         # Under torch.compile, "auto" is what lets Inductor fuse the row norms.
         with using(job.model, method, "auto" if compile_it else "triton" if on_gpu else "torch"):
             model: Any = job.model
@@ -132,7 +134,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> dict[str, Any]:
     # The two that matter most come first, in case time runs out.
     eager = [(method, False) for method in dict.fromkeys([peers.STOCK, peers.OURS, *BASELINES, *OUR_MODES])]
     with_compiler = [(peers.STOCK, True), (peers.OURS, True)] if compiled else []
-    results: dict[str, dict[str, Any]] = {method: {"skipped": INTERRUPTED} for method, _ in eager}
+    results: dict[str, Json] = {method: {"skipped": INTERRUPTED} for method, _ in eager}
     for method, compile_it in eager + with_compiler:
         name = f"compiled {method}" if compile_it else method
         try:

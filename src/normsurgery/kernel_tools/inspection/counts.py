@@ -9,6 +9,7 @@ from typing import Any
 from normsurgery.backends.on_triton.launch import Launch, recording
 from normsurgery.backends.plans import REGISTERS_PER_SM, ceil_div
 from normsurgery.core.function import saved_by_norm
+from normsurgery.files import Json
 from normsurgery.kernel_tools.inspection import machine_code
 from normsurgery.kernel_tools.inspection.driver import Target, compile_only
 from normsurgery.kernel_tools.inspection.work import traffic, trips
@@ -58,7 +59,7 @@ class Inspection:
     def count(self, phase: str) -> int:
         return sum(launch.phase == phase for launch in self.launches)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         launches = [{**vars(launch), "code": launch.code.to_dict()} for launch in self.launches]
         totals = {name: getattr(self, name) for name in ("bytes_over_floor", "instructions_per_element")}
         return {**asdict(self), "launches": launches, **totals}

@@ -8,12 +8,13 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 from triton.compiler import CompiledKernel
 
 from normsurgery.backends.on_triton import activation_io
+from normsurgery.files import Json
 from normsurgery.kernel_tools.inspection import sass
 
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
@@ -29,7 +30,7 @@ class MachineCode(NamedTuple):
     access_bits: list[int]  # the distinct widths of the loads and stores of activations and 8-bit codes
     issue: sass.Issue | None = None  # NVIDIA only
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         return {**self._asdict(), "issue": self.issue and self.issue._asdict()}
 
 

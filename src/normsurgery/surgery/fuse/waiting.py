@@ -110,10 +110,10 @@ class WaitingNorm(Waiting):
     order = 0  # of the last step that it took
     total: Any = None  # the `Sum` that it normalises
     added: Any = None  # to a GroupNorm's input, in a sum that nothing else reads
-    scale: Any = None
-    shift: object = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
     activation: str | None = None
-    negative_slope: object = 0.01
+    negative_slope: float = 0.01
     scale_offset = was_narrowed = is_contiguous = False
 
     def __init__(
@@ -161,7 +161,7 @@ class WaitingNorm(Waiting):
         self.activation, self.negative_slope = name, negative_slope
         return True
 
-    def multiply(self, value: object) -> bool:
+    def multiply(self, value: Any) -> bool:
         self.scale = value if self._takes_every_element(value) else self._modulation(value)
         return self.scale is not None
 
@@ -172,7 +172,7 @@ class WaitingNorm(Waiting):
             return True
         return is_fusible_tensor(value) and value.numel() < self.x.numel() and self.multiply(1 + value)
 
-    def add(self, value: object) -> bool:
+    def add(self, value: Any) -> bool:
         if is_per_element(self.scale, self.call):
             self.shift = value if self._takes_every_element(value) else None
         elif (shift := self._modulation(value)) is not None:

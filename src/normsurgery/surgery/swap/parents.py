@@ -140,7 +140,7 @@ def remove_forward(module: nn.Module) -> None:
 
 def why_no_forward(module: nn.Module) -> str:
     cls = type(module)
-    if not (_compat.REPLICATES and _compat.SEES_MODULE_CALLS) or type(cls.forward) is not FunctionType:
+    if not _compat.SEES_MODULE_CALLS or type(cls.forward) is not FunctionType:
         return "its parent's forward is not a plain method"
     if isinstance(module, fx.GraphModule):
         return "its parent is a GraphModule, which makes its own class and its own copies"

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from normsurgery.core.results import tensors_within
 from normsurgery.notices import NormSurgeryWarning
+from normsurgery.options import OptionValues
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.tools import baselines
 from normsurgery.tools.arguments import is_inference
@@ -49,7 +50,7 @@ class Runner:
         model: nn.Module,
         loss_fn: Callable[[Any], Tensor],
         dtype: torch.dtype,
-        options: dict[str, Any],
+        options: OptionValues,
         progress: Progress,
     ) -> None:
         self.model, self.loss_fn, self.dtype, self.options, self.progress = (

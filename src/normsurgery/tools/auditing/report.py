@@ -6,8 +6,10 @@ import glob
 import json
 import math
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from normsurgery.files import Json
+from normsurgery.options import OptionValues
 from normsurgery.tables import Table, size_text
 from normsurgery.tools.reports import Report, new_figure
 
@@ -46,7 +48,7 @@ class NormAudit:
 class AuditReport(Report):
     autocast_dtype: str
     device: str
-    options: dict[str, Any]
+    options: OptionValues
     comparisons: dict[str, Comparison]
     norms: list[NormAudit]
     exclude: list[str]  # qualified names of the norms to leave alone
@@ -77,7 +79,7 @@ class AuditReport(Report):
             f"{self.compared}s stay near stock autocast's error."
         )
 
-    def content(self) -> dict[str, object]:
+    def content(self) -> Json:
         return {**asdict(self), "recipe": self.recipe}
 
     def figure(self) -> Figure:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from normsurgery import _compat
 from normsurgery.core.subclasses import only_carries_metadata
 from normsurgery.notices import collected
+from normsurgery.options import OptionValues
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.surgery.report import NormEntry, summary
 from normsurgery.surgery.swap.selection import find_norms, is_distributed
@@ -65,7 +66,7 @@ class StepCounter:
             count, self._coin = (other, 0.0) if other.peak > count.peak else (count, values.HIGHEST_DRAW)
         return count
 
-    def ours(self, arguments: tuple, options: dict[str, object]) -> StepCount:
+    def ours(self, arguments: tuple, options: OptionValues) -> StepCount:
         """Count a later step, and the peak of the first one, in which each site has its trial."""
         if name := self._opaque_class:
             # Its twin is a plain tensor, but every norm that it reaches would run torch's own function.
@@ -79,11 +80,11 @@ class StepCounter:
         later.first_peak, later.first_events = first.peak, first.events
         return later
 
-    def norms(self, options: dict[str, Any]) -> list[NormEntry]:
+    def norms(self, options: OptionValues) -> list[NormEntry]:
         with collected():
             return list(summary(apply_low_precision_norm(self.packed.open()[0], **options)))
 
-    def has_more_with_instancenorm(self, options: dict[str, object]) -> bool:
+    def has_more_with_instancenorm(self, options: OptionValues) -> bool:
         kinds = {norm.kind for norm in find_norms(self.packed.open()[0])}
         if "instancenorm" in options or "instancenorm" not in kinds:
             return False
@@ -100,7 +101,7 @@ class StepCounter:
         """Return the warnings that surgery would give, and what was assumed about values."""
         return list(self._notes), list(self._assumptions)
 
-    def _count(self, arguments: tuple, options: dict[str, Any] | None, tried: Any = ()) -> StepCount:
+    def _count(self, arguments: tuple, options: OptionValues | None, tried: Any = ()) -> StepCount:
         """With the results of an earlier count's trials in `tried`, this is a later step."""
         model, loss_fn, _ = self.packed.open()
         restore_torch_norms(model)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+
+from normsurgery.options import OptionValues
 
 STOCK, OURS = "stock", "normsurgery"
 WITH_INSTANCENORM = f"{OURS} instancenorm"
 APPROXIMATE = "8-bit storage makes the gradients approximate, so check them with normsurgery.audit."
-_WORDS: dict[str, dict[str, Any]] = {
+_WORDS: dict[str, OptionValues] = {
     "instancenorm": {"instancenorm": True},
     "int8": {"save_format": "int8"},
     "recompute": {"recompute_output": True},
@@ -16,7 +17,7 @@ _WORDS: dict[str, dict[str, Any]] = {
 _MEMORY_OPTIONS = ("", " int8", " recompute", " int8 recompute")
 
 
-def added_options(method: str) -> dict[str, Any]:
+def added_options(method: str) -> OptionValues:
     if method == STOCK:
         return {"enabled": False}
     return {name: value for word in method.split()[1:] for name, value in _WORDS[word].items()}
@@ -34,18 +35,18 @@ def preference(method: str) -> tuple[bool, bool, int]:
     return method == STOCK, "int8" in method, len(method.split())
 
 
-def is_approximate(options: dict[str, Any]) -> bool:
+def is_approximate(options: OptionValues) -> bool:
     return options.get("enabled", True) and options.get("save_format", "half") != "half"
 
 
-def as_keywords(options: dict[str, object]) -> list[str]:
+def as_keywords(options: OptionValues) -> list[str]:
     return [
         f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
         for name, value in options.items()
     ]
 
 
-def conditions(autocast_dtype: str | None, options: dict[str, object]) -> str:
+def conditions(autocast_dtype: str | None, options: OptionValues) -> str:
     """Return how a step was counted, for a report's first line."""
     precision = f"under {autocast_dtype} autocast" if autocast_dtype else "without autocast"
     given = ", ".join(f"{name}={value!r}" for name, value in options.items())

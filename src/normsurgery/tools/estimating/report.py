@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from normsurgery.files import Json
+from normsurgery.options import OptionValues
 from normsurgery.tables import Table, group_name, size_text
 from normsurgery.tools.estimating.methods import (
     APPROXIMATE,
@@ -54,7 +56,7 @@ class EstimateReport(Report):
 
     autocast_dtype: str | None
     torch_version: str
-    options: dict[str, object]
+    options: OptionValues
     weight_bytes: int  # parameters and buffers, which no other figure includes
     kept_bytes: dict[str, int]  # alive after forward
     peak_bytes: dict[
@@ -75,7 +77,7 @@ class EstimateReport(Report):
         return min(self.peak_bytes, key=lambda method: (self.peak_bytes[method], preference(method)))
 
     @property
-    def best_options(self) -> dict[str, Any]:
+    def best_options(self) -> OptionValues:
         """Return the keywords with the lowest peak, with those that were given. Between equal peaks, the exact ones."""
         return self.options | added_options(self.best_method)
 
@@ -124,7 +126,7 @@ class EstimateReport(Report):
             f"{_less(self.traffic_saving(), 'fewer')} bytes."
         )
 
-    def content(self) -> dict[str, object]:
+    def content(self) -> Json:
         answers = {"verdict": self.verdict, "best_options": self.best_options}
         return {**asdict(self), **answers}
 

@@ -6,6 +6,8 @@ import numbers
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from normsurgery.files import Json
+from normsurgery.options import OptionValues
 from normsurgery.tables import Table, size_text
 from normsurgery.tools.estimating.methods import (
     APPROXIMATE,
@@ -43,7 +45,7 @@ class FitReport(Report):
 
     autocast_dtype: str | None
     torch_version: str
-    given_options: dict[str, Any]
+    given_options: OptionValues
     optimizer: str | None
     budget_bytes: int
     margin_bytes: int
@@ -77,7 +79,7 @@ class FitReport(Report):
         return min((method for method, size in self.largest.items() if size == self.size), key=preference)
 
     @property
-    def options(self) -> dict[str, Any] | None:
+    def options(self) -> OptionValues | None:
         """Return the keywords for `apply_low_precision_norm` with which `size` fits."""
         return None if self.method is None else self.given_options | added_options(self.method)
 
@@ -175,7 +177,7 @@ class FitReport(Report):
             self.verdict,
         ]
 
-    def content(self) -> dict[str, object]:
+    def content(self) -> Json:
         answers = {name: getattr(self, name) for name in ("size", "options", "stock_size", "verdict")}
         return {**answers, **asdict(self)}
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from normsurgery.options import Options, SurgeryKeywords
+from normsurgery.options import Options, OptionValues, SurgeryKeywords
 from normsurgery.tools.arguments import check_arguments, dtype_name
 from normsurgery.tools.estimating.counting import StepCounter, counting
 from normsurgery.tools.estimating.methods import (
@@ -97,7 +97,7 @@ def what_fits(
     )
 
 
-def _ladder(counter: StepCounter, given: dict[str, object]) -> list[str]:
+def _ladder(counter: StepCounter, given: OptionValues) -> list[str]:
     """Each method adds to the one before it, so int8 comes alone only where recompute is not ours to choose."""
     base = WITH_INSTANCENORM if counter.has_more_with_instancenorm(given) else OURS
     methods = with_memory_options(base, given)
@@ -108,7 +108,7 @@ def _ladder(counter: StepCounter, given: dict[str, object]) -> list[str]:
 
 class _Search:
     def __init__(
-        self, counter: StepCounter, sizes: Sequence[Any], given: dict[str, object], job: Job, usable: int
+        self, counter: StepCounter, sizes: Sequence[Any], given: OptionValues, job: Job, usable: int
     ) -> None:
         self.counter, self.sizes, self.given, self.job, self.usable = counter, sizes, given, job, usable
         self.counts: dict[str, dict[int, SizeCount]] = {}  # by method, and then by index in `sizes`
