@@ -12,7 +12,7 @@ from normsurgery import _compat
 from normsurgery.backends import settings
 from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core import rearranging, routes
-from normsurgery.core.arguments import autocast_dtype, is_training, refusal
+from normsurgery.core.arguments import autocast_dtype, is_recording_graph, refusal
 from normsurgery.core.rearranging import Route
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, layouts, operators, replace_fields, row_of
@@ -97,13 +97,13 @@ def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOpt
         type(call.groups_or_shape),
         options.identity,
         settings.current,
-        is_training(),
+        is_recording_graph(),
         autocast_dtype(inputs.x),
     ]
     for tensor in inputs + parameters:
         if tensor is None:
             facts.append(None)
-        elif type(tensor) in PLAIN_TYPES and layouts.is_in_place(tensor):
+        elif type(tensor) in PLAIN_TYPES and layouts.has_readable_address(tensor):
             facts += _facts_of(tensor), tensor.stride(), tensor.is_neg(), tensor.is_inference()
         else:
             return None

@@ -15,7 +15,7 @@ from normsurgery.core.routes import is_exporting, note_fallback
 from normsurgery.core.sites import record_of
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
-from normsurgery.outputs import run_as_stock
+from normsurgery.outputs import dispatch_like_stock
 from normsurgery.outputs.stock import Stock, of_torchs_norm
 from normsurgery.patches import INTERCEPTED, computes_as, is_intercepted
 from normsurgery.spec import Call, Inputs, Parameters
@@ -125,7 +125,7 @@ def _run(norm: Any, x: Tensor) -> Tensor:
         return _run_stock(norm, x, INTERCEPTED)
     if not follows_stock(norm.low_precision, x):
         return dispatch(call, Inputs(x), parameters, norm.low_precision).y
-    return run_as_stock(
+    return dispatch_like_stock(
         norm,
         stock_of(norm.low_precision, call, parameters, x, x.dtype),
         call,

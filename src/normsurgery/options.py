@@ -56,7 +56,7 @@ class ComputeOptions:
     scale_rounding: str = "up"
     scale_dtype: str = "bfloat16"
     recompute_output: bool = False
-    fuse_activation: bool = True
+    fuse_activation: bool = True  # and every other step: sums, scales, shifts and casts
     output_dtype: str = "autocast"  # whoever calls our functions or builds our classes has asked for it
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The choice between the Triton backend and the torch backend."""
+"""The choice between the Triton backend and the torch backend, which is C++ kernels or torch's operators."""
 
 from __future__ import annotations
 

@@ -36,15 +36,15 @@ def fallbacks() -> list[tuple[Spec, str, str]]:
 
 
 class Guard:
-    """It has the stages of `first`. Both backends read the same saved tensors, so each stage can fall back alone."""
+    """It has the stages of `backend`. Both backends read the same saved tensors, so each stage can fall back alone."""
 
     takes_any_backward = False
 
-    def __init__(self, first: GroupStages, device: torch.device, falls_back: bool) -> None:
-        self.spec, self._first, self.device, self._falls_back = first.spec, first, device, falls_back
+    def __init__(self, backend: GroupStages, device: torch.device, falls_back: bool) -> None:
+        self.spec, self._on_triton, self.device, self._falls_back = backend.spec, backend, device, falls_back
 
     def __getattr__(self, stage: str) -> Callable[..., Any]:
-        on_triton = getattr(self._first, stage)
+        on_triton = getattr(self._on_triton, stage)
 
         def run(*arguments: object) -> Any:
             try:
@@ -62,13 +62,13 @@ class Guard:
                     raise
                 note_fallback(self.spec, stage, error, variants)
             result = None  # so that a wrong one is freed first
-            return getattr(self._second, stage)(*arguments)
+            return getattr(self._on_torch, stage)(*arguments)
 
         setattr(self, stage, run)
         return run
 
     @functools.cached_property
-    def _second(self) -> OnOperators:
+    def _on_torch(self) -> OnOperators:
         return OnOperators(self.spec, self.device)
 
     def _prove(self, variants: list[Variant], stage: str, arguments: tuple, result: object) -> None:

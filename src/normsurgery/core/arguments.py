@@ -132,11 +132,11 @@ def _wanted(inputs: Inputs, parameters: Parameters) -> tuple[str, ...]:
         if tensor is not None and tensor.requires_grad and name not in wanted:
             wanted.append(name)
     # Dynamo cannot ask about inference mode.
-    is_recorded = torch.is_grad_enabled() if torch.compiler.is_compiling() else is_training()
+    is_recorded = torch.is_grad_enabled() if torch.compiler.is_compiling() else is_recording_graph()
     return tuple(wanted) if is_recorded else ()
 
 
-def is_training() -> bool:
+def is_recording_graph() -> bool:
     """Return whether torch's own operators record a graph. In inference mode they do not, even under `enable_grad`."""
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 

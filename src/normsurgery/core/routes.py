@@ -142,7 +142,7 @@ def _is_on_triton(options: ComputeOptions, x: Tensor, is_fake: bool) -> bool:
 
 
 def _why_operators(tensors: list[Any]) -> str:
-    """These have to see each operator, or have no kernel."""
+    """Return why this call has to run on torch's operators, or nothing."""
     is_opaque = _has_opaque(tensors)
     if tensors[0].dtype is torch.float64:
         return "its input is float64; use bfloat16, float16 or float32"

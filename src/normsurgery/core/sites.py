@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import _compat
-from normsurgery.core.arguments import autocast_dtype, is_training
+from normsurgery.core.arguments import autocast_dtype, is_recording_graph
 from normsurgery.options import ComputeOptions
 
 
@@ -101,7 +101,7 @@ def record_of(options: ComputeOptions) -> Record:
 
 
 def site_key(x: Tensor) -> tuple:
-    return _state.surroundings, is_training(), autocast_dtype(x)
+    return _state.surroundings, is_recording_graph(), autocast_dtype(x)
 
 
 def output_name(key: tuple, steps: Steps) -> str:

@@ -24,7 +24,7 @@ _UNSEEN = OutputForm(reader="code outside the model")
 
 
 @_compat.eager_unless_inlined
-def run_as_stock(
+def dispatch_like_stock(
     norm: Any, stock: Stock, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     """Act as `dispatch`, where `stock` describes what the stock code returns for this call with its fused steps."""

@@ -165,10 +165,10 @@ def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
 def _is_readable(tensor: Tensor) -> bool:
     if tensor.is_neg():  # a negated view has the other sign in memory
         return False
-    return (type(tensor) is not FakeTensor and is_in_place(tensor)) or _is_fake(tensor)
+    return (type(tensor) is not FakeTensor and has_readable_address(tensor)) or _is_fake(tensor)
 
 
-def is_in_place(tensor: Tensor) -> bool:
+def has_readable_address(tensor: Tensor) -> bool:
     """Return whether its address is one that a kernel can read."""
     address = tensor.data_ptr()
     return not address % ALIGNMENT and (address > LARGEST_OFFSET or _has_memory(tensor))

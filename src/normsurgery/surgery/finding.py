@@ -63,6 +63,6 @@ def _kinds_called(module: nn.Module, mentions: Mentions) -> list[str]:
 def _obstacle(module: nn.Module) -> str:
     if not can_rewrite(type(module).forward):
         return f"{type(module).__name__}.forward has no source that can be rewritten"
-    if parents.is_wrapped(module) and parents.running_forward(module) is None:
+    if parents.has_foreign_forward(module) and parents.running_forward(module) is None:
         return replaced(module)
     return parents.why_no_forward(module)

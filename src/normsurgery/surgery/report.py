@@ -174,11 +174,11 @@ def _output(norm: Any) -> str:
     options, modes = norm.low_precision, defaultdict(set)
     if options.output_dtype == "autocast":
         return ""
-    for (_, is_training, autocast), site in record_of(options).sites.items():
+    for (_, has_gradients, autocast), site in record_of(options).sites.items():
         for steps, form in site.outputs.items() if autocast is not None else ():
             is_16_bit = form.is_narrow or steps.stock_dtype is not torch.float32
             text = "16 bits" if is_16_bit else f"fp32, for {form.reader}"
-            modes[text].add("with gradients" if is_training else "without gradients")
+            modes[text].add("with gradients" if has_gradients else "without gradients")
     if len(modes) == 1:
         return next(iter(modes))
     return "; ".join(f"{text} ({' or '.join(sorted(which))})" for text, which in modes.items())
@@ -231,6 +231,6 @@ def _why_skipped(norm: LocatedNorm) -> str:
 
 
 def _why_parent_does_not_fuse(parent: nn.Module) -> str:
-    if parents.is_wrapped(parent) and parents.running_forward(parent) is None:
+    if parents.has_foreign_forward(parent) and parents.running_forward(parent) is None:
         return f"its parent's forward was replaced on the instance, by {wrappers.author(parent)}"
     return parents.why_no_forward(parent) or "its parent could not be fused when surgery was applied"

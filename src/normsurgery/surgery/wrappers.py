@@ -15,7 +15,7 @@ MOST_OBJECTS = 2000
 
 
 def find(module: nn.Module, is_wanted: Callable[[Any], object]) -> Any:
-    """Search what the module's own `forward` holds. A wrapper holds the old `forward`, and a replacement does not."""
+    """Search what the instance's `forward` holds. A wrapper holds the old `forward`, and a replacement does not."""
     reachable, seen = [vars(module)["forward"]], set()
     for value in reachable:
         if is_wanted(value):
@@ -27,7 +27,7 @@ def find(module: nn.Module, is_wanted: Callable[[Any], object]) -> Any:
 
 
 def author(module: nn.Module) -> str:
-    """Return the package that the module's own `forward` comes from."""
+    """Return the package that the instance's `forward` comes from."""
     value = vars(module)["forward"]
     while isinstance(value, MethodType | functools.partial):
         value = value.func if isinstance(value, functools.partial) else value.__func__

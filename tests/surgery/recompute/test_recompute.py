@@ -366,13 +366,14 @@ def test_an_output_or_a_loss_that_is_kept_does_not_keep_the_input():
     assert inputs[0].expired()
 
 
-def test_changing_the_input_in_place_is_refused_when_the_output_is_rebuilt():
+@pytest.mark.parametrize("changed", ["input", "weight", "bias"])
+def test_a_change_in_place_is_refused_when_the_output_is_rebuilt(changed):
     model = apply_low_precision_norm(
         randomised(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))), recompute_output=True
     )
     x = torch.randn(2, 8, device=DEVICE)
     loss = model(x).sum()
-    x += 1
+    getattr(model[0], changed, x).detach().add_(1)
     with pytest.raises(RuntimeError, match="needed to rebuild its output"):
         torch.autograd.grad(loss, model[1].weight)
 

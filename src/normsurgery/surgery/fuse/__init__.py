@@ -26,11 +26,11 @@ _shared: weakref.WeakValueDictionary[tuple, FusedForward] = weakref.WeakValueDic
 class FusedForward:
     """Copies of one `forward` and of its helpers, with one set of edits."""
 
-    def __init__(self, own: Any, edits: tuple[Edit, ...]) -> None:
+    def __init__(self, class_forward: Any, edits: tuple[Edit, ...]) -> None:
         self.edits = frozenset(edits)
         edited = dict.fromkeys(edit.function for edit in edits)
         self.functions = tuple(rewritten(function, edits) for function in edited)
-        self.forward = next(each.copy for each in self.functions if each.original is own)
+        self.forward = next(each.copy for each in self.functions if each.original is class_forward)
 
     def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> Any:
         """The same function may be a helper elsewhere, and so return a value that still waits."""
@@ -52,15 +52,15 @@ def fuse_parent(parent: nn.Module) -> None:
     may_fuse = any(options.fuse_activation for options in parents.options_within(parent))
     if (
         (may_fuse or called_norms(parent))
-        and parents.takes_forward(parent)
+        and parents.can_set_forward(parent)
         and (edits := edits_of(chains_of(parent)))
     ):
-        own = type(parent).forward
+        class_forward = type(parent).forward
         # The key has ids, so that it keeps nothing alive. The value holds each of these objects.
         places = [(id(edit.function), id(edit.function.__defaults__), *edit[1:]) for edit in edits]
-        key = (id(own), id(own.__code__), *places)
+        key = (id(class_forward), id(class_forward.__code__), *places)
         parents.set_forward(
-            parent, fused=_shared.get(key) or _shared.setdefault(key, FusedForward(own, edits))
+            parent, fused=_shared.get(key) or _shared.setdefault(key, FusedForward(class_forward, edits))
         )
 
 
@@ -69,4 +69,4 @@ def running_edits(parent: nn.Module) -> frozenset[Edit]:
     forward = parents.running_forward(parent)
     if forward is None or forward.is_current(parent):
         return forward.fused.edits if forward and forward.fused else frozenset()
-    return frozenset(() if parents.is_wrapped(parent) else edits_of(chains_of(parent)))
+    return frozenset(() if parents.has_foreign_forward(parent) else edits_of(chains_of(parent)))

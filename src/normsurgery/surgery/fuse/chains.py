@@ -20,8 +20,8 @@ _SETTINGS = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, 
 class Edit(NamedTuple):
     """One thing that `emit` does to a node of a function.
 
-    site               it goes through `Run`: as its `form`, or as a call if that is None
-    pass_waiting       its value stays waiting, on its way to a site, a variable or the caller
+    intercept          it goes through `Run`: as its `form`, or as a call if that is None
+    pass_waiting       its value stays waiting, on its way to `Run`, a variable or the caller
     share_sum          likewise, but only a sum may stay waiting, because other code reads this variable too
     pass_own_sum       likewise, but only a sum that has not been shared, because this is its last reader
     wait_across_trips  this loop lets a value wait from one trip to the next
@@ -30,7 +30,7 @@ class Edit(NamedTuple):
 
     function: Any
     action: Literal[
-        "site", "pass_waiting", "share_sum", "pass_own_sum", "wait_across_trips", "receive_waiting"
+        "intercept", "pass_waiting", "share_sum", "pass_own_sum", "wait_across_trips", "receive_waiting"
     ]
     node: ast.AST
     form: Form | None = None
@@ -44,7 +44,7 @@ class Chain(NamedTuple):
     order: int = BEFORE  # of the last step
     is_worthwhile: bool = False
     edits: tuple[Edit, ...] = ()
-    crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are sites too
+    crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are intercepted too
     callees: tuple[object, ...] = ()  # of the steps, and of the calls that lead to them
     conditions: tuple[Condition, ...] = ()
 
@@ -61,13 +61,13 @@ class Chain(NamedTuple):
         return self.edited(frame, "share_sum" if is_sum_in_variable else "pass_waiting", node)
 
     def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
-        return self._replace(callees=(*self.callees, callee)).edited(frame, "site", call)
+        return self._replace(callees=(*self.callees, callee)).edited(frame, "intercept", call)
 
-    def with_step(self, step: Step, name: str, site: Any, callees: tuple = ()) -> Chain:
+    def with_step(self, step: Step, name: str, written: Any, callees: tuple = ()) -> Chain:
         return self._replace(
             names=(*self.names, *name.split(" ")),
             order=self.order if step.order == ANYWHERE else step.order,
-            is_worthwhile=self.is_worthwhile or (name != "" and step.is_worthwhile(site)),
+            is_worthwhile=self.is_worthwhile or (name != "" and step.is_worthwhile(written)),
             callees=(*self.callees, *callees),
         )
 
@@ -96,14 +96,14 @@ class Chain(NamedTuple):
 
 
 def unbroken(chains: list[Chain]) -> list[Chain]:
-    """Return the chains that cross no calls but each other's sites."""
-    sites = {edit.node for chain in chains for edit in chain.edits if edit.action == "site"}
-    kept = [chain for chain in chains if sites.issuperset(chain.crossed)]
+    """Return the chains that cross only such calls as some chain intercepts."""
+    intercepted = {edit.node for chain in chains for edit in chain.edits if edit.action == "intercept"}
+    kept = [chain for chain in chains if intercepted.issuperset(chain.crossed)]
     return kept if len(kept) == len(chains) else unbroken(kept)
 
 
 def edits_of(chains: list[Chain]) -> tuple[Edit, ...]:
-    """Where two chains would make one site two different steps, the first has it."""
+    """Where two chains would make one expression two different steps, the first has it."""
     edits: dict[tuple, Edit] = {}
     for chain in chains:
         for edit in chain.edits:

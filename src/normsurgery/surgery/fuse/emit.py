@@ -1,7 +1,7 @@
 """Code from the analysis. It applies the edits, and by itself keeps everything else from seeing a waiting value.
 
     h = self.norm(x)                   h = run.call(self.norm, x)
-    h = h * (1 + scale)                h = run.step(n, h, 1 + scale)
+    h = h * (1 + scale)                h = run.step(n, h, scale)
     return self.conv(F.silu(h))        return self.conv(run.flush(run.read(run.call(F.silu, h))))
 
 Two rules do that. A value that may be waiting is read, unless an edit hands it on. And all that waits is flushed before
@@ -47,7 +47,7 @@ class _Emitter:
             for tree in function.nested_functions
         }
         edits = [edit for edit in edits if not self.nested.keys() & _around(edit.node, function)]
-        self.sites = {edit.node: edit.form for edit in edits if edit.action == "site"}
+        self.intercepted = {edit.node: edit.form for edit in edits if edit.action == "intercept"}
         self.passed_on = {edit.node for edit in edits if edit.action == "pass_waiting"}
         self.shared_sums = {edit.node for edit in edits if edit.action == "share_sum"}
         self.own_sums = {edit.node for edit in edits if edit.action == "pass_own_sum"}
@@ -82,8 +82,8 @@ class _Emitter:
 
     def expression(self, node: Any) -> ast.expr:
         is_held = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self.holders
-        if node in self.sites or is_held:
-            new = node if is_held else self.site(node)
+        if node in self.intercepted or is_held:
+            new = node if is_held else self.intercept(node)
             action = (
                 "share_sum"
                 if node in self.shared_sums
@@ -106,8 +106,8 @@ class _Emitter:
         is_wrappable = not is_target and not isinstance(node, ast.FormattedValue)
         return _flushed_first(new) if flow.is_barrier(node) and is_wrappable else new
 
-    def site(self, node: ast.AST) -> ast.expr:
-        if (form := self.sites[node]) is None:
+    def intercept(self, node: ast.AST) -> ast.expr:
+        if (form := self.intercepted[node]) is None:
             new = self.with_children(node)
             return _run("call", node, new.func, *new.args, keywords=new.keywords)
         match: Any = form.match(node)
@@ -117,7 +117,7 @@ class _Emitter:
     def call(self, node: ast.Call) -> ast.expr:
         new = self.with_children(node)
         if flow.is_barrier(node):
-            # As late as can be, since an argument may hold a site.
+            # As late as can be, since an argument may hold another intercepted call.
             if new.keywords:
                 new.keywords[-1].value = _run("flush", node, new.keywords[-1].value)
             elif new.args and isinstance(new.args[-1], ast.Starred):

@@ -54,7 +54,7 @@ class _Follower:
                 if form.match(node):
                     self.statements_left = MOST_STATEMENTS
                     started = start.with_step(form.step, form.step.name, node)
-                    self.expression(frame, node, started.edited(frame, "site", node, form))
+                    self.expression(frame, node, started.edited(frame, "intercept", node, form))
             for trip, callee in frame.callees(node):
                 self.statements_left = MOST_STATEMENTS
                 if (norm := self.norm_for(callee)) is not None:
@@ -69,7 +69,7 @@ class _Follower:
         return callee if isinstance(callee, LowPrecision) else self.called.get(kind_of_function(callee) or "")
 
     def leads_to_norms(self, frame: Frame, call: Any, callee: object) -> bool:
-        """Any other child fuses its own norms."""
+        """Return whether to search the callee for norms. A child that is no Sequential fuses its own."""
         if isinstance(callee, nn.Module):
             return function_of(callee)[0] is nn.Sequential.forward and _holds_norms(callee)
         if self.called and self.mentions.of(function_of(callee)[0], type(self.parent)):
@@ -105,7 +105,7 @@ class _Follower:
                 return
             chain = chain._replace(names=("add",))
         if isinstance(norm, CalledNorm) or (len(call.args) == 1 and not call.keywords):
-            started = chain._replace(norm=norm, order=NORM).edited(frame, "site", call)
+            started = chain._replace(norm=norm, order=NORM).edited(frame, "intercept", call)
             if isinstance(norm, CalledNorm):
                 self.chains.append(started)
             # `norms[i](x)` may be any of thousands, and the steps after it are the same for each.
@@ -119,12 +119,12 @@ class _Follower:
 
     def step(self, frame: Frame, node: ast.expr, chain: Chain) -> bool:
         """Returns whether the value goes into a step of the table."""
-        for site in [above for above in frame.flow.ancestors(node) if isinstance(above, ast.expr)][1:]:
-            statement = frame.flow.parents[site]
+        for written in [above for above in frame.flow.ancestors(node) if isinstance(above, ast.expr)][1:]:
+            statement = frame.flow.parents[written]
             is_in_place = isinstance(statement, ast.Expr) and isinstance(node, ast.Name)
             for form in FORMS:
                 fits = may_follow(form.step, chain.order) and form.step.in_place == is_in_place
-                if not (fits and (match := form.match(site)) and node in match.subjects):
+                if not (fits and (match := form.match(written)) and node in match.subjects):
                     continue
                 name, callees = _recognised(frame, form, match)
                 others = [each for each in (*match.operands, *match.keywords) if each not in match.subjects]
@@ -132,13 +132,15 @@ class _Follower:
                 may_take = is_in_place or _may_pass_on(frame, match.subjects, chain)
                 if name is None or longer is None or not may_take:
                     continue
-                longer = longer.with_step(form.step, name, site, callees)
+                longer = longer.with_step(form.step, name, written, callees)
                 longer = longer.passing_on(frame, match.operands[form.subject])
-                longer = self.noted(longer.edited(frame, "site", site, None if form.is_call else form))
+                longer = self.noted(
+                    longer.edited(frame, "intercept", written, None if form.is_call else form)
+                )
                 if is_in_place:
-                    self.after(frame, {ast.unparse(node)}, statement, longer.passing_on(frame, site))
+                    self.after(frame, {ast.unparse(node)}, statement, longer.passing_on(frame, written))
                 else:
-                    self.expression(frame, site, longer)
+                    self.expression(frame, written, longer)
                 return True
         return False
 
@@ -196,7 +198,7 @@ class _Follower:
         match = SUM.match(frame.flow.parents[first])
         if chain.norm is None and len(readers) > 1 and match and match.subjects == [first]:
             # In `h + f(norm(h))`, the first `h` is not needed until the norm has made it.
-            chain = chain.passing_on(frame, first).edited(frame, "site", frame.flow.parents[first], SUM)
+            chain = chain.passing_on(frame, first).edited(frame, "intercept", frame.flow.parents[first], SUM)
             first = readers[1]
         if (crossed := chain.crossing(flow.earlier_than(first, statement))) is not None:
             self.expression(frame, first, crossed)
@@ -257,7 +259,7 @@ def _is_only_reader(frame: Frame, subjects: list[object]) -> bool:
 
 
 def _recognised(frame: Frame, form: Form, match: Match) -> tuple[str | None, tuple]:
-    """Return the step's name and its callees, or None if the callees at this site are not that step's."""
+    """Return the step's name and its callees, or None if the callees in this expression are not that step's."""
     if form.step.recognise is None:
         return form.step.name, ()
     args, kwargs = [], {}

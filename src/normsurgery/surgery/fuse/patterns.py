@@ -27,8 +27,8 @@ class Step(NamedTuple):
     norm gets the tensor `h` in the norm's place, and returns a `Waiting` or None.
 
     A row with `f` also needs `recognise(f, g, *literals)`, which runs once, in the analysis. It sees only those further
-    arguments that are literals, and returns the step's name, or None for some other step. It is a guess for `summary`,
-    so `take` has to check the callees again.
+    arguments that are literals, and returns the step's name, or None for some other step. The name goes into `summary`.
+    Callees can change afterwards, so `take` has to check them again.
     """
 
     name: str  # its words go into `NormEntry.fused_with`; empty for a step that saves nothing by itself
@@ -36,8 +36,8 @@ class Step(NamedTuple):
     forms: tuple[str, ...]
     take: Callable[..., Any]
     recognise: Callable[..., str | None] | None = None
-    # Whether a site, by how it is written, is worth fusing with no other step.
-    is_worthwhile: Callable[[ast.expr], bool] = lambda site: True
+    # Whether an expression, by how it is written, is worth fusing with no other step.
+    is_worthwhile: Callable[[ast.expr], bool] = lambda written: True
     only_after: int | None = None  # the order of the step that has to come just before it
     in_place: bool = False  # it is a statement of its own, which changes `h`
 
@@ -85,15 +85,17 @@ def _addcmul(norm: WaitingNorm, callee: object, shift: object, gain: object) -> 
     return callee is torch.addcmul and norm.multiply_and_add(gain, shift)
 
 
-def _has_one_plus(site: ast.expr) -> bool:
+def _has_one_plus(written: ast.expr) -> bool:
     """A product with no `1 + ...` in it is more often a mask or a gate than a scale."""
-    sums = [node for node in ast.walk(site) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)]
+    sums = [
+        node for node in ast.walk(written) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
+    ]
     return any(isinstance(term, ast.Constant) and term.value == 1 for s in sums for term in (s.left, s.right))
 
 
 _ONE_PLUS = ("(1 + value)", "(1.0 + value)", "(value + 1)", "(value + 1.0)")
 _TIMES_ONE_PLUS = tuple(form for gain in _ONE_PLUS for form in (f"h * {gain}", f"{gain} * h"))
-# A site gets the first form that it matches.
+# An expression gets the first form that it matches.
 STEPS = (
     Step("sum", BEFORE, ("h + other",), start_sum),
     Step("cast", BEFORE, ("h.float()", "h.to(dtype)"), start_widening),

@@ -156,7 +156,7 @@ def _may_take_sum(rewritten: Rewritten, callee: object, args: tuple) -> bool:
 
 def is_unobserved_sequential(callee: Any) -> bool:
     is_sequential = function_of(callee)[0] is nn.Sequential.forward
-    return is_sequential and not (is_call_observed(callee) or parents.is_wrapped(callee))
+    return is_sequential and not (is_call_observed(callee) or parents.has_foreign_forward(callee))
 
 
 def _takes(norm: Any, form: Form, others: list[object], keywords: dict[str, object]) -> bool:

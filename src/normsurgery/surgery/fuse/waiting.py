@@ -16,7 +16,7 @@ from normsurgery.core.modulation import by_sample
 from normsurgery.core.sites import record_of
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.dispatch import dispatch
-from normsurgery.outputs import run_as_stock
+from normsurgery.outputs import dispatch_like_stock
 from normsurgery.outputs.stock import Stock
 from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
 from normsurgery.spec import Call, Inputs, Parameters, is_per_element, replace_fields
@@ -84,10 +84,10 @@ def start_sum(left: Any, right: Any) -> Sum | None:
     are_plain = is_fusible_tensor(left) and is_fusible_tensor(right)
     if not are_plain or left.device != right.device:
         return None
-    is_reversed = left.shape != right.shape and _is_by_channel(left, right)
-    x, other = (right, left) if is_reversed else (left, right)
-    if x.shape != other.shape and not _is_by_channel(other, x):
+    is_reversed = not (left.shape == right.shape or _is_by_channel(right, left))
+    if is_reversed and not _is_by_channel(left, right):
         return None
+    x, other = (right, left) if is_reversed else (left, right)
     total = Sum(x, x.dtype if x.dtype is other.dtype else torch.float32)
     total.other, total.is_reversed = other, is_reversed
     return total
@@ -150,7 +150,7 @@ class WaitingNorm(Waiting):
             stock = Stock(
                 self._dtype(), self.stock.drops_layout, self.stock.keeps_input and self.scale is None
             )
-            y, total = run_as_stock(self.norm, stock, call, inputs, self.parameters, options)
+            y, total = dispatch_like_stock(self.norm, stock, call, inputs, self.parameters, options)
         if residual is not None:
             self.total.settle(total)
         self.total = self.added = self.scale = self.shift = self.parameters = None
@@ -363,9 +363,9 @@ def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
     elif is_sum and is_grouped and _may_be_added(before) and waiting.has_kernels():
         added = before.other
         waiting.added = added if added.shape[0] == x.shape[0] else added.expand(x.shape[0], *added.shape[1:])
-        before.settle(x)  # nothing else has the sum, so it need never exist
+        before.settle(x)  # a placeholder that nothing reads, so that `flush` does not compute the sum
     elif type(before) is Widened and waiting.has_kernels():
-        before.settle(x)  # nothing else has the widened input, so it need never exist
+        before.settle(x)  # likewise, for the widened input
         waiting.dtype = waiting.dtype or autocast_dtype(x) or torch.float32
     else:
         return False
@@ -373,4 +373,5 @@ def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
 
 
 def _may_be_added(total: Any) -> bool:
-    return not total.is_shared and total.dtype is total.x.dtype and _is_by_channel(total.other, total.x)
+    """Return whether a GroupNorm may add its smaller term, which has a value for each channel, as it reads."""
+    return not total.is_shared and total.dtype is total.x.dtype and total.other.shape != total.x.shape

@@ -12,7 +12,7 @@ from normsurgery.surgery.recompute.release import releasing
 from normsurgery.surgery.swap import parents
 
 
-def recompute_outputs(model: nn.Module) -> None:
+def install_recompute(model: nn.Module) -> None:
     for parent in parents.parents_within(model):
         recompute_in_parent(parent)
 
@@ -20,9 +20,9 @@ def recompute_outputs(model: nn.Module) -> None:
 def recompute_in_parent(parent: nn.Module) -> None:
     if not any(options.recompute_output for options in parents.options_within(parent)):
         return
-    if parents.takes_forward(parent):
+    if parents.can_set_forward(parent):
         parents.set_forward(parent, around=releasing)
-    elif parents.is_wrapped(parent) and not isinstance(vars(parent)["forward"], parents.Around):
+    elif parents.has_foreign_forward(parent) and not isinstance(vars(parent)["forward"], parents.Around):
         # Ours stays under another library's `forward`, or else this goes around that.
         ours = parents.running_forward(parent)
         if ours is None or ours.around is None:

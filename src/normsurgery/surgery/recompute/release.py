@@ -28,7 +28,7 @@ from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
 from normsurgery.surgery.recompute import checks, replays
-from normsurgery.surgery.recompute.sources import IS_DERIVED, Replay, Source
+from normsurgery.surgery.recompute.sources import SOURCE_KEY, Replay, Source
 
 _VISITED = "normsurgery"  # in a node's metadata
 
@@ -56,7 +56,7 @@ class _Scope:
 
 
 def releasing(function: Callable, /, *args: object, **kwargs: object) -> Any:
-    """Call `function`, and release what its result was computed from."""
+    """Call `function`, and then free each tensor that its graph has saved and that can be rebuilt."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
     before = state.scope
@@ -137,8 +137,8 @@ def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
         if node is None or not (edges := node.next_functions):
             continue
         marks = node.metadata
-        if IS_DERIVED in marks:
-            if (source := marks[IS_DERIVED]) is not None and not source.is_output_unchanged:
+        if SOURCE_KEY in marks:
+            if (source := marks[SOURCE_KEY]) is not None and not source.is_output_unchanged:
                 warn_not_applied("to an output that is changed in place")
             _follow(trail, consumers)
         if _VISITED not in marks:
@@ -158,14 +158,14 @@ def _follow(trail: Any, consumers: dict[Node | None, None]) -> None:
         if _compat.is_backward_hook(reader):
             warn_of_a_costly_hook()
         if type(reader) in replays.CHEAP_NODES:
-            reader.metadata.setdefault(IS_DERIVED, None)
+            reader.metadata.setdefault(SOURCE_KEY, None)
         # A norm's own output is rebuilt from what it has saved.
-        if reader.metadata.get(IS_DERIVED) is None:
+        if reader.metadata.get(SOURCE_KEY) is None:
             consumers[reader] = None
 
 
 def _way_to_rebuild(tensor: Any, consumer: Node, scope: _Scope) -> Callable[[], Tensor] | None:
-    if (node := tensor.grad_fn) is None or IS_DERIVED not in node.metadata:
+    if (node := tensor.grad_fn) is None or SOURCE_KEY not in node.metadata:
         return None
     if type(tensor) in (Tensor, _compat.FakeTensor):
         return _checked_rebuild(tensor, consumer, scope)

@@ -17,7 +17,7 @@ from torch.nn import functional
 from normsurgery._compat import NODE_KINDS, output_of_node, saved_attribute
 from normsurgery.spec.geometry import CHANNELS_LAST, is_channels_last
 from normsurgery.surgery.recompute.circular import circular_padding
-from normsurgery.surgery.recompute.sources import IS_DERIVED, Replay, Source, source_of_input
+from normsurgery.surgery.recompute.sources import SOURCE_KEY, Replay, Source, source_of_input
 
 MOST_STEPS = 12
 MOST_REBUILT = 8  # elements that norms rebuild, for each element that is freed
@@ -85,10 +85,10 @@ class _Reader:
 
     def replay(self, edge: tuple[Any, int], actual: Tensor | None, depth: int) -> Replay | None:
         node, index = edge
-        if node is None or depth == 0 or IS_DERIVED not in node.metadata:
+        if node is None or depth == 0 or SOURCE_KEY not in node.metadata:
             return None
         kind, replay = NODE_KINDS.get(type(node), ""), None
-        if isinstance(source := node.metadata[IS_DERIVED], Source):
+        if isinstance(source := node.metadata[SOURCE_KEY], Source):
             replay = self._from_output(source) if index == 0 else None
         elif kind in _SIMPLE:
             replay = self._simple(kind, node, actual, depth - 1)

@@ -1,4 +1,4 @@
-"""One call of a norm, as something that its output, and from 8 bits its input, can be rebuilt from."""
+"""What one call of a norm keeps, from which its output can be rebuilt. With 8-bit storage, so can its input."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from normsurgery.spec.formats import EIGHT_BIT
 
 # Keys in the metadata of autograd nodes. A node whose result may be rebuildable has the first, with a `Source` if
 # it is a norm's own. The node that made a norm's input has the second too.
-IS_DERIVED, _INPUT = "normsurgery derived", "normsurgery input"
+SOURCE_KEY, _INPUT = "normsurgery derived", "normsurgery input"
 
 
 class Replay(NamedTuple):
@@ -52,7 +52,7 @@ class Source:
     def __init__(self, y: Tensor, inputs: Inputs, parameters: Parameters, turn: int) -> None:
         """`turn` counts this norm's calls in the forward pass."""
         node: Any = y.grad_fn
-        node.metadata[IS_DERIVED], x = self, inputs.x
+        node.metadata[SOURCE_KEY], x = self, inputs.x
         self._backend, self.options, self.addresses = node.backend, node.options, node.addresses
         self.spec, self.device = self._backend.spec, y.device
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
@@ -110,7 +110,7 @@ class Source:
         """The norm's input, permuted by `dims`, is what comes along that edge of the graph."""
         node, index = edge
         node.metadata[_INPUT, index] = weakref.ref(self), dims
-        node.metadata.setdefault(IS_DERIVED, None)
+        node.metadata.setdefault(SOURCE_KEY, None)
         kind = NODE_KINDS.get(type(node))
         if kind == "Clone" and node.next_functions[0][0] is not None:
             self._offer_input(node.next_functions[0], dims)
@@ -149,7 +149,8 @@ class Kept:
         self.saved = Saved(
             values, saved.scales, saved.mean, saved.rstd, source.weight, source.bias, gate, shift, source.add
         )
-        self._changeable = [tensor for tensor in (values, gate, shift, source.add) if tensor is not None]
+        shared_with_model = values, source.weight, source.bias, gate, shift, source.add
+        self._changeable = [tensor for tensor in shared_with_model if tensor is not None]
         self._versions = list(map(version_of, self._changeable))
         self.consumers = self.served = 0
         self._output: Tensor | None = None
@@ -160,8 +161,9 @@ class Kept:
             return self._output
         if list(map(version_of, self._changeable)) != self._versions:
             raise RuntimeError(
-                f"the input of a low-precision {source.spec.kind}, which is needed to rebuild its output, has "
-                "been modified by an inplace operation. Write `h = h + ...` for `h += ...`, or exclude this norm."
+                f"the input or a parameter of a low-precision {source.spec.kind}, which is needed to rebuild its "
+                "output, has been modified by an inplace operation. Write `h = h + ...` for `h += ...`, step the "
+                "optimizer after backward, or exclude this norm."
             )
         return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved, source.addresses))
 

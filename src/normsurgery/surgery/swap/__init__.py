@@ -20,6 +20,7 @@ skip_reasons: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.Wea
 
 
 def swap_norms(model: nn.Module, norms: list[LocatedNorm], options: Options) -> None:
+    """Undo any earlier surgery, swap the selected norms, and note why the others are left alone."""
     selector = Selector(model, options)
     obstacles = [selector.objection(norm) or norm.recognition.obstacle for norm in norms]
     if options.enabled:
@@ -36,9 +37,8 @@ def swap_norms(model: nn.Module, norms: list[LocatedNorm], options: Options) -> 
             )
         else:
             set_class(norm.module, swapped_class(original_class(norm.module)))
-            vars(norm.module)["low_precision"] = (
-                options.compute()
-            )  # a copy, since it holds the norm's own record
+            # Each norm gets a copy, since that holds its own record.
+            vars(norm.module)["low_precision"] = options.compute()
             if norm.recognition.describe is not None:
                 vars(norm.module)["low_precision_recognition"] = norm.recognition
     for parent in parents.parents_within(model):

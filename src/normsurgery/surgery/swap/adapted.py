@@ -13,7 +13,7 @@ from normsurgery.core.routes import is_exporting, note_fallback
 from normsurgery.dispatch import dispatch
 from normsurgery.modules import SWAPS, LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
-from normsurgery.outputs import run_as_stock
+from normsurgery.outputs import dispatch_like_stock
 from normsurgery.patches import is_forward_of
 from normsurgery.spec import Inputs
 from normsurgery.surgery.classes import original_class, scripting_as, set_class, subclass
@@ -108,5 +108,5 @@ def _run(norm: nn.Module, args: tuple, kwargs: dict[str, Any], names: tuple[str,
         note_fallback(options, confirmed, [x, *norm.parameters()])
         return None
     spec, stock, order = confirmed
-    run = dispatch if stock is None else functools.partial(run_as_stock, norm, stock)
+    run = dispatch if stock is None else functools.partial(dispatch_like_stock, norm, stock)
     return run_spec(spec, Inputs(x, gate=given[1] if len(given) > 1 else None), order, options, run)

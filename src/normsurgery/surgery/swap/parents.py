@@ -30,6 +30,7 @@ from normsurgery.surgery.swap.called import called_norms
 from normsurgery.surgery.swap.selection import is_wrapper
 
 # What the later passes do to one parent. They run again when it is unpickled, or when its class is edited.
+# `surgery/__init__.py` fills this in, because those passes import this module.
 LATER_PASSES: list[Callable[[nn.Module], None]] = []
 # Equal blocks share one, or torch.compile would compile each anew. It lives as long as a parent holds it.
 _shared: weakref.WeakValueDictionary[tuple, ParentForward] = weakref.WeakValueDictionary()
@@ -40,7 +41,7 @@ class Around(functools.partial):
 
 
 class ParentForward:
-    """What runs in place of `own`: `fused` if there is one, and all of it through `around`."""
+    """It runs in place of `own`, the class's `forward`: `fused` if there is one, and all of it through `around`."""
 
     def __init__(self, own: Any, fused: Any, around: Callable | None) -> None:
         self.own, self.code, self.defaults = own, own.__code__, own.__defaults__
@@ -83,7 +84,10 @@ _compat.eager_unless_inlined(ParentForward.enter, with_callees=False)
 
 
 def parents_within(model: nn.Module) -> list[nn.Module]:
-    """A container is never called, and a wrapper has its own rules for attributes."""
+    """Return each module that has a `forward`, and a taken norm at any depth.
+
+    A wrapper such as DDP is left out, because it has its own rules for attributes.
+    """
     return [
         module
         for module in model.modules()
@@ -109,12 +113,13 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def open_to_trials(parent: nn.Module) -> None:
-    if takes_forward(parent) and any(options.output_dtype == "auto" for options in options_within(parent)):
+    """Give it our `forward`, so that the first call of each norm can see who reads the output."""
+    if can_set_forward(parent) and any(options.output_dtype == "auto" for options in options_within(parent)):
         set_forward(parent)
 
 
-def takes_forward(parent: nn.Module) -> bool:
-    return not (is_wrapped(parent) or why_no_forward(parent))
+def can_set_forward(parent: nn.Module) -> bool:
+    return not (has_foreign_forward(parent) or why_no_forward(parent))
 
 
 def set_forward(parent: nn.Module, fused: object = None, around: Callable | None = None) -> None:
@@ -158,7 +163,7 @@ def running_forward(module: nn.Module) -> ParentForward | None:
     return _ours_in(wrappers.find(module, _ours_in)) if "forward" in vars(module) else None
 
 
-def is_wrapped(module: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module) -> bool:
     """Return whether another library has given it a `forward`.
 
     They leave the class's there when they take a wrapper off.
@@ -182,7 +187,7 @@ def empty_parent(make: Callable[..., nn.Module], arguments: tuple) -> nn.Module:
 
 
 def _run_passes(parent: nn.Module) -> None:
-    if takes_forward(parent):
+    if can_set_forward(parent):
         set_forward(parent)  # even if it is idle, so that it fuses again once a patch is undone
     for later_pass in LATER_PASSES:
         later_pass(parent)
