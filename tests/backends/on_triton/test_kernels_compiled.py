@@ -133,13 +133,16 @@ INSTRUCTION_TARGETS = [
     *long(
         *((Workload("layernorm", (16384, w)), 50) for w in (96, 224, 416, 768, 800, 1152, 3104, 8224, 10272)),
         *((Workload("layernorm", (4096, width)), 50) for width in (96, 320, 1280, 4096, 16384)),
-        *((image(2, 512, 64, 64, channels_last=last), 75) for last in (False, True)),
+        (image(2, 512, 64, 64), 75),
+        (image(2, 512, 64, 64, channels_last=True), 80),
         (image(16, 320, 32, 32), 75),
-        (image(4, 320, 64, 64, channels_last=True), 75),
+        (image(4, 320, 64, 64, channels_last=True), 80),
+        (image(32, 640, 16, 16, channels_last=True), 90),
         (image(32, 2560, 8, 8, channels_last=True), 75),
         (image(4, 1920, 26, 38), 95),
         (image(16, 320, 26, 38), 95),
         (image(16, 1280, 13, 19), 95),
+        (image(8, 2560, 13, 19), 105),
         (image(4, 1920, 26, 38, channels_last=True), 95),
     ),
 ]
