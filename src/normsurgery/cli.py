@@ -12,7 +12,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=normsurgery.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Callable) -> Any:
+    def command(name: str, run: Callable) -> Callable[..., argparse.Action]:
         child = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         child.set_defaults(run=run)
         child.add_argument("--traceback", action="store_true", help="show where an error came from")
@@ -55,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command("check", _check)
 
-    def describe_norm(add: Any) -> None:
+    def describe_norm(add: Callable[..., argparse.Action]) -> None:
         add("--groups", type=int, default=32, help="of a groupnorm (default: 32)")
         add("--activation", choices=ACTIVATIONS, help="fused after the norm")
         add("--scale-shift", action="store_true", help="with a scale and a shift for each sample and channel")
@@ -116,7 +115,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, default=Path("out/bench"), help="folder for the results (default: out/bench)")
 
-    def describe_model(add: Any, dtypes: Sequence[str] = ("bf16", "fp16", "none")) -> None:
+    def describe_model(
+        add: Callable[..., argparse.Action], dtypes: Sequence[str] = ("bf16", "fp16", "none")
+    ) -> None:
         add("factory", help="package.module:function, which returns (model, loss_fn)")
         add("--recipe", type=Path, help="a YAML file with normsurgery's options")
         add("--dtype", type=dtype, choices=dtypes, default="bf16", help="the autocast dtype (default: bf16)")

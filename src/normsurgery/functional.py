@@ -107,7 +107,7 @@ def rms_norm(
     return _run(call, Inputs(input, residual, scale, shift, gate), Parameters(weight), options)
 
 
-def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: Any) -> Any:
+def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: ComputeKeywords) -> Any:
     options = compute_options(keywords)
     if type(call.groups_or_shape) is list and call.kind != "groupnorm":
         call = replace_fields(

@@ -37,16 +37,16 @@ class _TakesOptions(LowPrecision):
     low_precision_base: Any
     low_precision_stock: Any
 
-    def __init__(self, *args: Any, **kwargs: object) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Take the arguments of torch's class, and the keyword options of `normsurgery.functional`."""
         options = compute_options({name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
         super().__init__(*args, **kwargs)
         self.low_precision = options
 
-    def __prepare_scriptable__(self) -> Any:
+    def __prepare_scriptable__(self) -> nn.Module:
         return ready_to_script(self, is_patched(self))
 
-    def __reduce_ex__(self, protocol: Any) -> str | tuple:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple:
         return reduce_swapped(self, protocol, SWAPS[self.low_precision_stock], self.low_precision_stock)
 
 
@@ -135,7 +135,7 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     ).y
 
 
-def follows_stock(options: ComputeOptions, x: Any) -> bool:
+def follows_stock(options: ComputeOptions, x: Tensor) -> bool:
     """Return whether the output is to be as stock's. Anything but a floating-point tensor goes to torch's own norm."""
     return (
         options.output_dtype == "auto"

@@ -147,7 +147,7 @@ KEYWORDS = tuple(ComputeKeywords.__annotations__)
 _parsed: dict[tuple, ComputeOptions] = {}
 
 
-def compute_options(keywords: Mapping[str, Any]) -> ComputeOptions:
+def compute_options(keywords: Mapping[str, object]) -> ComputeOptions:
     """Validate the options once for each distinct call, since the functions are on the hot path."""
     return _compute_options(*keywords, *keywords.values()) if keywords else _DEFAULTS
 

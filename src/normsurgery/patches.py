@@ -53,7 +53,7 @@ def computes_as(function: object, stock: type) -> bool:
 
 
 @constant_while_compiling
-def is_unedited(function: Any, code: Any, defaults: Any) -> bool:
+def is_unedited(function: Any, code: object, defaults: object) -> bool:
     """A notebook's autoreload gives a function other code, and leaves it the same object."""
     return function.__code__ is code and function.__defaults__ == defaults
 

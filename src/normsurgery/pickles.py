@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -51,12 +52,12 @@ def _revived(base: type, *derivations: object) -> nn.Module:
     return load(FORMAT, "norm", base)
 
 
-def _bound_forward(module: nn.Module) -> Any:
+def _bound_forward(module: nn.Module) -> Callable:
     """Format 2 has this for a `forward` of ours that another library's wrapper holds."""
     return MethodType(type(module).forward, module)
 
 
-_RELEASED_NAMES: dict[str, Any] = {
+_RELEASED_NAMES: dict[str, object] = {
     "modules:LowPrecisionGroupNorm": "normsurgery:LowPrecisionGroupNorm",
     "modules:LowPrecisionLayerNorm": "normsurgery:LowPrecisionLayerNorm",
     "modules:LowPrecisionRMSNorm": "normsurgery:LowPrecisionRMSNorm",

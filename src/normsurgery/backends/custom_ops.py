@@ -62,7 +62,7 @@ def define(name: str, records: Sequence[Any], results: int, tags: Sequence[objec
 def taking_records(function: Callable, records: Sequence[Any]) -> Callable:
     """Return `function(backend, spec, *records)`, as the kernel of such an operator."""
 
-    def kernel(*arguments: Any, revision: str = "") -> Any:
+    def kernel(*arguments: Any, revision: str = "") -> object:
         given = iter(arguments)
         tensors = [record(*[next(given) for _ in record._fields]) for record in records]
         backend, spec = next(given), Spec(*given)

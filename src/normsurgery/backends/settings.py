@@ -17,7 +17,7 @@ class Settings(NamedTuple):
 
     tuning: Tuning | None = None  # in place of the tuning file's, or the default
     chip: Chip | None = None  # in place of the device's own
-    driver: Any = None  # names a Triton driver that stands in for a GPU
+    driver: str | None = None  # names a Triton driver that stands in for a GPU
     on_amd: bool = torch.version.hip is not None
     compiles_only: bool = False  # that driver runs nothing, so tensors need no memory
     builds: bool = True  # otherwise launches are only planned and recorded

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from normsurgery.backends.contract import KernelError
 
@@ -16,7 +15,7 @@ class Variant:
 
     def __init__(self, description: str, error: KernelError | None = None) -> None:
         self.description = description
-        self.compiled: Any = None
+        self.compiled: object = None
         self.error = error  # why it cannot be used
         self._builds, self._checks = _Attempts(), _Attempts()
 

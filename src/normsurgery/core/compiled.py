@@ -6,10 +6,9 @@ Function that eager calls use.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
 
 from normsurgery._compat import JOINT_PASS, constant_while_compiling, joint_pass_in_use
@@ -47,7 +46,7 @@ def run(spec: Spec, inputs: Inputs, parameters: Parameters, options: ComputeOpti
     return Outputs(checkpoint(lambda: _norm(exact, inputs, parameters, backend)[0], use_reentrant=False))
 
 
-def compile_options() -> dict[str, Any]:
+def compile_options() -> dict[str, object]:
     """Pass them as `torch.compile(model, options=...)`, so that `recompute_output` can keep 8-bit codes there too."""
     from normsurgery.core.rebuilding_pass import REBUILDING_PASS
 
@@ -78,11 +77,11 @@ class _CopyInPlaceOf(torch.autograd.Function):
     """The first argument's value, in the second's place in the graph. The compiler drops the copy."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, original: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, value: Tensor, original: Tensor) -> Tensor:
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, gradient
 
 

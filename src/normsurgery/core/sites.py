@@ -55,7 +55,7 @@ class Record:
     def __init__(self) -> None:
         self.sites: dict[tuple, Site] = {}
         self.restored: dict[str, OutputForm] = {}  # from a checkpoint, by `output_name`
-        self.stock_outputs: dict[tuple, Any] = {}  # what the stock code returns for each kind of call
+        self.stock_outputs: dict[tuple, tuple] = {}  # what the stock code returns for each kind of call
         self.own_code_reason = ""  # how a real call has shown that its class is not the norm that it seemed
         self.has_added = False  # a sum before a GroupNorm is fused only if its shapes turn out to fit
         # Whether the model changes the norm's input in place before backward. None until a step has shown it.
@@ -153,7 +153,9 @@ def unobserved() -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if observer is None else observer.paused()
 
 
-def within(module: nn.Module, args: tuple, kwargs: dict[str, Any], forward: Callable[[], object]) -> Any:
+def within(
+    module: nn.Module, args: tuple, kwargs: dict[str, object], forward: Callable[[], object]
+) -> object:
     """Run `forward`, which is that call of the module.
 
     What may send an output to other readers makes another site: a module's mode, hooks and children, and the

@@ -32,7 +32,7 @@ def may_carry_metadata(x: Any) -> bool:
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and cls not in _interceptors
 
 
-def only_carries_metadata(x: Any) -> bool:
+def only_carries_metadata(x: Tensor) -> bool:
     """Act as `may_carry_metadata`, after showing it a norm that nothing computes."""
     if not may_carry_metadata(x) or x.dim() == 0:
         return may_carry_metadata(x)
@@ -67,7 +67,7 @@ class _Answering(torch.overrides.TorchFunctionMode):
     def __init__(self, answer: Tensor, cls: type[Tensor]) -> None:
         super().__init__()
         self.answer, self.cls, self.version = answer, cls, version_if_known(answer)
-        self.awaited: Any = None  # the function and the arguments that the subclass is to hand on
+        self.awaited: list | None = None  # the function and the arguments that the subclass is to hand on
         self.is_inside = False
 
     def __torch_function__(

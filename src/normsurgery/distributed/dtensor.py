@@ -115,7 +115,7 @@ class _SumGradients(torch.autograd.Function):
     """Parameters in at least fp32, whose gradients are summed over a group in one collective."""
 
     @staticmethod
-    def forward(ctx: Any, group: object, *parameters: Tensor) -> Any:
+    def forward(ctx: Any, group: object, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
         widened = tuple(p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in parameters)
         ctx.mark_non_differentiable(*(w for w, p in zip(widened, parameters) if not p.requires_grad))

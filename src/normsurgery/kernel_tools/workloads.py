@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from normsurgery.core.arguments import checked
 from normsurgery.dispatch import dispatch
@@ -19,6 +20,9 @@ from normsurgery.options import compute_options
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec, operators
 from normsurgery.spec.geometry import CHANNELS_LAST
 from normsurgery.tools.arguments import dtype_name
+
+# What a norm's function returns: the output, and with a residual also the sum.
+Returned = Tensor | tuple[Tensor, Tensor]
 
 # (channels, side) of Stable Diffusion's GroupNorms at 512 px, all with 32 groups.
 UNET_SHAPES = (
@@ -259,7 +263,7 @@ class Consumer(torch.autograd.Function):
     """Keeps its input for backward, as a convolution does, and does no work of its own."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, y: Tensor) -> Tensor:
         ctx.save_for_backward(y)
         return y.view_as(y)
 
@@ -274,12 +278,12 @@ def kept_by(result: Tensor) -> tuple:
     return result.grad_fn.saved_tensors  # type: ignore[union-attr]
 
 
-def as_returned(outputs: Outputs) -> Any:
+def as_returned(outputs: Outputs) -> Returned:
     """Return the output as the functions do: with a residual, together with the sum."""
     return outputs.y if outputs.total is None else (outputs.y, outputs.total)
 
 
-def output_of(result: Any) -> Tensor:
+def output_of(result: Returned) -> Tensor:
     """Return the output without the residual sum."""
     return result[0] if isinstance(result, tuple) else result
 

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from normsurgery import _compat
 from normsurgery.core.function import NormFunction, with_gradient_in
 from normsurgery.core.results import tensors_within
 from normsurgery.core.sites import OutputForm, Pass, Site, Steps
 from normsurgery.outputs.readers import CALLER, Finding, Followed, Readers, note_other_reader, storage_of
+from normsurgery.spec import Inputs
 
 # These keep their input for backward, so that it outlives the pass without having been put anywhere.
 _KEEP_THEIR_INPUT = ("pad",)
@@ -39,8 +41,8 @@ class Trials(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._readers, self._calls = Readers(), list[_Call]()
         self._alive: dict[int, weakref.ref] = {}  # the tensors that hold an output's values, by id
-        self._held_by_autograd: set[Any] = set()
-        self._edges: dict[tuple[Any, int], Any] = {}  # by which gradients reach those tensors
+        self._held_by_autograd: set[StorageWeakRef] = set()
+        self._edges: dict[tuple[Node | None, int], Followed] = {}  # by which gradients reach those tensors
         self._seen_nodes: set[int] = set()
         self._is_on = self._is_carried = False
 
@@ -70,7 +72,7 @@ class Trials(torch.overrides.TorchFunctionMode):
             self._readers.follow(output, self._calls[-1].finding)
             self._hold(output)
 
-    def note_norm(self, inputs: Any) -> None:
+    def note_norm(self, inputs: Inputs) -> None:
         """Our own kernels read their inputs while this mode is paused."""
         with _compat.without_function_modes():
             for _, followed in self._readers.among(tuple(inputs)):
@@ -95,7 +97,7 @@ class Trials(torch.overrides.TorchFunctionMode):
                 self._hold(tensor)
         return result
 
-    def finish(self, result: Any, arguments: object) -> Trials | None:
+    def finish(self, result: object, arguments: object) -> Trials | None:
         with _compat.without_function_modes():
             results = tensors_within(result)
             for _, followed in self._readers.among(results):
@@ -147,7 +149,7 @@ class Trials(torch.overrides.TorchFunctionMode):
                 if edge in self._edges and _compat.number_of_node(node) not in self._seen_nodes:
                     note_other_reader(self._edges[edge], node.name().removesuffix("Backward"))
 
-    def _note_survivors(self, arguments: object) -> dict[Any, Followed]:
+    def _note_survivors(self, arguments: object) -> dict[StorageWeakRef, Followed]:
         """What outlives the pass may be read by anyone. Return the exception: caches for the model's next pass."""
         left = {
             storage: followed

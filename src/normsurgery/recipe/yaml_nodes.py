@@ -22,7 +22,7 @@ class UnreadableYaml(ValueError):
 
 
 class _MergingLoader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+    def compose_mapping_node(self, anchor: str | None) -> yaml.MappingNode:
         """Resolve `<<`, and drop what it overrides. Keys that the mapping itself repeats stay, to be reported."""
         node = super().compose_mapping_node(anchor)
         own = [(key, value) for key, value in node.value if not key.tag.endswith(":merge")]

@@ -44,7 +44,7 @@ def row_of(call: Call) -> tuple[int, ...]:
     return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, INTEGERS) else (over,)
 
 
-def is_per_element(value: Any, call: Call) -> bool:
+def is_per_element(value: Tensor | None, call: Call) -> bool:
     """Return whether a scale or a shift, which may be None, has a value for every element."""
     return value is not None and call.kind != "groupnorm" and value.dim() > len(row_of(call)) + 1
 

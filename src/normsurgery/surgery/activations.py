@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from normsurgery.patches import has_own_call, is_forward_of, is_torchs
 from normsurgery.spec.activations import ACTIVATIONS
 
 # Each function's activation, and its parameters after the input with their defaults.
-_FUNCTIONS: list[tuple[Any, str, dict[str, Any]]] = [
+_FUNCTIONS: list[tuple[Callable, str, dict[str, object]]] = [
     (functional.silu, "silu", {"inplace": False}),
     (functional.mish, "mish", {"inplace": False}),
     (functional.gelu, "gelu", {"approximate": "none"}),
@@ -37,7 +38,9 @@ class Activation(NamedTuple):
     in_place: bool
 
 
-def activation_of(callee: object, args: tuple = (), kwargs: Any = None) -> Activation | None:
+def activation_of(
+    callee: object, args: tuple = (), kwargs: dict[str, object] | None = None
+) -> Activation | None:
     """Return what `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
     if isinstance(callee, nn.Module):
         for cls, name, approximate in _MODULES:

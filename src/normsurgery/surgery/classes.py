@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
@@ -28,7 +28,7 @@ class _Unannounced:
 def subclass(base: type, *mixins: type, **members: object) -> type:
     """Return a subclass that passes for `base` by name, since libraries save and look up classes that way."""
 
-    def reduce(self: Any, protocol: int) -> tuple:
+    def reduce(self: nn.Module, protocol: int) -> tuple:
         return reduce_swapped(self, protocol, derived, base)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
@@ -75,7 +75,7 @@ def _rewrapped(cls: type, core: type) -> type:
     return _wrappers.setdefault((cls.__name__, bases), rewrapped)
 
 
-def scripting_as(original: Any, replacement: Any) -> Any:
+def scripting_as(original: Callable, replacement: Callable) -> Callable:
     """Return `replacement`, except that TorchScript compiles `original` in its place.
 
     TorchScript follows `__wrapped__` to the source, but looks names up in the outer function's globals. So

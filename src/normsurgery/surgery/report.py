@@ -16,6 +16,7 @@ from normsurgery import modules
 from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
 from normsurgery.core.sites import record_of
+from normsurgery.modules import LowPrecision
 from normsurgery.patches import FUNCTION_NAMES, INTERCEPTED, is_intercepted
 from normsurgery.spec import Spec
 from normsurgery.spec.activations import ACTIVATIONS
@@ -169,7 +170,7 @@ class _Reader:
         return no_step if located.is_called else "it has no parent"
 
 
-def _output(norm: Any) -> str:
+def _output(norm: LowPrecision) -> str:
     """Sites that fare differently are listed by mode."""
     options, modes = norm.low_precision, defaultdict(set)
     if options.output_dtype == "autocast":

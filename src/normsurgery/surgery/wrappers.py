@@ -35,7 +35,7 @@ def author(module: nn.Module) -> str:
     return str(name).partition(".")[0]
 
 
-def _held_by(value: object, module: nn.Module) -> Iterator[Any]:
+def _held_by(value: object, module: nn.Module) -> Iterator[object]:
     if isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, functools.partial):

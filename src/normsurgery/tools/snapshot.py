@@ -10,7 +10,7 @@ import random
 import sys
 import types
 from collections.abc import Callable
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class RandomState:
     """Of torch, Python and NumPy."""
 
     def __init__(self) -> None:
-        self.numpy: Any = sys.modules.get("numpy")
+        self.numpy: ModuleType | None = sys.modules.get("numpy")
         self.of_torch, self.of_python = torch.get_rng_state(), random.getstate()
         self.of_numpy = self.numpy and self.numpy.random.get_state()
         self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
@@ -55,7 +55,7 @@ class Snapshot:
         self.modules = [(m, type(m), vars(m), skip_reasons.get(m)) for m in model.modules()]
         self.held_tensors: list[Tensor] = []  # parameters, buffers, and any others among the attributes
         self._undo: list[Callable[[], object]] = []
-        seen: dict[int, Any] = {}
+        seen: dict[int, object] = {}
         level: list[object] = [vars(module) for module in model.modules()]
         for _ in range(_DEPTH):
             new = {id(value): value for value in level if id(value) not in seen}
@@ -126,18 +126,18 @@ def _refill(container: Any, items: list) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def _slots_of(cls: type) -> list[Any]:
+def _slots_of(cls: type) -> list[MemberDescriptorType]:
     owners = [owner for owner in cls.__mro__ if "__slots__" in vars(owner)]
     return [slot for o in owners for slot in vars(o).values() if isinstance(slot, types.MemberDescriptorType)]
 
 
-def _read(slot: Any, owner: object) -> object:
+def _read(slot: MemberDescriptorType, owner: object) -> object:
     with contextlib.suppress(AttributeError):
         return slot.__get__(owner)
     return _UNSET
 
 
-def _refill_slots(owner: object, slots: dict[Any, Any]) -> None:
+def _refill_slots(owner: object, slots: dict[MemberDescriptorType, object]) -> None:
     for slot, value in slots.items():
         if _read(slot, owner) is value:
             continue

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -35,14 +34,14 @@ class _Operand:
         # A gate or a shift may be a slice. Every other operand is dense.
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         self.end = self.start + extent * self.width
-        self.is_own: Any = None
+        self.is_own: np.ndarray | None = None
         if extent > tensor.numel():
             self.is_own = np.zeros(extent, bool)
             np.lib.stride_tricks.as_strided(self.is_own, tensor.shape, tensor.stride())[...] = True
         self.read = self.written = 0
         self.touched = np.zeros(tensor.numel(), bool)
 
-    def owns(self, addresses: Any) -> bool:
+    def owns(self, addresses: np.ndarray) -> bool:
         """Return whether it owns those addresses, which lie within its extent."""
         return self.is_own is None or bool(self.is_own[(addresses - self.start) // self.width].all())
 
@@ -53,7 +52,7 @@ class _Memory:
     def __init__(self, operands: list[_Operand]) -> None:
         self.operands = operands
 
-    def access(self, pointers: TensorHandle, mask: Any, writing: bool) -> None:
+    def access(self, pointers: TensorHandle, mask: TensorHandle, writing: bool) -> None:
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if not addresses.size:
             return
@@ -97,18 +96,18 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
 
 
-def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
+def _memory_patches(memory: _Memory) -> list[tuple[object, str, Callable]]:
     builder = stock.InterpreterBuilder
     stock_load, stock_store = builder.create_masked_load, builder.create_masked_store
 
     def load(
-        self: Any,
+        self: InterpreterBuilder,
         pointers: TensorHandle,
-        mask: Any,
+        mask: TensorHandle,
         other: TensorHandle | None,
         *rest: object,
         **named: object,
-    ) -> Any:
+    ) -> TensorHandle:
         if other is None and not mask.data.all():
             raise KernelFault("a masked load has no `other`, so a GPU would leave its lanes undefined")
         memory.access(pointers, mask, writing=False)
@@ -121,7 +120,7 @@ def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
         mask: TensorHandle | None,
         *rest: object,
         **named: object,
-    ) -> Any:
+    ) -> None:
         memory.access(pointers, mask, writing=True)
         return stock_store(self, pointers, value, mask, *rest, **named)
 
@@ -135,17 +134,17 @@ def _memory_patches(memory: _Memory) -> list[tuple[Any, str, Callable]]:
 
 
 @functools.cache
-def _is_in_core(function: Any) -> bool:
+def _is_in_core(function: Callable) -> bool:
     return any(value is tl.core for value in function.__globals__.values())
 
 
-def _language_patches() -> list[tuple[Any, str, Callable]]:
+def _language_patches() -> list[tuple[object, str, Callable]]:
     builder = stock.InterpreterBuilder
     stock_cast, stock_binary = builder.cast_impl, builder.binary_op
     stock_patch, stock_patch_tensor = stock._patch_lang, stock._patch_lang_tensor
-    patched: dict[bool, Any] = {}
+    patched: dict[bool, object] = {}
 
-    def cast(self: InterpreterBuilder, source: TensorHandle, dtype: Any) -> Any:
+    def cast(self: InterpreterBuilder, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
         if source.dtype.scalar == tl.bfloat16:
             source = stock.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
         if dtype.scalar != tl.bfloat16:
@@ -153,21 +152,25 @@ def _language_patches() -> list[tuple[Any, str, Callable]]:
         rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
         return stock.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def binary(self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, operation: object) -> Any:
+    def binary(
+        self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, operation: object
+    ) -> TensorHandle:
         if left.dtype.scalar in (tl.bfloat16, tl.float16):
             raise KernelFault("arithmetic in 16 bits")
         return stock_binary(self, left, right, operation)
 
-    def fma(self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, addend: TensorHandle) -> Any:
+    def fma(
+        self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, addend: TensorHandle
+    ) -> TensorHandle:
         exact = left.data.astype(np.float64) * right.data + addend.data
         return stock.TensorHandle(exact.astype(addend.data.dtype), addend.dtype.scalar)
 
-    def patch_tensor(tensor: Any, *rest: object) -> None:
+    def patch_tensor(tensor: type[tl.tensor], *rest: object) -> None:
         stock_patch_tensor(tensor, *rest)
         # NumPy 2.4 refuses the int() of a one-element array that Triton 3.3 and 3.6 take of loop bounds.
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
-    def patch_once(function: object) -> Any:
+    def patch_once(function: object) -> object:
         """Triton patches its language again on each call of a helper, which takes most of the time."""
         in_core = _is_in_core(function)
         if in_core not in patched:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 from triton.compiler import CompiledKernel
 
 from normsurgery._compat import raw_stream
@@ -53,7 +54,7 @@ class Launcher:
     foresee: Callable[[], list[Order]] = list
 
     def __init__(
-        self, kernel: Any, device: torch.device, programs: int, fixed: Constants, **scalars: object
+        self, kernel: JITFunction, device: torch.device, programs: int, fixed: Constants, **scalars: object
     ) -> None:
         self.kernel, self.programs, self.fixed, self.scalars = kernel, programs, fixed, scalars
         self.gpu, self.on_amd = device.index if device.type == "cuda" else None, settings.current.on_amd
@@ -122,7 +123,7 @@ class Launcher:
         given = [f"{name}={dtype}" for name, dtype in zip(self.names, dtypes) if dtype is not None]
         return f"{self.kernel.fn.__name__}({', '.join(given)}, {self.fixed!r})"
 
-    def _start_slowly(self, compiled: CompiledKernel, arguments: tuple) -> Any:
+    def _start_slowly(self, compiled: CompiledKernel, arguments: tuple) -> object:
         if INTERPRETED:
             from normsurgery.backends.on_triton.interpreter import interpret
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from normsurgery import _compat
 from normsurgery.backends.allocation import Allocator
@@ -34,7 +35,7 @@ def launches_of_call(backend: Any) -> list[Order]:
 def _rehearsed(real: Any, spec: Spec, with_backward: bool) -> list[Order]:
     orders: list[Order] = []
 
-    def noting_launcher(kernel: Any, programs: int, fixed: Constants, **scalars: object) -> Any:
+    def noting_launcher(kernel: JITFunction, programs: int, fixed: Constants, **scalars: object) -> object:
         launcher = Launcher(kernel, real.device, programs, fixed, **scalars)
         return types.SimpleNamespace(start=lambda pointers: orders.append(launcher.order(pointers)))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from normsurgery.backends import plans
 from normsurgery.backends.allocation import Allocator, Maker, nothing
@@ -33,7 +34,7 @@ class OnTriton:
         self.spec, self.device, self.chip, self.tuning = spec, device, chip, tuning
         self.new = Allocator.on(spec, device)
 
-    def launcher(self, kernel: Any, programs: int, fixed: Constants, **scalars: object) -> Launcher:
+    def launcher(self, kernel: JITFunction, programs: int, fixed: Constants, **scalars: object) -> Launcher:
         launcher = Launcher(kernel, self.device, programs, fixed, **scalars)
         launcher.foresee = functools.partial(launches_of_call, self)
         return launcher

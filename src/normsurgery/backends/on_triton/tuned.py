@@ -7,14 +7,14 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import filelock
 
 from normsurgery.backends.contract import cache_folder
 from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.plans import ALTERNATIVES, Chip, Tuning
-from normsurgery.files import write_atomically
+from normsurgery.files import Json, write_atomically
 from normsurgery.notices import warn_once
 from normsurgery.spec import Spec
 
@@ -116,7 +116,7 @@ def _loaded(gpu: str) -> dict[Case, Tuning]:
         return {}
 
 
-def _entry(plan: Any) -> tuple[Case, Tuning]:
+def _entry(plan: Json) -> tuple[Case, Tuning]:
     try:
         case, tuning = Case(*(plan[name] for name in Case._fields)), Tuning(**plan["tuning"])
     except (KeyError, TypeError) as error:

@@ -6,7 +6,6 @@ import copy
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -110,7 +109,7 @@ def time_host(workload: Workload, rounds: int = 200) -> Json:
     if not peers.why_no_liger("cuda"):
         forwards[peers.LIGER] = functools.partial(peers.liger, call, tensors.x, tensors.parameters)
 
-    def step(forward: Any) -> None:
+    def step(forward: Callable) -> None:
         torch.autograd.grad(forward(), leaves, tensors.dy)
 
     steps: dict[str, Run] = {method: functools.partial(step, forward) for method, forward in forwards.items()}

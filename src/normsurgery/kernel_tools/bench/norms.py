@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,7 +128,7 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> Json:
 def sweep_norm(workload: Workload, clock: Clock) -> Json:
     """Time forward, and forward with backward, under each change of one `Tuning` field."""
 
-    def tuned(tuning: Tuning, step: Callable[..., object]) -> Any:
+    def tuned(tuning: Tuning, step: Callable[..., object]) -> object:
         with override(tuning=tuning):
             return step(method, tensors)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery.kernel_tools.workloads import Consumer, Tensors, Workload, as_returned
+from normsurgery.kernel_tools.workloads import Consumer, Returned, Tensors, Workload, as_returned
 from normsurgery.options import OptionValues
 from normsurgery.spec import Call, Inputs, Parameters, operators
 from normsurgery.spec.activations import activate
@@ -124,7 +124,7 @@ def liger(call: Call, x: Tensor, parameters: Parameters) -> Tensor:
     return activate(y, call)
 
 
-def _liger_fused(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
+def _liger_fused(call: Call, inputs: Inputs, parameters: Parameters) -> Returned | None:
     """Return Liger's own kernel for the whole of it, where it has one."""
     x, weight = inputs.x, parameters.weight
     if call.kind != "rmsnorm" or call.channels_first or call.activation or operators.is_plain(call, inputs):
@@ -141,5 +141,5 @@ def _liger_fused(call: Call, inputs: Inputs, parameters: Parameters) -> Any:
 
 
 @functools.cache
-def _liger_function(module: str, name: str) -> Any:
+def _liger_function(module: str, name: str) -> type[torch.autograd.Function]:
     return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), f"Liger{name}Function")

@@ -86,11 +86,11 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> Json:
     on_gpu = clock.device == "cuda"
     optimizer = torch.optim.AdamW(job.model.parameters(), lr=0.0, fused=on_gpu)
 
-    def forward(model: Any) -> Tensor:
+    def forward(model: nn.Module) -> Tensor:
         with torch.autocast(clock.device, torch.bfloat16):
             return job.loss(model)
 
-    def step(model: Any) -> None:
+    def step(model: nn.Module) -> None:
         forward(model).backward()
         optimizer.step()
         optimizer.zero_grad()

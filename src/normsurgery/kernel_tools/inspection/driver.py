@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.backends.on_triton.constants import INTERPRETED
@@ -64,7 +65,7 @@ class WrongOperand(TypeError):
     """A launch was handed a tensor that its kernel was not compiled for. A GPU would misread it in silence."""
 
 
-def check_operands(source: Any, values: tuple) -> None:
+def check_operands(source: ASTSource, values: tuple) -> None:
     """`source` is Triton's record of what a kernel was compiled for, and `values` are the kernel's arguments."""
     for index, ((name, compiled_for), value) in enumerate(zip(source.signature.items(), values, strict=True)):
         if not isinstance(value, torch.Tensor):

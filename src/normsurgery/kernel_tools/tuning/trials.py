@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Worker:
     """Calls functions in a process that is replaced after any failure."""
 
     def __init__(self) -> None:
-        self._running: tuple[Any, Connection] | None = None
+        self._running: tuple[BaseProcess, Connection] | None = None
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
         if self._running is None:

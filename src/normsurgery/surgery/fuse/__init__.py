@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
@@ -26,13 +26,13 @@ _shared: weakref.WeakValueDictionary[tuple, FusedForward] = weakref.WeakValueDic
 class FusedForward:
     """Copies of one `forward` and of its helpers, with one set of edits."""
 
-    def __init__(self, class_forward: Any, edits: tuple[Edit, ...]) -> None:
+    def __init__(self, class_forward: Callable, edits: tuple[Edit, ...]) -> None:
         self.edits = frozenset(edits)
         edited = dict.fromkeys(edit.function for edit in edits)
         self.functions = tuple(rewritten(function, edits) for function in edited)
         self.forward = next(each.copy for each in self.functions if each.original is class_forward)
 
-    def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> Any:
+    def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         """The same function may be a helper elsewhere, and so return a value that still waits."""
         run = Run(self.functions, called_norms(module))
         result = run.read(self.forward(module, *args, **kwargs, _normsurgery=run))

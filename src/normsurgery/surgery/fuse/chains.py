@@ -60,10 +60,10 @@ class Chain(NamedTuple):
         is_sum_in_variable = self.norm is None and isinstance(node, ast.Name)
         return self.edited(frame, "share_sum" if is_sum_in_variable else "pass_waiting", node)
 
-    def calling(self, frame: Frame, call: ast.AST, callee: Any) -> Chain:
+    def calling(self, frame: Frame, call: ast.AST, callee: object) -> Chain:
         return self._replace(callees=(*self.callees, callee)).edited(frame, "intercept", call)
 
-    def with_step(self, step: Step, name: str, written: Any, callees: tuple = ()) -> Chain:
+    def with_step(self, step: Step, name: str, written: ast.expr, callees: tuple = ()) -> Chain:
         return self._replace(
             names=(*self.names, *name.split(" ")),
             order=self.order if step.order == ANYWHERE else step.order,

@@ -59,7 +59,7 @@ class _Emitter:
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [new for statement in statements for new in self.statement(statement)]
 
-    def statement(self, node: Any) -> list[Any]:
+    def statement(self, node: ast.stmt) -> list[ast.stmt]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             # It names no holder, since other code could read that at any time.
             return [
@@ -80,7 +80,7 @@ class _Emitter:
             new.value = _run("flush_unless_harmless", node, new.value)
         return [*before, new]
 
-    def expression(self, node: Any) -> ast.expr:
+    def expression(self, node: ast.expr) -> ast.expr:
         is_held = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self.holders
         if node in self.intercepted or is_held:
             new = node if is_held else self.intercept(node)
@@ -135,7 +135,7 @@ class _Emitter:
         return new
 
     def with_children(self, node: Any) -> Any:
-        def converted(child: Any) -> Any:
+        def converted(child: object) -> object:
             if isinstance(child, list):
                 is_block = bool(child) and isinstance(child[0], ast.stmt)
                 return self.block(child) if is_block else [converted(item) for item in child]
@@ -181,7 +181,7 @@ def _like(node: ast.AST, **fields: object) -> Any:
     return changed
 
 
-def _run(method: str, at: ast.AST, *arguments: ast.expr, keywords: Any = ()) -> ast.expr:
+def _run(method: str, at: ast.AST, *arguments: ast.expr, keywords: Iterable[ast.keyword] = ()) -> ast.expr:
     """Return a call of a method of `Run`. It is at the user's line, so that a traceback shows that line."""
     callee = ast.Attribute(ast.copy_location(ast.Name(RUN, ast.Load()), at), method, ast.Load())
     return ast.copy_location(ast.Call(ast.copy_location(callee, at), list(arguments), list(keywords)), at)

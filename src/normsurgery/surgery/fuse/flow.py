@@ -59,7 +59,7 @@ def reads(names: Collection[str], tree: ast.AST) -> list[ast.Name]:
 
     Asking for a device is no read, since no step changes that.
     """
-    nodes: list[Any] = list(ast.walk(tree))
+    nodes: list[ast.AST] = list(ast.walk(tree))
     asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "device"}
     changed = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     named = [node for node in nodes if isinstance(node, ast.Name) and node.id in names and node not in asked]
@@ -70,7 +70,7 @@ def position(node: Any) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 
-def later_than(node: Any, trees: list[ast.AST]) -> list[ast.AST]:
+def later_than(node: ast.expr, trees: list[ast.AST]) -> list[ast.AST]:
     return [tree for tree in trees if position(tree) >= (node.end_lineno, node.end_col_offset)]
 
 

@@ -65,7 +65,7 @@ class _Follower:
         for nested in frame.nested():
             self.explore(nested, way_in)
 
-    def norm_for(self, callee: object) -> Any:
+    def norm_for(self, callee: object) -> LowPrecision | None:
         return callee if isinstance(callee, LowPrecision) else self.called.get(kind_of_function(callee) or "")
 
     def leads_to_norms(self, frame: Frame, call: Any, callee: object) -> bool:
@@ -80,7 +80,7 @@ class _Follower:
 
     # Expressions
 
-    def expression(self, frame: Frame, node: Any, chain: Chain) -> None:
+    def expression(self, frame: Frame, node: ast.expr, chain: Chain) -> None:
         """The value of `node` is waiting. See who gets it."""
         parent: Any = frame.flow.parents[node]
         is_argument = isinstance(parent, ast.Call) and node in parent.args
@@ -212,7 +212,7 @@ class _Follower:
         elif frame.trip is not None and frame.trip[0] is above:
             self.trip(frame, holders, above, frame.trip[1] + 1, chain)
 
-    def trip(self, frame: Frame, holders: set[str], loop: Any, index: int, chain: Chain) -> None:
+    def trip(self, frame: Frame, holders: set[str], loop: ast.For, index: int, chain: Chain) -> None:
         items, chain = frame.loop_items(loop), chain.edited(frame, "wait_across_trips", loop)
         if items is not None and index < len(items):
             self.statement(frame.on_trip(loop, index, items[index]), holders, loop.body[0], chain)
@@ -232,7 +232,7 @@ def _is_own_sum(chain: Chain) -> bool:
     return chain.norm is None and chain.names == ("sum",) and not chain.shares_its_sum
 
 
-def _may_enter(chain: Chain, callee: Any) -> bool:
+def _may_enter(chain: Chain, callee: object) -> bool:
     """A sum is followed only into a Sequential that begins with a GroupNorm, as in ADM's ResNet block."""
     if (
         chain.norm is not None

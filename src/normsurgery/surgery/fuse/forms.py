@@ -28,7 +28,7 @@ class Form:
         # One call may be any of several steps, or a norm, or a helper, so `Run.call` tries them all.
         self.is_call = text.startswith("f(h") and isinstance(self.tree, ast.Call) and not step.in_place
         parameters, body = ", ".join(self.names), text.replace("...", "*args, **kwargs")
-        self.as_written: Callable[..., Any] = eval(f"lambda {parameters}, /, *args, **kwargs: {body}")
+        self.as_written: Callable[..., object] = eval(f"lambda {parameters}, /, *args, **kwargs: {body}")
 
     def takes(self, args: tuple, kwargs: dict[str, object]) -> bool:
         """Return whether a form that `is_call` fits a call with those arguments."""

@@ -48,7 +48,7 @@ class Frame(NamedTuple):
         parameters = [*self.source.tree.args.posonlyargs, *self.source.tree.args.args]
         return parameters[index] if index < len(parameters) else None
 
-    def callees(self, call: ast.AST) -> list[tuple[Frame, Any]]:
+    def callees(self, call: ast.AST) -> list[tuple[Frame, object]]:
         """Each with its own trip, if a loop over a container supplies them."""
         if not isinstance(call, ast.Call):
             return []
@@ -58,10 +58,10 @@ class Frame(NamedTuple):
                     return [(self.on_trip(loop, index, item), item) for index, item in enumerate(items)]
         return [(self, callee) for callee in self.resolve(call.func)]
 
-    def resolve(self, node: ast.expr) -> list[Any]:
+    def resolve(self, node: ast.expr) -> list[object]:
         return names.resolve(node, self.function, self.source, self.given)
 
-    def arguments(self, arguments: list[ast.expr], callee: object) -> list[list[Any]]:
+    def arguments(self, arguments: list[ast.expr], callee: object) -> list[list[object]]:
         """Return the candidates for the callee's first positional parameters, its `self` included."""
         owner = function_of(callee)[1]
         leading = [] if owner is None else [[owner]]
@@ -96,7 +96,7 @@ class Frame(NamedTuple):
     def on_trip(self, loop: ast.For, index: int, item: object) -> Frame:
         return self._replace(given=self.given | {ast.unparse(loop.target): [item]}, trip=(loop, index))
 
-    def loop_items(self, loop: ast.For) -> list[Any] | None:
+    def loop_items(self, loop: ast.For) -> list[object] | None:
         """None unless it walks one plain container, which runs none of the model's code between two trips."""
         holders = self.resolve(loop.iter)
         if len(holders) != 1 or not isinstance(loop.target, ast.Name) or loop.orelse:

@@ -18,10 +18,12 @@ from normsurgery.surgery.swap.parents import children_of
 CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict, list, tuple)
 
 
-def resolve(node: ast.expr, function: FunctionType, source: Source, given: dict[str, list[Any]]) -> list[Any]:
+def resolve(
+    node: ast.expr, function: FunctionType, source: Source, given: dict[str, list[object]]
+) -> list[object]:
     """Every object that the expression may stand for. `given` has those of some local variables."""
 
-    def candidates(node: ast.expr, seen: tuple[str, ...]) -> list[Any]:
+    def candidates(node: ast.expr, seen: tuple[str, ...]) -> list[object]:
         match node:
             case ast.Name(name) if name in given:
                 return given[name]
@@ -44,7 +46,7 @@ def resolve(node: ast.expr, function: FunctionType, source: Source, given: dict[
     return candidates(node, ())
 
 
-def items(holder: Any, index: Any = None) -> list[Any]:
+def items(holder: object, index: Any = None) -> list[object]:
     """Return the items of a container that the expression `index` may select."""
     if not isinstance(holder, CONTAINERS):
         return []
@@ -95,7 +97,7 @@ def _bindings(tree: ast.FunctionDef) -> dict[str, list[ast.expr]]:
     return bindings
 
 
-def _outer_variable(function: FunctionType, name: str) -> list[Any]:
+def _outer_variable(function: FunctionType, name: str) -> list[object]:
     code = function.__code__
     if name in code.co_freevars:
         try:
@@ -106,7 +108,7 @@ def _outer_variable(function: FunctionType, name: str) -> list[Any]:
     return [function.__globals__[name]] if is_global else []
 
 
-def _attribute(holder: object, name: str) -> list[Any]:
+def _attribute(holder: object, name: str) -> list[object]:
     if isinstance(holder, nn.Module) and name in children_of(holder):
         return [children_of(holder)[name]]
     if isinstance(holder, nn.Module | ModuleType) and name in vars(holder):

@@ -7,6 +7,7 @@ analysis only decides where to try, and hooks or modules that were added after s
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Rewritten(NamedTuple):
     original: object
     code: CodeType
     defaults: tuple | None
-    copy: Any
+    copy: Callable
     receives: tuple[int, ...]  # the positions of the arguments that may still be waiting
 
 
@@ -57,34 +58,34 @@ class Run:
     def read(self, value: object) -> Any:
         return value.result() if isinstance(value, Waiting) else value
 
-    def share_sum(self, value: object) -> Any:
+    def share_sum(self, value: object) -> object:
         """Let a sum go on waiting, although other code can read it too. Compute anything else."""
         if not isinstance(value, Sum):
             return self.read(value)
         value.is_shared = True
         return value
 
-    def pass_own_sum(self, value: object) -> Any:
+    def pass_own_sum(self, value: object) -> object:
         """Let a sum go on waiting if no other code can read it. Compute anything else."""
         return value if isinstance(value, Sum) and not value.is_shared else self.read(value)
 
-    def flush(self, passed: object = None) -> Any:
+    def flush(self, passed: object = None) -> object:
         """Compute all that waits, before code that could notice. Return the argument, to fit into an expression."""
         # Last first, so that a norm gets to compute the sum that it was handed.
         while self.waiting:
             self.waiting.pop().result()
         return passed
 
-    def flush_unless_harmless(self, value: object) -> Any:
+    def flush_unless_harmless(self, value: object) -> object:
         """For what is unpacked, or has a method called that is harmless on a tensor. Other objects may do anything."""
         if self.waiting and not (type(value) in _HARMLESS_TYPES or value is torch or value is isinstance):
             self.flush()
         return value
 
-    def device(self, value: Any) -> Any:
+    def device(self, value: object) -> object:
         return (value.x if isinstance(value, Waiting) and value.value is None else self.read(value)).device
 
-    def step(self, index: int, /, *operands: Any, **keywords: object) -> Any:
+    def step(self, index: int, /, *operands: object, **keywords: object) -> object:
         """Evaluate the expression `FORMS[index]`."""
         form = FORMS[index]
         subject = operands[form.subject]
@@ -100,7 +101,7 @@ class Run:
         self.flush()
         return form.as_written(*others[: form.subject], subject, *others[form.subject :], **keywords)
 
-    def call(self, callee: Any, /, *args: object, **kwargs: Any) -> Any:
+    def call(self, callee: Any, /, *args: object, **kwargs: object) -> object:
         """It may be a norm, a step, a function that was rewritten too, or anything else."""
         if isinstance(callee, LowPrecision):
             if len(args) == 1 and not kwargs and (norm := start_norm(callee, args[0])) is not None:
@@ -132,7 +133,7 @@ class Run:
         return callee(*[self.read(value) for value in args], **kwargs)
 
 
-def function_of(callee: object) -> tuple[Any, Any]:
+def function_of(callee: object) -> tuple[object, object]:
     """Return the function that a call runs, and what that is bound to, if anything."""
     if isinstance(callee, nn.Module):
         return None if isinstance(callee, torch.jit.ScriptModule) else type(callee).forward, callee
@@ -159,7 +160,7 @@ def is_unobserved_sequential(callee: Any) -> bool:
     return is_sequential and not (is_call_observed(callee) or parents.has_foreign_forward(callee))
 
 
-def _takes(norm: Any, form: Form, others: list[object], keywords: dict[str, object]) -> bool:
+def _takes(norm: object, form: Form, others: list[object], keywords: dict[str, object]) -> bool:
     step = form.step
     if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
         return False

@@ -65,7 +65,7 @@ def _parsed(text: str) -> ast.Module | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _codes(tree: Any, filename: str, flags: int) -> list[CodeType]:
+def _codes(tree: ast.Module, filename: str, flags: int) -> list[CodeType]:
     module = tree if isinstance(tree, ast.Module) else ast.Module([tree], [])
     try:
         return list(codes_within(compiled(module, filename, flags)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from normsurgery.core.modulation import by_sample
 from normsurgery.core.sites import record_of
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.dispatch import dispatch
+from normsurgery.modules import LowPrecision
 from normsurgery.outputs import dispatch_like_stock
 from normsurgery.outputs.stock import Stock
 from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
@@ -31,7 +32,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NO_KERNEL = "no kernel takes its arguments; pass plain tensors of bfloat16, float16 or float32"
 
 
-def is_fusible_tensor(value: Any) -> bool:
+def is_fusible_tensor(value: Any) -> TypeGuard[Tensor]:
     is_plain = type(value) in _TYPES and value.layout == torch.strided and not value.is_nested
     return is_plain and value.dtype in _DTYPES
 
@@ -109,7 +110,7 @@ def start_widening(x: Any, dtype: object = torch.float32) -> Widened | None:
 class WaitingNorm(Waiting):
     order = 0  # of the last step that it took
     total: Any = None  # the `Sum` that it normalises
-    added: Any = None  # to a GroupNorm's input, in a sum that nothing else reads
+    added: Tensor | None = None  # to a GroupNorm's input, in a sum that nothing else reads
     scale: Tensor | None = None
     shift: Tensor | None = None
     activation: str | None = None
@@ -117,7 +118,13 @@ class WaitingNorm(Waiting):
     scale_offset = was_narrowed = is_contiguous = False
 
     def __init__(
-        self, norm: Any, stock: Stock | None, call: Call, x: Tensor, parameters: Parameters, dims: Any = None
+        self,
+        norm: Any,
+        stock: Stock | None,
+        call: Call,
+        x: Tensor,
+        parameters: Parameters,
+        dims: tuple[int, ...] | None = None,
     ) -> None:
         """Without `stock`, the output has the autocast dtype until a step changes that."""
         super().__init__(x, None if stock is None else stock.dtype)
@@ -161,18 +168,18 @@ class WaitingNorm(Waiting):
         self.activation, self.negative_slope = name, negative_slope
         return True
 
-    def multiply(self, value: Any) -> bool:
+    def multiply(self, value: object) -> bool:
         self.scale = value if self._takes_every_element(value) else self._modulation(value)
         return self.scale is not None
 
-    def multiply_by_one_plus(self, value: Any) -> bool:
+    def multiply_by_one_plus(self, value: object) -> bool:
         """With a value for every element, that sum would be as large as the input."""
         if self._takes_every_element(value):
             self.scale, self.scale_offset = value, True
             return True
         return is_fusible_tensor(value) and value.numel() < self.x.numel() and self.multiply(1 + value)
 
-    def add(self, value: Any) -> bool:
+    def add(self, value: object) -> bool:
         if is_per_element(self.scale, self.call):
             self.shift = value if self._takes_every_element(value) else None
         elif (shift := self._modulation(value)) is not None:
@@ -187,7 +194,9 @@ class WaitingNorm(Waiting):
             self.scale, self.dtype = None, dtype
         return self.scale is not None
 
-    def cast(self, target: Any = None, /, *others: object, dtype: object = None, **keywords: object) -> bool:
+    def cast(
+        self, target: object = None, /, *others: object, dtype: object = None, **keywords: object
+    ) -> bool:
         """Take over a cast that has the arguments of `Tensor.to`."""
         if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
             return False
@@ -204,20 +213,20 @@ class WaitingNorm(Waiting):
         self.is_contiguous = True
         return True
 
-    def permute(self, *dims: Any, **keywords: Any) -> bool:
+    def permute(self, *dims: object, **keywords: object) -> bool:
         order = self._dims(dims[0] if len(dims) == 1 and isinstance(dims[0], (tuple, list)) else dims)
         if keywords or order is None or sorted(order) != list(range(self.x.dim())):
             return False
         self.dims = tuple(order if self.dims is None else [self.dims[dim] for dim in order])
         return True
 
-    def transpose(self, first: Any, second: object) -> bool:
+    def transpose(self, first: object, second: object) -> bool:
         pair, order = self._dims((first, second)), list(range(self.x.dim()))
         if pair is not None:
             order[pair[0]], order[pair[1]] = pair[1], pair[0]
         return pair is not None and self.permute(order)
 
-    def move_dim(self, source: Any, destination: object) -> bool:
+    def move_dim(self, source: object, destination: object) -> bool:
         pair, order = self._dims((source, destination)), list(range(self.x.dim()))
         if pair is not None:
             order.insert(pair[1], order.pop(pair[0]))
@@ -229,7 +238,7 @@ class WaitingNorm(Waiting):
         are_valid = all([type(dim) is int and -rank <= dim < rank for dim in given])
         return [dim % rank for dim in given] if are_valid and not self.is_contiguous else None
 
-    def _takes_every_element(self, value: Any) -> bool:
+    def _takes_every_element(self, value: object) -> TypeGuard[Tensor]:
         """A compiler fuses such a scale or shift by itself."""
         x, is_over_rows = self.x, self.dims is None and not self.call.channels_first and self.has_kernels()
         if torch.compiler.is_compiling() or not (is_over_rows and is_fusible_tensor(value)):
@@ -238,7 +247,7 @@ class WaitingNorm(Waiting):
         fits = value.shape == x.shape and value.device == x.device and is_per_element(value, self.call)
         return fits and _is_in_order(value) and self._become(torch.promote_types(self._dtype(), value.dtype))
 
-    def _modulation(self, value: Any) -> Tensor | None:
+    def _modulation(self, value: object) -> Tensor | None:
         x = self.x
         if not self.has_kernels() or not is_fusible_tensor(value) or value.device != x.device:
             return None
@@ -321,7 +330,7 @@ def start_norm(norm: Any, source: object) -> WaitingNorm | None:
 
 
 def start_called_norm(
-    norm: CalledNorm, source: Any, call: Call, parameters: Parameters
+    norm: CalledNorm, source: object, call: Call, parameters: Parameters
 ) -> WaitingNorm | None:
     """Act as `start_norm`, for a call of torch's function. It starts even if nothing may be fused with it."""
     x, dtype, before = _input_of(
@@ -346,7 +355,7 @@ def _input_of(source: Any) -> tuple[Any, Any, Waiting | None]:
 
 
 def _as_torchs_norm(
-    norm: Any, x: Tensor, dtype: torch.dtype, call: Call, parameters: Parameters
+    norm: LowPrecision, x: Tensor, dtype: torch.dtype, call: Call, parameters: Parameters
 ) -> WaitingNorm:
     options = norm.low_precision
     stock = (

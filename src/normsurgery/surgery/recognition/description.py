@@ -59,7 +59,9 @@ class NormSpec(NamedTuple):
 Describe = Callable[[Any], NormSpec]
 
 
-def prepare(spec: NormSpec, x: Tensor, order: tuple[int, ...] | None) -> tuple[Call, Tensor, Parameters, Any]:
+def prepare(
+    spec: NormSpec, x: Tensor, order: tuple[int, ...] | None
+) -> tuple[Call, Tensor, Parameters, tuple[int, ...] | None]:
     """Return the call in our terms, without what follows the norm, and the permutation that the result still needs.
 
     Where the kernels can, they write the output's dimensions in that `order` in memory.
@@ -143,7 +145,9 @@ def has_heads(spec: NormSpec) -> bool:
     return is_grouped and spec.weight is not None and spec.weight.shape == (spec.num_groups, *row_shape(spec))
 
 
-def run_spec(spec: NormSpec, inputs: Inputs, order: Any, options: ComputeOptions, run: Callable) -> Tensor:
+def run_spec(
+    spec: NormSpec, inputs: Inputs, order: tuple[int, ...] | None, options: ComputeOptions, run: Callable
+) -> Tensor:
     """`run` is `dispatch`, or something that stands in for it."""
     call, rows, parameters, dims = prepare(spec, inputs.x, order)
     activation = fused_activation(spec, options)[0] if spec.then else None

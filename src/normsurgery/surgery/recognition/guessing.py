@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from normsurgery._compat import members
 from normsurgery.spec import Inputs
@@ -105,7 +105,7 @@ def describing(named: Any) -> Describe:
     """Return the function that fills in the attributes which `named` names."""
     kind, eps, weight, bias, *rest = named
 
-    def describe(module: Any) -> NormSpec:
+    def describe(module: nn.Module) -> NormSpec:
         return NormSpec(
             kind,
             getattr(module, eps) if isinstance(eps, str) else eps,
@@ -162,7 +162,9 @@ class _Search:
         sizes = [size for size in self.settings.values() if type(size) is int and 1 < size <= MOST_ELEMENTS]
         if self.tensors:
             shape = tuple(getattr(self.probe.module, self.tensors[0]).shape)
-            rows: list[Any] = [None if 1 not in shape else tuple(size for size in shape if size > 1)]
+            rows: list[tuple[int, ...] | None] = [
+                None if 1 not in shape else tuple(size for size in shape if size > 1)
+            ]
             widths = [math.prod(shape)]
         else:
             given = [tuple(value) for value in self.settings.values() if isinstance(value, tuple | list)]
@@ -213,7 +215,7 @@ class _Search:
                     break
 
     @torch.no_grad()
-    def _factor(self, named: NormSpec, inputs: Inputs, own: Any) -> tuple[float, bool]:
+    def _factor(self, named: NormSpec, inputs: Inputs, own: Tensor) -> tuple[float, bool]:
         """Return the constant that brings the description closest to `own`, and whether that is close."""
         spec = self._spec(named)
         ours = reference(spec, inputs)

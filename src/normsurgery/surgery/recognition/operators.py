@@ -11,10 +11,11 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from normsurgery._compat import tree_leaves, tree_map
 from normsurgery.outputs.readers import changes_in_place, storage_of
@@ -50,7 +51,7 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
         self.allowed, self.is_strict = _HARMLESS | _GATES if has_gate else _HARMLESS, is_strict
         self.problem = ""
         self.hidden_sizes: set[int] = set()  # that the code gets only as a `_Length`
-        self.made: set[Any] = set()  # the storages that the running call has allocated
+        self.made: set[StorageWeakRef] = set()  # the storages that the running call has allocated
         self.operators: list[str] = []  # of the last call, as are the constants
         self.constants: set[float] = set()
 
@@ -100,11 +101,11 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
             return tuple(map(self._hidden, result)) if isinstance(result, tuple) else self._hidden(result)
         return result
 
-    def _hidden(self, size: int) -> Any:
+    def _hidden(self, size: int) -> _Length | int:
         return _Length(size) if size in self.hidden_sizes else size
 
 
-def _refuse_length(*operands: object) -> Any:
+def _refuse_length(*operands: object) -> NoReturn:
     raise Refusal("what it does depends on the size of its input")
 
 
@@ -122,7 +123,7 @@ class _Length:
     def __index__(self) -> int:
         return self.size
 
-    def __mul__(self, other: Any) -> _Length:
+    def __mul__(self, other: int) -> _Length:
         return _Length(self.size * operator.index(other))
 
     __rmul__ = __mul__

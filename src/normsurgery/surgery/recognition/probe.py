@@ -39,7 +39,7 @@ class Recognition:
     """What a module was found to be. A norm of any class but torch's three also has `describe`, and holds this."""
 
     def __init__(
-        self, kind: str = "", obstacle: str = "", probe: Probe | None = None, describe: Any = None
+        self, kind: str = "", obstacle: str = "", probe: Probe | None = None, describe: Describe | None = None
     ) -> None:
         self.kind, self.obstacle = kind, obstacle  # the kind is empty if it does not even look like a norm
         self.describe: Describe | None = describe
@@ -121,7 +121,7 @@ class Probe:
     """It runs a copy of a module in a sandbox and under a watch, and keeps what those have seen."""
 
     def __init__(
-        self, module: Any, is_strict: bool, has_gate: bool = False, reads: Reads | None = None
+        self, module: nn.Module, is_strict: bool, has_gate: bool = False, reads: Reads | None = None
     ) -> None:
         self.module, self.reads = module, reads or Reads()
         self.watch, self.is_strict, self.has_own_dtype = (
@@ -142,7 +142,7 @@ class Probe:
         x = (_random(shape, self.generator) + 0.5) * spread
         return Inputs(x, gate=None if spec.gate_activation is None else 2 * _random(shape, self.generator))
 
-    def own(self, inputs: Inputs, module: Any = None) -> Any:
+    def own(self, inputs: Inputs, module: nn.Module | None = None) -> Any:
         """Run the class's `forward` on the probe's copy, or on another one."""
         sandbox = Sandbox(module or self.module, self.reads, self.is_strict)
         return self.watch.run(sandbox.forward, *[tensor for tensor in inputs if tensor is not None])

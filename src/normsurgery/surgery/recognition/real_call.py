@@ -164,7 +164,7 @@ def _on_random_input(
         return _compared(probe, describe, module.train(training), Inputs(x, gate=gate))
 
 
-def _compared(first: Probe, describe: Describe, module: Any, inputs: Inputs) -> Any:
+def _compared(first: Probe, describe: Describe, module: nn.Module, inputs: Inputs) -> Any:
     """Return the class's output dtype, whether it drops a GroupNorm's layout, and its order; or else a reason."""
     spec, x = describe(module), inputs.x
     dtypes = {t.dtype for t in (x, inputs.gate, spec.weight, spec.bias) if isinstance(t, Tensor)}

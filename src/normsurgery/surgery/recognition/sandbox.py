@@ -190,7 +190,7 @@ class Sandbox:
             else _Outside(self, path, value)
         )
 
-    def builtin(self, name: str, owner: type | None) -> Any:
+    def builtin(self, name: str, owner: type | None) -> object:
         value = getattr(builtins, name)
         if name == "super":
             return functools.partial(self._super, owner)
@@ -227,7 +227,7 @@ class _Self:
     def __init__(self, sandbox: Sandbox, after: type | None = None) -> None:
         object.__setattr__(self, "parts", (sandbox, after))
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         sandbox, after = object.__getattribute__(self, "parts")
         return sandbox.attribute(name, after)
 
@@ -236,14 +236,14 @@ class _Self:
 
 
 class _Globals(dict):
-    def __init__(self, sandbox: Sandbox, variables: dict[str, Any], owner: type | None) -> None:
+    def __init__(self, sandbox: Sandbox, variables: dict[str, object], owner: type | None) -> None:
         no_import = {"__import__": functools.partial(sandbox.refuse, "it imports a module while it runs")}
         super().__init__(
             __name__=variables.get("__name__"), __builtins__=no_import if sandbox.is_strict else builtins
         )
         self.sandbox, self.variables, self.owner = sandbox, variables, owner
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         if name not in self.variables and hasattr(builtins, name):
             return self.sandbox.builtin(name, self.owner)
         return self.sandbox.read(_Items(self.variables), name, name)
@@ -255,11 +255,11 @@ class _Outside:
     def __init__(self, sandbox: Sandbox, path: str, value: Any) -> None:
         self.parts = sandbox, path, value
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         sandbox, path, value = _parts(self)
         return sandbox.read(value, name, f"{path}.{name}")
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         sandbox, path, table = _parts(self)
         if not (isinstance(table, dict) and isinstance(key, str)):
             _refuse_use(self)
@@ -267,7 +267,7 @@ class _Outside:
         sandbox.read(_Items(table), key, path)
         return sandbox.outside(f"{path}[{key!r}]", table[key])
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         sandbox, path, value = _parts(self)
         if isinstance(value, nn.Module):
             return sandbox.read(type(value), "forward", path)(self, *args, **kwargs)
@@ -298,7 +298,7 @@ def _unwrapped(classes: object) -> Any:
 class _Items:
     """A dict's items as attributes. Code from a notebook or from `exec` need not be in any module."""
 
-    def __init__(self, items: dict[str, Any]) -> None:
+    def __init__(self, items: dict[str, object]) -> None:
         self.__dict__ = items
 
     def __eq__(self, other: object) -> bool:

@@ -39,7 +39,7 @@ def circular_padding(last: Any) -> tuple[tuple[Any, int], list[int], int] | None
     return None if padding is None else (chain[-1].next_functions[1], *padding)
 
 
-def _padding_made_by(assignments: list[Any], shape: list[int]) -> tuple[list[int], int] | None:
+def _padding_made_by(assignments: list[tuple], shape: list[int]) -> tuple[list[int], int] | None:
     """Return the widths and the version, if torch's own circular padding makes the same assignments."""
     (sizes, strides, offset), operators, _ = assignments[-1]
     # A copy's backward moves the gradient to its source's device. That of `+=` does not.

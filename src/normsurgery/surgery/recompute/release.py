@@ -55,7 +55,7 @@ class _Scope:
         return outputs
 
 
-def releasing(function: Callable, /, *args: object, **kwargs: object) -> Any:
+def releasing(function: Callable, /, *args: object, **kwargs: object) -> object:
     """Call `function`, and then free each tensor that its graph has saved and that can be rebuilt."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
@@ -175,7 +175,7 @@ def _way_to_rebuild(tensor: Any, consumer: Node, scope: _Scope) -> Callable[[], 
     return None
 
 
-def _checked_rebuild(tensor: Tensor, consumer: Any, scope: _Scope) -> Callable[[], Tensor] | None:
+def _checked_rebuild(tensor: Tensor, consumer: Node, scope: _Scope) -> Callable[[], Tensor] | None:
     if (
         tensor.layout != torch.strided
         or tensor.is_nested

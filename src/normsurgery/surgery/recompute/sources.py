@@ -12,6 +12,7 @@ from torch import Tensor
 from normsurgery import backends
 from normsurgery._compat import NODE_KINDS, FakeTensor, saved_attribute, version_of
 from normsurgery.backends import settings
+from normsurgery.backends.contract import Backend
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
 from normsurgery.core.placeholders import version_counter
@@ -84,7 +85,7 @@ class Source:
         self.is_measured = True
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> Backend:
         """A trial may give the node another one, which rebuilds the output in 16 bits."""
         return getattr(self._node(), "backend", self._backend)
 

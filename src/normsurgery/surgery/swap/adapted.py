@@ -26,7 +26,7 @@ from normsurgery.surgery.recognition.registry import forward_owner
 _classes: weakref.WeakValueDictionary[tuple, type] = weakref.WeakValueDictionary()
 
 
-def swapped_class(base: Any) -> type:
+def swapped_class(base: type[nn.Module]) -> type:
     if base in SWAPS or issubclass(base, LowPrecision):
         return SWAPS.get(base, base)
     # The key has ids, so that it keeps no class alive. The derived class holds each of these objects.
@@ -56,7 +56,7 @@ class Adapted(LowPrecision):
     low_precision_forward: tuple
     forward: object
 
-    def __prepare_scriptable__(self) -> Any:
+    def __prepare_scriptable__(self) -> nn.Module:
         return ready_to_script(self, not self.low_precision_recognition.reads.hold_for(self))
 
     def __setstate__(self: Any, state: dict) -> None:
@@ -81,10 +81,10 @@ class Adapted(LowPrecision):
         warn_once(f"{cls.__qualname__} runs its own forward, {remedy}.")
 
 
-def _adapted(base: Any) -> type:
+def _adapted(base: type[nn.Module]) -> type:
     names, run = tuple(inspect.signature(base.forward).parameters)[1:3], _run
 
-    def forward(self: Any, /, *args: Any, **kwargs: object) -> Any:
+    def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         y = run(self, args, kwargs, names)
         return base.forward(self, *args, **kwargs) if y is None else y
 
@@ -93,7 +93,7 @@ def _adapted(base: Any) -> type:
     return subclass(base, Adapted, forward=ours, low_precision_forward=(ours,))
 
 
-def _run(norm: nn.Module, args: tuple, kwargs: dict[str, Any], names: tuple[str, ...]) -> Tensor | None:
+def _run(norm: nn.Module, args: tuple, kwargs: dict[str, object], names: tuple[str, ...]) -> Tensor | None:
     """Return None for a call that the class's own `forward` has to take. `names` are its first two parameters."""
     # A wrapper may still hold our `forward` after the class was restored.
     if not isinstance(norm, Adapted):

@@ -5,8 +5,8 @@ The module gets a `CalledNorm` for each kind, which holds the options. The fusin
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterator, Sequence
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,9 @@ def kind_of_function(callee: object) -> str | None:
     return None
 
 
-def bound_arguments(kind: str, args: tuple, kwargs: dict[str, object]) -> tuple[Any, Call, Parameters] | None:
+def bound_arguments(
+    kind: str, args: tuple, kwargs: dict[str, object]
+) -> tuple[object, Call, Parameters] | None:
     """Return the input and the rest. None if the arguments are not those of the function in `torch.nn.functional`."""
     try:
         return _BINDERS[kind](*args, **kwargs)
@@ -86,4 +88,4 @@ def _rms_norm(
     return input, Call("rmsnorm", tuple(normalized_shape), eps), Parameters(weight)
 
 
-_BINDERS: dict[str, Any] = {"groupnorm": _group_norm, "layernorm": _layer_norm, "rmsnorm": _rms_norm}
+_BINDERS: dict[str, Callable] = {"groupnorm": _group_norm, "layernorm": _layer_norm, "rmsnorm": _rms_norm}

@@ -56,7 +56,7 @@ class ParentForward:
         is_method = isinstance(module.forward, MethodType)
         return is_method and (torch.compiler.is_compiling() or module.forward.__func__ is self.function)
 
-    def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         is_watched = _compat.is_watched()
         is_traced = is_watched and torch.compiler.is_dynamo_compiling()
         called = module if is_traced else _compat.module_being_called(depth=2)
@@ -193,7 +193,7 @@ def _run_passes(parent: nn.Module) -> None:
         later_pass(parent)
 
 
-def _entry(own: FunctionType, forward: ParentForward) -> Any:
+def _entry(own: FunctionType, forward: ParentForward) -> Callable:
     """Return a function that hands any arguments to `forward`, since `own` may be replaced by one that takes others.
 
     Its last two lines never run. They give it the variables of `own`: the parameters, for code that looks among

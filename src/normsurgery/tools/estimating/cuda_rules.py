@@ -43,7 +43,7 @@ def treat_cuda_autocast_as_the_cpus() -> None:
     make, enter, leave = cls.__init__, cls.__enter__, cls.__exit__
 
     def making(
-        self: Any,
+        self: torch.autocast,
         device_type: str,
         dtype: torch.dtype | None = None,
         enabled: bool = True,
@@ -56,7 +56,7 @@ def treat_cuda_autocast_as_the_cpus() -> None:
         self.fast_dtype = dtype or torch.get_autocast_dtype("cpu")
 
     def on_both(method: Callable) -> Callable:
-        def changed(self: Any, *error: object) -> object:
+        def changed(self: torch.autocast, *error: object) -> object:
             self.device = "cpu" if self.device == "cuda" else self.device  # in one that came with the model
             result = method(self, *error)
             torch.set_autocast_enabled("cuda", torch.is_autocast_enabled("cpu"))
@@ -68,7 +68,7 @@ def treat_cuda_autocast_as_the_cpus() -> None:
     cls.__init__, cls.__enter__, cls.__exit__ = making, on_both(enter), on_both(leave)
 
 
-def as_on_cuda(function: Callable, args: tuple, kwargs: dict[str, object]) -> Any:
+def as_on_cuda(function: Callable, args: tuple, kwargs: dict[str, object]) -> object:
     """Call one of torch's built-in functions or methods."""
     name = getattr(function, "__name__", "").strip("_") if not _is_in_place(function) else ""
     if torch.is_autocast_enabled("cpu"):
@@ -108,7 +108,9 @@ class _Fused(torch.autograd.Function):
     """One kernel each way. It keeps its inputs, one fp32 value for each row, and attention's output."""
 
     @staticmethod
-    def forward(ctx: Any, new_output: Callable[[], Tensor], rows: Any, kind: str, *inputs: Any) -> Tensor:
+    def forward(
+        ctx: Any, new_output: Callable[[], Tensor], rows: Any, kind: str, *inputs: Tensor | None
+    ) -> Tensor:
         output = new_output()
         statistics = output.new_empty(rows, dtype=torch.float32)
         ctx.save_for_backward(statistics, output if kind == "attention" else None, *inputs)

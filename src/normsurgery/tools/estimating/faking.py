@@ -7,7 +7,7 @@ import functools
 import logging
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ class Faking(torch.overrides.TorchFunctionMode):
         return values if are_all_fake else _compat.tree_map(self.twin, values)
 
     def __torch_function__(
-        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+        self, function: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
     ) -> object:
         given = args[0] if args else None
         args, kwargs = self._twins((args, kwargs or {}))

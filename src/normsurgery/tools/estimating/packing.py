@@ -17,7 +17,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch
@@ -35,7 +35,7 @@ _CACHED_FUNCTION = type(functools.cache(len))
 class Packed:
     """Each `open` gives a new copy of the contents, and puts the program's own settings back as they were."""
 
-    def __init__(self, *contents: Any) -> None:
+    def __init__(self, *contents: object) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
         with _unimportable_modules_by_value():
@@ -69,7 +69,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.values: list[Tensor] = []  # which are kept apart, so that they are read only once
-        self.unsent: list[Any] = []  # modules and classes that may have changed since their import
+        self.unsent: list[object] = []  # modules and classes that may have changed since their import
         self._places: dict[int, int] = {}
         self._seen: set[int] = set()
 
@@ -125,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):
                     self._note_home(value)
 
 
-def _changes_to(holder: object) -> list[tuple[Any, str, Any]]:
+def _changes_to(holder: object) -> list[tuple[object, str, object]]:
     """Return what an import would not give: a class's patched methods, or the variables in one of the user's files."""
 
     def is_patch(value: object) -> bool:
@@ -164,7 +164,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return isinstance(tensor, _compat.FakeTensor) or not (is_wrapper or is_unusual)
 
 
-def _lock(is_reentrant: bool) -> Any:
+def _lock(is_reentrant: bool) -> object:
     return threading.RLock() if is_reentrant else threading.Lock()
 
 
@@ -197,7 +197,7 @@ class _LeftBehind:
     def __init__(self, name: str) -> None:
         self.left_behind = name
 
-    def _refuse(self, *unused: object, **unused_keywords: object) -> Any:
+    def _refuse(self, *unused: object, **unused_keywords: object) -> NoReturn:
         raise ValueError(
             f"the step uses a {self.left_behind}, which cannot be copied to the process that counts. "
             "Leave that part out of loss_fn, and make the batch inside it."

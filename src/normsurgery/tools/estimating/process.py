@@ -57,7 +57,7 @@ def in_another_process(cls: type, *arguments: object) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def started() -> Iterator[tuple[Any, Any]]:
+def started() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     # In a session of its own, so that Ctrl-C reaches only the caller.
     process: Any = subprocess.Popen(
         [sys.executable, "-c", _START], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True

@@ -168,7 +168,7 @@ def _realised(values: object, then: Callable[[Tensor], Tensor] = lambda tensor: 
     )
 
 
-def _run(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _run(operator: Any, args: tuple, kwargs: dict[str, object]) -> Any:
     return operator(*_realised(args), **_realised(kwargs))
 
 

@@ -203,5 +203,5 @@ class FitReport(Report):
         return figure
 
 
-def _cells(count: SizeCount | None) -> tuple[Any, str]:
+def _cells(count: SizeCount | None) -> tuple[object, str]:
     return ("none", "") if count is None else (count.size, size_text(count.needed_bytes))
