@@ -74,7 +74,8 @@ def plot(results, path):
             axes.barh(
                 list(results), [100 * ways[way][index] for ways in results.values()], color=color, label=label
             )
-        axes.set(title=way, xlabel="% less memory")
+        axes.set_title(way, fontsize="medium")
+        axes.set_xlabel("% less memory")
         axes.grid(axis="x", alpha=0.3)
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower right", ncols=2)
