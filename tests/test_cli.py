@@ -15,7 +15,7 @@ from normsurgery.spec import Outputs
 @pytest.mark.slow
 def test_check_passes_and_runs_every_kernel(capsys, kernels):
     assert main(["check"]) == 0
-    assert "17 of 17 cases agree" in capsys.readouterr().out
+    assert "19 of 19 cases agree" in capsys.readouterr().out
     modules = (group_kernels, split_kernels, merge_kernels, row_kernels)
     assert set(kernels) == {
         n for m in modules for n in vars(m) if n.startswith(("group_", "row_", "merge_"))
