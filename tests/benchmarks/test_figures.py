@@ -74,4 +74,6 @@ def test_training_on_the_kernels_follows_fp32_and_a_planted_fault_does_not(
     exact = torch.tensor(convergence.train(task, "fp32", 0, "triton")[0])
     right = gap("normsurgery")
     monkeypatch.setattr(faulty, "backward", drop_the_variances_gradient(faulty.backward))
+    # A kept backend holds the method that it first called, and other settings get a new backend.
+    monkeypatch.setattr(settings, "current", settings.Settings(chip=Chip(sms=2)))
     assert right < tolerance < gap("normsurgery")

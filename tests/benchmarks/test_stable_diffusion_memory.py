@@ -59,10 +59,11 @@ def test_the_readmes_first_row_of_what_fits_is_current():
 
 
 @pytest.mark.long
-def test_the_comparison_with_checkpointing():
-    (plain, work), (checkpointed, more_work) = (
-        compared.eager(real_models.sd_vae, on, 1) for on in (False, True)
-    )
+def test_the_comparison_with_checkpointing(counting_in_new_processes):
+    """It runs backward on fake tensors, after which autograd refuses to work in a fork."""
+    plain, work = compared.eager(real_models.sd_vae, False, 1)
+    with pytest.warns(match="recompute_output does not apply where activation checkpointing"):
+        checkpointed, more_work = compared.eager(real_models.sd_vae, True, 1)
     assert plain[MODES[-1]] < plain["stock"] / 3
     assert checkpointed[MODES[0]] < checkpointed["stock"] < plain["stock"]
     assert work[MODES[-1]] == work["stock"] < more_work["stock"]
