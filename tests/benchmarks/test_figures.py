@@ -1,6 +1,7 @@
 """The scripts that make figures run, and a short convergence run can tell right gradients from wrong."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ pytest.importorskip("sklearn")
 import convergence
 import cpu_speed
 import storage_accuracy
+from helpers.launches import replanned
 from helpers.processes import ROOT
 from normsurgery.backends import settings
 from normsurgery.backends.on_triton.groups import Groups
@@ -73,7 +75,5 @@ def test_training_on_the_kernels_follows_fp32_and_a_planted_fault_does_not(
 
     exact = torch.tensor(convergence.train(task, "fp32", 0, "triton")[0])
     right = gap("normsurgery")
-    monkeypatch.setattr(faulty, "backward", drop_the_variances_gradient(faulty.backward))
-    # A kept backend holds the method that it first called, and other settings get a new backend.
-    monkeypatch.setattr(settings, "current", settings.Settings(chip=Chip(sms=2)))
-    assert right < tolerance < gap("normsurgery")
+    with replanned(mock.patch.object(faulty, "backward", drop_the_variances_gradient(faulty.backward))):
+        assert right < tolerance < gap("normsurgery")

@@ -6,6 +6,8 @@ Function that eager calls use.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
@@ -46,7 +48,7 @@ def run(spec: Spec, inputs: Inputs, parameters: Parameters, options: ComputeOpti
     return Outputs(checkpoint(lambda: _norm(exact, inputs, parameters, backend)[0], use_reentrant=False))
 
 
-def compile_options() -> dict[str, object]:
+def compile_options() -> dict[str, Any]:
     """Pass them as `torch.compile(model, options=...)`, so that `recompute_output` can keep 8-bit codes there too."""
     from normsurgery.core.rebuilding_pass import REBUILDING_PASS
 
