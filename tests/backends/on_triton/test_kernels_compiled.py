@@ -137,7 +137,7 @@ INSTRUCTION_TARGETS = [
         (image(2, 512, 64, 64, channels_last=True), 80),
         (image(16, 320, 32, 32), 75),
         (image(4, 320, 64, 64, channels_last=True), 80),
-        (image(32, 640, 16, 16, channels_last=True), 90),
+        (image(32, 640, 16, 16, channels_last=True), 75),
         (image(32, 2560, 8, 8, channels_last=True), 75),
         (image(4, 1920, 26, 38), 95),
         (image(16, 320, 26, 38), 95),
@@ -173,6 +173,16 @@ def test_each_sm_has_about_32_kib_of_loads_in_flight(workload, uninterpreted):
         n for n in uninterpreted(inspect_workload, workload).launches if not n.kernel.startswith("merge")
     ]
     assert min(launch.bytes_in_flight for launch in streaming) >= 28 << 10
+
+
+def test_8_bit_codes_on_chip_are_decoded_once(uninterpreted):
+    inspection = uninterpreted(inspect_workload, image(8, 640, 32, 32), save_format="int8")
+    assert 20 < inspection.instructions_per_element <= 70
+
+
+@pytest.mark.both_stacks("each ptxas hands out registers in its own way")
+def test_the_fullest_tile_does_not_spill(uninterpreted):
+    assert_clean(uninterpreted(inspect_workload, image(8, 1280, 32, 32).but(added=True)), 128)
 
 
 def test_groups_that_are_not_aligned_do_not_spill(uninterpreted):

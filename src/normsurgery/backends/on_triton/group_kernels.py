@@ -83,45 +83,53 @@ def group_backward(
 ) -> None:
     """Make the gradients with two reads and one write.
 
-    Unless the tile is packed, the second loop reuses the first's values.
+    The sums and dx share each chunk's fp32 values. A packed tile has no registers for them, and makes them twice.
     """
     tile, slots = _whole_groups(length, K)
     mean, rstd = load_vector(mean_ptr, slots.group, slots.real, 0.0), tl.load(rstd_ptr + slots.group)
     dys, stored = _load_groups(dy_ptr, tile, K), _load_groups(values_ptr, tile, K)
     loaded: tl.tuple = ()
-    for chunk in tl.static_range(K.value.chunks):
+    read: tl.tuple = ()
+    for chunk in tl.static_range(0 if K.value.packed else K.value.chunks):
+        place = below(tile, chunk * K.value.lines)
         loaded += (_load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K),)
+        read += (_read_chunk(dys[chunk], stored[chunk], values_scale_ptr, loaded[chunk], rstd, place, K),)
 
     g_term = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     g_xhat_term = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     for chunk in tl.static_range(K.value.chunks):
-        place, own = below(tile, chunk * K.value.lines), loaded[chunk]
-        if K.value.packed:  # which has no registers to keep them in
-            own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
-        dz, normalised, weight = _read_chunk(dys[chunk], stored[chunk], values_scale_ptr, own, rstd, place, K)
-        terms = by_channel(dz, place, K)
-        dw, db = line_sums(ByChannel(terms.own * normalised, terms.next * normalised), terms, K)
-        store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
-        g_term += by_slot(weighted(db, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
-        g_xhat_term += by_slot(weighted(dw, ByChannel(*weight), K), slots, chunk * K.value.lines, K)
+        # This always holds. Without a branch, ptxas works on all packed chunks at once, and spills.
+        if not K.value.packed or opaque_zero() != chunk + 1:
+            place = below(tile, chunk * K.value.lines)
+            if K.value.packed:
+                own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
+                dz, normalised = _read_chunk(dys[chunk], stored[chunk], values_scale_ptr, own, rstd, place, K)
+            else:
+                own, dz, normalised = loaded[chunk], read[chunk][0], read[chunk][1]
+            terms, weight = by_channel(dz, place, K), ByChannel(own[2], own[3])
+            dw, db = line_sums(ByChannel(terms.own * normalised, terms.next * normalised), terms, K)
+            store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
+            g_term += by_slot(weighted(db, weight, K), slots, chunk * K.value.lines, K)
+            g_xhat_term += by_slot(weighted(dw, weight, K), slots, chunk * K.value.lines, K)
 
     if dx_ptr is not None or add_parts_ptr is not None:
         share = -1.0 / (length.to(tl.float32) * K.value.group)
         g_terms, g_xhat_terms = tl.sum(g_term, 1) * share, tl.sum(g_xhat_term, 1) * share
         for chunk in tl.static_range(K.value.chunks):
-            # This always holds. Without a branch, ptxas works on all packed chunks at once, and spills.
             if not K.value.packed or opaque_zero() != chunk + 1:
-                place, own = below(tile, chunk * K.value.lines), loaded[chunk]
+                place = below(tile, chunk * K.value.lines)
                 if K.value.packed:
                     own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
-                dz, normalised, weight = _read_chunk(
-                    dys[chunk], stored[chunk], values_scale_ptr, own, g_xhat_terms, place, K
-                )
+                    dz, normalised = _read_chunk(
+                        dys[chunk], stored[chunk], values_scale_ptr, own, g_xhat_terms, place, K
+                    )
+                else:
+                    own, dz, normalised = loaded[chunk], read[chunk][0], read[chunk][1]
                 dx = write_input_gradient(
                     dx_ptr,
                     dz,
                     normalised,
-                    ByChannel(*weight),
+                    ByChannel(own[2], own[3]),
                     per_line(g_terms, slots, chunk * K.value.lines, K),
                     per_line(g_xhat_terms, slots, chunk * K.value.lines, K),
                     per_line(rstd, slots, chunk * K.value.lines, K),
@@ -250,11 +258,10 @@ def _read_chunk(
     place: Place,
     K: tl.constexpr,
 ) -> tuple:
-    """Return what `read_gradient` does, and the weights."""
+    """Act as `read_gradient`, with what `_load_for_chunk` has returned."""
     weight, bias = ByChannel(loaded[2], loaded[3]), ByChannel(loaded[4], loaded[5])
     dy, stored = afresh(dy, after, K), afresh(stored, after, K)
-    dz, normalised = read_gradient(dy, stored, scale_ptr, loaded[0], loaded[1], weight, bias, place, K)
-    return dz, normalised, weight
+    return read_gradient(dy, stored, scale_ptr, loaded[0], loaded[1], weight, bias, place, K)
 
 
 @triton.jit

@@ -94,7 +94,7 @@ def plan_on_chip(
         warps = warps_for(lines * positions, 64, chip)
         packed_limit = min(packed_limit, tuning.interleaved_bytes // read_bytes) if positions <= 256 else 0
         if lines * positions > limit:
-            chunks, lines = cut_into_chunks(count * group, 16)
+            chunks, lines = cut_into_chunks(count * group, 8)
             warps, limit = warps_for(lines * positions, 32, chip), 0
     else:
         chunks, lines = cut_into_chunks(count * group, ceil_div(8 * chip.lanes, positions))

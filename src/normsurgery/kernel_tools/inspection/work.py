@@ -23,6 +23,8 @@ def traffic(launch: Launch) -> dict[str, int]:
         merges_itself = launch.name in ("group_apply", "group_input_gradient")
         accesses = met.read * launch.scalars["splits"] if merges_itself else met.written
         moved[name] = moved[name] * accesses // (channels // group * met.reach)
+    if launch.name == "group_backward" and launch.constants.tile.packed and "values_scale_ptr" in moved:
+        moved["values_scale_ptr"] *= 2
     if launch.name == "row_backward" and "sums_ptr" in moved:
         moved["sums_ptr"] *= fields.column_tiles
     return moved
