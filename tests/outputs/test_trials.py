@@ -153,6 +153,23 @@ def test_a_switch_a_hook_another_head_or_another_caller_gets_a_trial_of_its_own(
     assert [written(model, rows()) for _ in range(2)] == [[FP32], [FP32]]
 
 
+@pytest.mark.parametrize(("before", "after"), [(False, True), (None, "features")])
+def test_a_switch_that_is_an_attribute_gets_a_trial_of_its_own(before, after, kernels):
+    model = swapped(nn.Sequential(Switching(lambda m: m.wanted)), backend="triton")
+    for value, dtypes in ((before, [FP32, BF16]), (after, [FP32, FP32]), (before, [BF16, BF16])):
+        model[0].wanted = value
+        assert written(model, rows()) + written(model, rows()) == dtypes
+
+
+def test_a_switch_that_an_inner_call_gets_has_a_trial_of_its_own(kernels):
+    class Counting(nn.Sequential):
+        def forward(self, x, step):
+            return self[0](x, returns_features=step > 1)
+
+    model = swapped(Counting(Switching(lambda m: False)), backend="triton")
+    assert [written(model, rows(), step) for step in range(4)] == [[FP32], [BF16], [FP32], [FP32]]
+
+
 def test_an_output_that_is_put_aside_stays_as_stocks():
     kept = []
     model = swapped(Reading(lambda m, h, x: kept.append(h[:, 0].clone()) or m.linear(h)))

@@ -158,14 +158,13 @@ def within(
 ) -> object:
     """Run `forward`, which is that call of the module.
 
-    What may send an output to other readers makes another site: a module's mode, hooks and children, and the
-    switches among the outermost call's arguments.
+    What may send an output to other readers makes another site: a module's hooks and children, and the switches
+    among its attributes and its call's arguments. Its training mode is one of those.
     """
     outer, is_outermost = _state.surroundings, _state.running is None
-    facts = (outer, type(module), module.training, *_compat.hooks_and_children(module))
-    if is_outermost:
-        values = (*args, *kwargs.values())
-        facts = (*facts, *kwargs, *[value if type(value) is bool else type(value) for value in values])
+    values = (*vars(module).values(), *args, *kwargs.values())
+    switches = [value if type(value) is bool else type(value) for value in values]
+    facts = (outer, type(module), *_compat.hooks_and_children(module), *kwargs, *switches)
     try:
         _state.surroundings = _digests.get(hash(facts)) or _digest(facts)
         return _outermost(module, (args, kwargs), forward) if is_outermost else forward()
