@@ -27,7 +27,7 @@ __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNor
 class LowPrecision:
     """The mark of a norm that surgery has taken. `low_precision` holds its options."""
 
-    __jit_ignored_attributes__ = ("low_precision", "low_precision_recognition")
+    __jit_ignored_attributes__ = ("low_precision", "low_precision_as_built", "low_precision_recognition")
     low_precision = ComputeOptions()
 
 
@@ -41,7 +41,7 @@ class _TakesOptions(LowPrecision):
         """Take the arguments of torch's class, and the keyword options of `normsurgery.functional`."""
         options = compute_options({name: kwargs.pop(name) for name in KEYWORDS if name in kwargs})
         super().__init__(*args, **kwargs)
-        self.low_precision = options
+        self.low_precision = self.low_precision_as_built = options
 
     def __prepare_scriptable__(self) -> nn.Module:
         return ready_to_script(self, is_patched(self))

@@ -317,6 +317,18 @@ def test_modules_can_be_built_directly(backend):
     assert_same([norm(x)], [torch.group_norm(x, 2, eps=0.1)])
 
 
+def test_a_subclass_of_ours_gets_its_own_options_back():
+    class Lean(normsurgery.LowPrecisionLayerNorm):
+        pass
+
+    model = nn.Sequential(Lean(8, save_format="int8"), nn.LayerNorm(8))
+    for _ in range(2):
+        assert apply_low_precision_norm(model)[0].low_precision.save_format == "half"
+        assert apply_low_precision_norm(model, exclude="0")[0].low_precision.save_format == "int8"
+    assert type(normsurgery.restore_torch_norms(model)[0]) is Lean
+    assert model[0].low_precision.save_format == "int8"
+
+
 def test_summary_prints_a_table():
     report = summary(apply_low_precision_norm(small_net(), exclude="7"))
     assert "| 7 | RMSNorm | skipped | excluded by '7' |" in " ".join(str(report).split())

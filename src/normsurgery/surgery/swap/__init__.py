@@ -7,6 +7,7 @@ import weakref
 
 from torch import nn
 
+from normsurgery.modules import LowPrecision
 from normsurgery.notices import NormSurgeryWarning
 from normsurgery.options import ComputeOptions, Options
 from normsurgery.surgery.classes import original_class, set_class
@@ -54,6 +55,9 @@ def restore_norms(model: nn.Module) -> None:
         if isinstance(vars(module).get("low_precision"), ComputeOptions):
             del module.low_precision
             vars(module).pop("low_precision_recognition", None)
+            as_built = vars(module).pop("low_precision_as_built", None)
+            if as_built and isinstance(module, LowPrecision):  # a user's subclass of ours stays one
+                vars(module).update(low_precision=as_built, low_precision_as_built=as_built)
 
 
 def _nothing_taken(model: nn.Module, obstacles: list[str]) -> list[str]:
