@@ -64,4 +64,6 @@ def _forked():
 def counting_in_forks():
     """A new process takes seconds to import torch. Without a GPU, a fork can serve the same requests."""
     is_possible = not torch.cuda.is_available()
+    # After a fake mode, a process's first backward pass starts a thread for a GPU, and then no fork can run one.
+    torch.ones((), requires_grad=True).neg().backward()
     return mock.patch.object(process, "started", _forked if is_possible else process.started)
