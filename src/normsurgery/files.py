@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 FilePath = str | os.PathLike[str]
-Json = dict[
-    str, Any
-]  # an object as it is stored, with nothing in it but lists, strings, numbers and the like
+# An object as it is stored has nothing in it but lists, strings, numbers and the like.
+Json = dict[str, Any]
 
 
 def write_atomically(path: FilePath, content: str | bytes) -> None:

@@ -110,9 +110,8 @@ def rms_norm(
 def _run(call: Call, inputs: Inputs, parameters: Parameters, keywords: ComputeKeywords) -> Any:
     options = compute_options(keywords)
     if type(call.groups_or_shape) is list and call.kind != "groupnorm":
-        call = replace_fields(
-            call, groups_or_shape=tuple(call.groups_or_shape)
-        )  # so that its route can be kept
+        # A route is kept under its call, and a list cannot be part of a key.
+        call = replace_fields(call, groups_or_shape=tuple(call.groups_or_shape))
     if not operators.is_plain(call, inputs):
         inputs = _checked(call, inputs)
     run = dispatch if call.row_groups == 1 else in_groups

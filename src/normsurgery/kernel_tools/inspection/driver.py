@@ -154,8 +154,7 @@ class Driver:
         def launch(*arguments: object) -> None:
             LAUNCHES["all"] += 1
             if _checks_operands:
-                check_operands(
-                    source, arguments[9:]
-                )  # after the grid, the stream, the function and the hooks
+                # The operands come after the grid, the stream, the function and the hooks.
+                check_operands(source, arguments[9:])
 
         return launch

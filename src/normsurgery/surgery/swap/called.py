@@ -18,9 +18,8 @@ from normsurgery.options import ComputeOptions
 from normsurgery.patches import FUNCTION_NAMES
 from normsurgery.spec import Call, Parameters
 
-CALLED_NORMS = (
-    "low_precision_calls"  # the attribute, which is a dict so that they are not the module's children
-)
+# This attribute holds a dict, so that they are not the module's children.
+CALLED_NORMS = "low_precision_calls"
 
 
 class CalledNorm(LowPrecision, nn.Module):

@@ -59,9 +59,8 @@ class EstimateReport(Report):
     options: OptionValues
     weight_bytes: int  # parameters and buffers, which no other figure includes
     kept_bytes: dict[str, int]  # alive after forward
-    peak_bytes: dict[
-        str, int
-    ]  # over forward and backward, with the weights' gradients; of the first step or a later one
+    # The peak is over forward and backward, with the weights' gradients, of the first step or a later one.
+    peak_bytes: dict[str, int]
     moved_bytes: dict[str, int]  # read and written by the norms and their neighbours
     other_moved_bytes: int  # by the rest of the step, under any method
     norms: list[NormCalls]
