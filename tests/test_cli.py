@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from helpers.launches import with_variants_of_its_own
 from helpers.processes import python
 from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows, split_kernels
 from normsurgery.cli import main
@@ -28,7 +29,8 @@ def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
         rows.Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05))
     )
     monkeypatch.setattr(check, "CASES", [check.Case(check.Workload("layernorm", (4, 64)), {}, {})])
-    assert main(["check"]) == 1
+    with with_variants_of_its_own():
+        assert main(["check"]) == 1
     assert "dx is off by" in capsys.readouterr().out
 
 

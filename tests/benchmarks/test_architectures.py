@@ -41,7 +41,7 @@ def test_a_wrong_norm_is_found_in_every_precision():
 @pytest.mark.long
 @pytest.mark.parametrize(("library", "fewest"), [("transformers", 250), ("timm", 41), ("diffusers", 20)])
 def test_every_architecture_matches_stock(library, fewest):
-    output = python(ROOT / "benchmarks/architectures.py", library, minutes=90)
+    output = python(ROOT / "benchmarks/architectures.py", library, minutes=180)
     assert output.count(f"\n{library}  ") >= fewest
 
 

@@ -1,11 +1,13 @@
 """Seeing which kernels ran, and steering which do."""
 
 import contextlib
+import functools
 from unittest import mock
 
 from normsurgery import backends, dispatch
 from normsurgery.backends import self_check
 from normsurgery.backends.on_cpu import calls
+from normsurgery.backends.on_triton import constants
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.variants import Variant
 
@@ -51,6 +53,11 @@ def replanned(patch):
             yield patched
     finally:
         forget_plans()
+
+
+def with_variants_of_its_own():
+    """For a planted fault, since a kernel that fails its first check is never used again."""
+    return replanned(mock.patch.object(constants, "_shared", functools.cache(constants.Constants)))
 
 
 @contextlib.contextmanager

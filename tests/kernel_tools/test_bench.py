@@ -14,6 +14,7 @@ from helpers.results import small_production_workloads
 from helpers.selection import long
 from normsurgery import summary
 from normsurgery.backends import plans
+from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.cli import main
 from normsurgery.kernel_tools.bench import clock, models, norms, peers, report, run, training
 from normsurgery.kernel_tools.workloads import Workload
@@ -249,6 +250,7 @@ def test_an_interrupted_run_writes_what_it_has_timed(monkeypatch, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.slow
+@pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="an older Triton cannot compile in threads")
 def test_after_compiling_ahead_a_step_compiles_nothing(tmp_path):
     script = tmp_path / "ahead.py"
     script.write_text("""

@@ -1,6 +1,5 @@
 """`normsurgery tune` and its files. Every time here is planted."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -11,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from helpers.launches import forget_plans, replanned
+from helpers.launches import forget_plans, with_variants_of_its_own
 from helpers.models import DEVICE
 from helpers.results import small_production_workloads
 from normsurgery import NormSurgeryWarning
@@ -128,7 +127,7 @@ def test_real_trials_check_results_and_time_each_plan(monkeypatch, kernels):
     assert real.time(Tuning(), Tuning(tile_elements=512)) == ([4], [4])
     backward = Rows.backward
     monkeypatch.setattr(Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05)))
-    with replanned(contextlib.nullcontext()), pytest.raises(ValueError, match="dx is off"):
+    with with_variants_of_its_own(), pytest.raises(ValueError, match="dx is off"):
         real.verify(Tuning())
 
 

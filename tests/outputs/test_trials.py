@@ -153,10 +153,9 @@ def test_a_switch_a_hook_another_head_or_another_caller_gets_a_trial_of_its_own(
     assert [written(model, rows()) for _ in range(2)] == [[FP32], [FP32]]
 
 
-@pytest.mark.parametrize(("before", "after"), [(False, True), (None, "features")])
-def test_a_switch_that_is_an_attribute_gets_a_trial_of_its_own(before, after, kernels):
+def test_a_switch_that_is_an_attribute_gets_a_trial_of_its_own(kernels):
     model = swapped(nn.Sequential(Switching(lambda m: m.wanted)), backend="triton")
-    for value, dtypes in ((before, [FP32, BF16]), (after, [FP32, FP32]), (before, [BF16, BF16])):
+    for value, dtypes in ((False, [FP32, BF16]), (True, [FP32, FP32]), (False, [BF16, BF16])):
         model[0].wanted = value
         assert written(model, rows()) + written(model, rows()) == dtypes
 

@@ -77,6 +77,8 @@ def test_the_default_needs_no_norm_excluded():
 @pytest.mark.parametrize("output_dtype", ["auto", "autocast"])
 @pytest.mark.parametrize("reader", [*NEED_FP32, *OWN_CASTS])
 def test_it_reports_on_any_model_that_stock_autocast_trains(reader, output_dtype):
+    if reader == "a reentrant checkpoint" and torch.__version__ < "2.8":
+        pytest.skip("this torch's autocast keeps the checkpoint's cast of a weight, which has no gradient")
     model = Reading((NEED_FP32 | OWN_CASTS)[reader])
     report = audit(
         model, lambda m: m(rows()).float().square().mean(), output_dtype=output_dtype, progress=False

@@ -162,8 +162,9 @@ def within(
     among its attributes and its call's arguments. Its training mode is one of those.
     """
     outer, is_outermost = _state.surroundings, _state.running is None
-    values = (*vars(module).values(), *args, *kwargs.values())
-    switches = [value if type(value) is bool else type(value) for value in values]
+    # Other attributes are often caches, which would make a trial of the second step too.
+    switches: list[object] = [value for value in vars(module).values() if type(value) is bool]
+    switches += [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
     facts = (outer, type(module), *_compat.hooks_and_children(module), *kwargs, *switches)
     try:
         _state.surroundings = _digests.get(hash(facts)) or _digest(facts)
