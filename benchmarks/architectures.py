@@ -115,9 +115,9 @@ def difference(results, stock, inputs, precision, exact, allowance):
     return problem
 
 
-def compare(build, operate=apply_low_precision_norm, precisions=PRECISIONS):
+def compare(build, operate=apply_low_precision_norm, precisions=PRECISIONS, seed=0):
     """None for an architecture that has no norm, or that does not run once it is shrunk."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     for stock, inputs in shrunk_models.attempts(build):
         try:
             exact = step(stock, inputs, "fp32")
@@ -150,7 +150,7 @@ def compare(build, operate=apply_low_precision_norm, precisions=PRECISIONS):
     return Outcome(summary(operate(stock)).counts, differences, tuple(ratios))
 
 
-def main(chosen, backend, precisions):
+def main(chosen, backend, precisions, seed):
     os.environ["HF_HUB_OFFLINE"] = "1"  # some configs would fetch that of a backbone
     logging.disable()
     warnings.simplefilter("ignore")
@@ -159,7 +159,8 @@ def main(chosen, backend, precisions):
         outcomes = []
         for name, build in builders().items():
             operate = functools.partial(apply_low_precision_norm, backend=backend)
-            if (not chosen or {library, name} & chosen) and (outcome := compare(build, operate, precisions)):
+            is_chosen = not chosen or {library, name} & chosen
+            if is_chosen and (outcome := compare(build, operate, precisions, seed)):
                 outcomes.append(outcome)
                 odd = [f"{ratio:.2f}" for ratio in outcome.ratios if max(outcome.ratios) > WORTH_A_LOOK]
                 print(library, name, dict(outcome.norms), *odd, *outcome.differences, sep="  ", flush=True)
@@ -185,5 +186,6 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*")
     parser.add_argument("--backend", default="auto", choices=("auto", "triton", "torch"))
     parser.add_argument("--precision", action="append", choices=PRECISIONS)
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the inputs")
     arguments = parser.parse_args()
-    sys.exit(main(set(arguments.names), arguments.backend, arguments.precision or PRECISIONS))
+    sys.exit(main(set(arguments.names), arguments.backend, arguments.precision or PRECISIONS, arguments.seed))

@@ -28,6 +28,14 @@ def test_a_sample_matches_stock(library, name, norms):
     assert outcome[:2] == (norms, []) and len(outcome.ratios) == 4 and max(outcome.ratios) < 1.3
 
 
+def test_a_seed_repeats_its_errors_and_another_gives_others():
+    build = shrunk_models.transformers_builders()["bert"]
+    first, again, other = (
+        architectures.compare(build, precisions=["autocast"], seed=seed).ratios for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
 def test_a_wrong_norm_is_found_in_every_precision():
     def operate(model, **options):
         model.norm.variance_epsilon = 1e-3
