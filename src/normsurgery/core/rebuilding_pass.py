@@ -6,6 +6,7 @@ It runs on the joint graph, before that is cut into forward and backward. Forwar
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ _CHEAP = set(
     """view _unsafe_view reshape permute t transpose squeeze unsqueeze expand slice select alias detach clone
     convert_element_type _to_copy constant_pad_nd _unsafe_index slice_scatter copy cat""".split()
 )
+# Only these may read values from the codes. Attention would repeat its softmax against a sum of the real ones.
+_TOLERATES_ROUNDING = re.compile(r"mul|b?mm|addmm|baddbmm|convolution_backward|.*_(pool|pad)\dd.*_backward")
 _FORWARD = torch.ops.normsurgery.forward.default
 _FIELDS = (*Inputs._fields, *Parameters._fields, "backend", *Spec._fields)
 _RESULTS = ("y", "values", "scales", "mean", "rstd")
@@ -37,7 +40,8 @@ class RebuildingPass(graph_pass_base()):  # type: ignore[misc]
                 in_backward.add(node)
             elif node.op == "call_function" and in_backward.intersection(inputs):
                 in_backward.add(node)
-                for read in [each for each in inputs if each in rebuildable and gradients]:
+                may_round = gradients and _TOLERATES_ROUNDING.fullmatch(_name(node))
+                for read in [each for each in inputs if each in rebuildable and may_round]:
                     with graph.inserting_before(node):
                         node.replace_input_with(read, _again(read, gradients[0], rebuildable, rebuilt))
             elif _is_output(node) or (_name(node) in _CHEAP and rebuildable.intersection(inputs)):

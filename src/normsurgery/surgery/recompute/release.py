@@ -28,6 +28,7 @@ from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
 from normsurgery.surgery.recompute import checks, replays
+from normsurgery.surgery.recompute.consumers import reads_only_the_shape, tolerates_rounding
 from normsurgery.surgery.recompute.sources import SOURCE_KEY, Replay, Source
 
 _VISITED = "normsurgery"  # in a node's metadata
@@ -122,8 +123,10 @@ def release(results: list[Tensor]) -> None:
         return
     with unobserved():
         for consumer in _new_consumers(results):
-            for slot, tensor in _compat.saved_by(consumer):
-                if (remake := _way_to_rebuild(tensor, consumer, scope)) is not None:
+            saved = _compat.saved_by(consumer)
+            may_round = tolerates_rounding(consumer, [tensor for _, tensor in saved])
+            for slot, tensor in saved:
+                if (remake := _way_to_rebuild(tensor, consumer, may_round, scope)) is not None:
                     slot.register_hooks(lambda _, remake=remake: remake, _unpack)
 
 
@@ -164,18 +167,22 @@ def _follow(trail: Any, consumers: dict[Node | None, None]) -> None:
             consumers[reader] = None
 
 
-def _way_to_rebuild(tensor: Any, consumer: Node, scope: _Scope) -> Callable[[], Tensor] | None:
+def _way_to_rebuild(
+    tensor: Any, consumer: Node, may_round: bool, scope: _Scope
+) -> Callable[[], Tensor] | None:
     if (node := tensor.grad_fn) is None or SOURCE_KEY not in node.metadata:
         return None
     if type(tensor) in (Tensor, _compat.FakeTensor):
-        return _checked_rebuild(tensor, consumer, scope)
+        return _checked_rebuild(tensor, consumer, may_round, scope)
     if may_carry_metadata(tensor):
         with _compat.without_function_modes():  # so that what is made of it is plain
-            return _checked_rebuild(tensor, consumer, scope)
+            return _checked_rebuild(tensor, consumer, may_round, scope)
     return None
 
 
-def _checked_rebuild(tensor: Tensor, consumer: Node, scope: _Scope) -> Callable[[], Tensor] | None:
+def _checked_rebuild(
+    tensor: Tensor, consumer: Node, may_round: bool, scope: _Scope
+) -> Callable[[], Tensor] | None:
     if (
         tensor.layout != torch.strided
         or tensor.is_nested
@@ -193,8 +200,11 @@ def _checked_rebuild(tensor: Tensor, consumer: Node, scope: _Scope) -> Callable[
     )
     if replay is None or replay.version != version_of(tensor):
         return None
-    if replays.reads_only_the_shape(consumer):
+    if reads_only_the_shape(consumer):
         return replays.blank_like(tensor)
+    if not (may_round or replay.is_exact):
+        warn_not_applied("where a layer such as attention or a maximum needs the output's exact values")
+        return None
     verdict = checks.verdict(replay, tensor, consumer)
     if verdict is False:
         warn_not_applied(

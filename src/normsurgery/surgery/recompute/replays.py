@@ -17,20 +17,13 @@ from torch.nn import functional
 from normsurgery._compat import NODE_KINDS, output_of_node, saved_attribute
 from normsurgery.spec.geometry import CHANNELS_LAST, is_channels_last
 from normsurgery.surgery.recompute.circular import circular_padding
+from normsurgery.surgery.recompute.consumers import PADDING_MODES, has_weight, reads_only_the_shape
 from normsurgery.surgery.recompute.sources import SOURCE_KEY, Replay, Source, source_of_input
 
 MOST_STEPS = 12
 MOST_REBUILT = 8  # elements that norms rebuild, for each element that is freed
 MOST_COPIED = 0.7  # of a joined tensor's bytes, in pieces that cannot be rebuilt
-# These read their input only for their weight's gradient, where an error averages out as it does in the norm's own.
-# Anything else, such as a ReLU's mask, would pass an 8-bit error on to every layer before it.
-_WEIGHT_POSITIONS = {"Convolution": 1, "Mm": 1, "Addmm": 2}
-_PADDING_MODES = {
-    f"{kind}Pad{rank}D": mode
-    for kind, mode in (("Replication", "replicate"), ("Reflection", "reflect"))
-    for rank in (1, 2, 3)
-}
-_PADS = {"ConstantPadNd", "CopySlices", *_PADDING_MODES}
+_PADS = {"ConstantPadNd", "CopySlices", *PADDING_MODES}
 # No step replays these. What is saved of their results lies in the output's own storage, and is known by that.
 _OTHER_VIEWS = {"Split", "SplitWithSizes", "Unbind", "AsStrided", "Unfold", "Diagonal"}
 
@@ -38,7 +31,7 @@ _OTHER_VIEWS = {"Split", "SplitWithSizes", "Unbind", "AsStrided", "Unfold", "Dia
 def way_to_rebuild(tensor: Tensor, consumer: Node) -> Replay | None:
     if not tensor.numel() or 0 in tensor.stride():
         return None
-    reader = _Reader(tensor, reads_only_the_shape(consumer) or _has_weight(consumer))
+    reader = _Reader(tensor, reads_only_the_shape(consumer) or has_weight(consumer))
     replay = reader.replay((tensor.grad_fn, tensor.output_nr), tensor.detach(), MOST_STEPS)
     if replay is None or replay.copied > MOST_COPIED * tensor.nbytes:
         return None
@@ -56,25 +49,9 @@ def way_to_rebuild(tensor: Tensor, consumer: Node) -> Replay | None:
     return replay._replace(make=remake)
 
 
-def reads_only_the_shape(node: Node) -> bool:
-    return NODE_KINDS.get(type(node)) in _PADDING_MODES
-
-
 def blank_like(tensor: Tensor) -> Callable[[], Tensor]:
     shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _has_weight(node: Any) -> bool:
-    """Whether it is a product with a parameter, so that the other factor is read for no activation's gradient."""
-    kind = NODE_KINDS.get(type(node), "")
-    if kind not in _WEIGHT_POSITIONS:
-        return False
-    factor = node.next_functions[_WEIGHT_POSITIONS[kind]][0]
-    while NODE_KINDS.get(type(factor)) in ("T", "ToCopy", "View"):
-        factor = factor.next_functions[0][0]
-    # A frozen convolution saves its input too, though it reads only the shape.
-    return NODE_KINDS.get(type(factor)) == "AccumulateGrad" or (factor is None and kind == "Convolution")
 
 
 class _Reader:
@@ -124,7 +101,7 @@ class _Reader:
         return before.then(kind, lambda t: step(t, shape, dtype, *values), is_view)
 
     def _padded(self, kind: str, node: Node, actual: Tensor | None, depth: int) -> Replay | None:
-        edge, mode, version = node.next_functions[0], _PADDING_MODES.get(kind), 0
+        edge, mode, version = node.next_functions[0], PADDING_MODES.get(kind), 0
         if kind == "CopySlices":
             if (circular := circular_padding(node)) is None:
                 return None

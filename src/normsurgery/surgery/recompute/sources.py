@@ -34,6 +34,10 @@ class Replay(NamedTuple):
     path: tuple[str, ...]  # "output" or "input" for each of those, and the kind of each step
     copied: int = 0  # bytes, in pieces that cannot be rebuilt
 
+    @property
+    def is_exact(self) -> bool:
+        return all(kept.source.spec.keeps_input for kept in self.kept_by)
+
     def then(self, kind: str, step: Callable[[Tensor], Tensor], is_view: bool) -> Replay:
         make, version = self.make, self.version if is_view else 0
         return Replay(lambda: step(make()), version, self.kept_by, (*self.path, kind), self.copied)
