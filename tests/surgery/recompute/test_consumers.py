@@ -76,13 +76,13 @@ NEED_EXACT_VALUES = {
     "largest magnitude": lambda block, y: torch.linalg.vector_norm(y, math.inf, -1),
     "logsumexp": lambda block, y: y.logsumexp(1),
     "divisor": lambda block, y: torch.div(block.last.bias, y),
-    "mask": lambda block, y: functional.relu6(y),
     "custom function": lambda block, y: Peak.apply(y),
 }
 TOLERATE_ROUNDING = {
     "linear": lambda block, y: block.last(y),
     "product": lambda block, y: y @ y.mT,
     "gain": lambda block, y: y * block.last.bias[None, None] + y.mean(),
+    "activation": lambda block, y: functional.elu(y),
     "pooling": lambda block, y: functional.max_pool1d(y, 2),
     "custom function": lambda block, y: Scaled.apply(y, block.last.bias),
     "custom function with a frozen weight": lambda block, y: Scaled.apply(y, block.frozen),

@@ -17,8 +17,11 @@ PADDING_MODES = {
 # These read their input only for their weight's gradient, where an error averages out as it does in the norm's own.
 # Anything else, such as a ReLU's mask, would pass an 8-bit error on to every layer before it.
 _WEIGHT_POSITIONS = {"Convolution": 1, "Mm": 1, "Addmm": 2}
-# A small error in what these have saved is a small error in their gradients.
-_SMOOTH = {*_WEIGHT_POSITIONS, "Bmm", "Baddbmm", "Mul", "Addcmul", "Silu", "Gelu", "Mish", "Glu"}
+# A small error in what these have saved changes their gradients a little, or in a few elements.
+_TOLERANT = set(
+    """Convolution Mm Addmm Bmm Baddbmm Mul Addcmul
+    Silu Gelu Mish Glu Elu Celu Softplus Hardswish Hardtanh LeakyRelu PreluKernel""".split()
+)
 
 
 def reads_only_the_shape(node: Node) -> bool:
@@ -32,7 +35,7 @@ def tolerates_rounding(node: Node, saved: list[Tensor]) -> bool:
     sum that it saved. A custom Function can do neither if it has saved nothing else but weights.
     """
     if type(node) in NODE_KINDS:
-        return NODE_KINDS[type(node)] in _SMOOTH or "Pool" in NODE_KINDS[type(node)]
+        return NODE_KINDS[type(node)] in _TOLERANT or "Pool" in NODE_KINDS[type(node)]
     activations = [t for t in saved if not (isinstance(t, nn.Parameter) or _comes_from_weight(t.grad_fn))]
     return len(activations) == 1
 
