@@ -111,7 +111,7 @@ def test_every_path_rebuilds_its_output(workload, save_format, backend):
         y = workload.ours(
             workload.random_tensors(DEVICE), backend=backend, recompute_output=True, save_format=save_format
         )
-        consumer = y.sin()
+        consumer = nn.functional.silu(y)
     rebuilt = consumer.grad_fn._saved_self
     assert rebuilt.data_ptr() != y.data_ptr() and rebuilt.stride() == y.stride()
     assert_same([rebuilt], [y], 0 if save_format == "half" else 0.015)
