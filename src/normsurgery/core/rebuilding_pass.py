@@ -40,8 +40,9 @@ class RebuildingPass(graph_pass_base()):  # type: ignore[misc]
                 in_backward.add(node)
             elif node.op == "call_function" and in_backward.intersection(inputs):
                 in_backward.add(node)
-                may_round = gradients and _TOLERATES_ROUNDING.fullmatch(_name(node))
-                for read in [each for each in inputs if each in rebuildable and may_round]:
+                if not (gradients and _TOLERATES_ROUNDING.fullmatch(_name(node))):
+                    continue
+                for read in [each for each in inputs if each in rebuildable]:
                     with graph.inserting_before(node):
                         node.replace_input_with(read, _again(read, gradients[0], rebuildable, rebuilt))
             elif _is_output(node) or (_name(node) in _CHEAP and rebuildable.intersection(inputs)):

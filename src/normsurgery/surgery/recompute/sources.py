@@ -75,7 +75,7 @@ class Source:
         rebuilds = record_of(self.options).site(x).rebuilds
         self.history = rebuilds.get(turn) or rebuilds.setdefault(turn, History())
         # Where the input itself is kept, a rebuild is exact.
-        self.is_measured = self.spec.keep == "input"
+        self.is_measured = self.spec.keeps_input
         if not (self.is_measured or self.history.errors) and can_compare(y):
             self._measure(y, x if offers_input else None)
 
