@@ -1,7 +1,11 @@
 """Small models, and one training step of a model."""
 
+import copy
+
 import torch
 from torch import nn
+
+from normsurgery import apply_low_precision_norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -31,6 +35,11 @@ def small_images(batch=4):
 
 def autocast(dtype=torch.bfloat16):
     return torch.autocast(DEVICE, dtype or torch.bfloat16, enabled=dtype is not None)
+
+
+def with_and_without_recompute(stock, **options):
+    recomputed = apply_low_precision_norm(copy.deepcopy(stock), recompute_output=True, **options)
+    return recomputed, apply_low_precision_norm(stock, **options)
 
 
 def step(model, *inputs, dtype=None):

@@ -1,6 +1,5 @@
 """A rebuild from rounded values goes only to the layers whose gradients can bear that."""
 
-import copy
 import math
 
 import pytest
@@ -9,10 +8,10 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
-from helpers.models import DEVICE, randomised, step
+from helpers.models import DEVICE, randomised, step, with_and_without_recompute
 from helpers.results import assert_identical, assert_same
 from helpers.selection import long
-from normsurgery import NormSurgeryWarning, apply_low_precision_norm, compile_options
+from normsurgery import NormSurgeryWarning, compile_options
 
 BF16 = torch.bfloat16
 
@@ -91,9 +90,8 @@ TOLERATE_ROUNDING = {
 
 def pair(use, **options):
     """The same block with and without recompute, and its input."""
-    plain = randomised(Block(use))
-    recomputed = apply_low_precision_norm(copy.deepcopy(plain), recompute_output=True, **options)
-    return recomputed, apply_low_precision_norm(plain, **options), torch.randn(2, 16, 64, device=DEVICE)
+    recomputed, plain = with_and_without_recompute(randomised(Block(use)), **options)
+    return recomputed, plain, torch.randn(2, 16, 64, device=DEVICE)
 
 
 @pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")

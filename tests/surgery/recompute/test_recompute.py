@@ -15,7 +15,15 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from helpers.models import DEVICE, autocast, randomised, small_images, small_net, step
+from helpers.models import (
+    DEVICE,
+    autocast,
+    randomised,
+    small_images,
+    small_net,
+    step,
+    with_and_without_recompute,
+)
 from helpers.results import assert_identical, assert_same
 from normsurgery import (
     NormSurgeryWarning,
@@ -65,9 +73,8 @@ class Block(nn.Module):
 
 def pair(use, **options):
     """The same block with and without recompute, and its input."""
-    plain = randomised(Block(use))
-    recomputed = apply_low_precision_norm(copy.deepcopy(plain), recompute_output=True, **options)
-    return recomputed, apply_low_precision_norm(plain, **options), torch.randn(2, 6, 32, device=DEVICE)
+    recomputed, plain = with_and_without_recompute(randomised(Block(use)), **options)
+    return recomputed, plain, torch.randn(2, 6, 32, device=DEVICE)
 
 
 def one_linear(block, y):
