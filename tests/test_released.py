@@ -21,7 +21,7 @@ from stored_models import STORED, images
 
 OPTIONS = "**options"
 LIBRARIES = ["diffusers", "timm", "transformers"]
-RELEASES = ["0.1.0", "format2", "format3"]
+RELEASES = ["0.1.0", "format2", "format3", "format4"]
 # As the manual gave them, with the parameters of each.
 PUBLIC = {
     "normsurgery.apply_low_precision_norm": f"model {OPTIONS}",
@@ -71,15 +71,21 @@ def test_public_names_keep_their_parameters(path):
         ("libraries-0.1.0", LIBRARIES, "fused fused fused taken"),
         ("libraries-format2", LIBRARIES, "fused fused fused taken"),
         ("library-norms-format2", LIBRARIES, "taken " * 6 + "fused taken taken"),
-        ("own-classes-format3", [], "fused taken taken"),
-        ("default-format3", [], "taken taken taken"),
-        ("fused-format3", [], "fused fused fused"),
-        ("int8-recompute-format3", [], "fused fused fused"),
-        ("adapted-format3", [], "taken fused taken"),
-        ("recognised-format3", [], "fused taken"),
-        ("gated-format3", [], "fused"),
-        ("libraries-format3", LIBRARIES, "fused fused fused taken"),
-        ("library-norms-format3", LIBRARIES, "taken " * 6 + "fused taken taken"),
+        *[
+            (f"{name}-{release}", needs, statuses)
+            for release in RELEASES[2:]
+            for name, needs, statuses in [
+                ("own-classes", [], "fused taken taken"),
+                ("default", [], "taken taken taken"),
+                ("fused", [], "fused fused fused"),
+                ("int8-recompute", [], "fused fused fused"),
+                ("adapted", [], "taken fused taken"),
+                ("recognised", [], "fused taken"),
+                ("gated", [], "fused"),
+                ("libraries", LIBRARIES, "fused fused fused taken"),
+                ("library-norms", LIBRARIES, "taken " * 6 + "fused taken taken"),
+            ]
+        ],
     ],
 )
 def test_pickled_models_open_whole(name, needs, statuses):
@@ -129,11 +135,10 @@ def test_a_composer_checkpoint_resumes_with_its_algorithm(release):
     assert resumed.state.timestamp.epoch == 2
 
 
-def test_benchmark_results_give_the_same_report():
-    now, then = (
-        report.markdown(report.read(STORED / "bench-0.1.0.json")),
-        (STORED / "bench-0.1.0.md").read_text(),
-    )
+@pytest.mark.parametrize("release", ["0.1.0", "format4"])
+def test_benchmark_results_give_the_same_report(release):
+    now = report.markdown(report.read(STORED / f"bench-{release}.json"))
+    then = (STORED / f"bench-{release}.md").read_text()
     assert re.sub(r"-{3,}| ", "", now) == re.sub(r"-{3,}| ", "", then)  # the tables' padding may differ
 
 
@@ -155,8 +160,9 @@ def test_an_estimate_keeps_every_field(release):
     assert today.keys() >= stored.keys() and today["format"] == 1 and today["norms"] == stored["norms"]
 
 
-def test_what_fits_keeps_every_field():
-    stored = json.loads((STORED / "what-fits-format3.json").read_text())
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_what_fits_keeps_every_field(release):
+    stored = json.loads((STORED / f"what-fits-{release}.json").read_text())
     today = json.loads(stored_models.fitted().to_json())
     assert today.keys() >= stored.keys() and today["format"] == stored["format"] == 1
     for part in ("fixed_bytes", "largest", "counts"):

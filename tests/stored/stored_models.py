@@ -1,8 +1,8 @@
 """What the files in this folder hold. Their pickles name the classes here.
 
 To pin a release, run `python stored_models.py LABEL` with that release on PYTHONPATH, once on each stack. Files
-labelled 0.1.0 are from commit 1a23b46 (format 1), format2 from 84db5c3, and format3 from e8a5fda. Never make a file
-again.
+labelled 0.1.0 are from commit 1a23b46 (format 1), format2 from 84db5c3, format3 from e8a5fda, and format4 from
+f5e123c. Never make a file again.
 """
 
 import importlib.util
@@ -235,6 +235,10 @@ if __name__ == "__main__":
         named.fitted().to_json(STORED / f"what-fits-{label}.json")
         _write_tuning(STORED / f"tuning-{label}.json")
         run = trainer(algorithms=[normsurgery.LowPrecisionNorm(layernorm=False)], max_duration="1ep")
+        # Composer refuses mixed precision on a CPU, and format 4 stores what a step under autocast has shown.
+        net = run.state.model.module
+        net.forward = torch.autocast("cpu", torch.bfloat16)(net.forward)
+        net.register_forward_hook(lambda module, args, y: y.float())
         run.fit()
         run.save_checkpoint(str(STORED / f"composer-{label}.pt"))
     else:
