@@ -21,7 +21,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
-from torch.overrides import TorchFunctionMode
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -90,16 +89,9 @@ _SavedTensor = _recompute.needs("torch._C._autograd:SavedTensor")
 _NODES = _recompute.needs("torch._C:_functions")
 REPLACES_SAVED_TENSORS = _recompute.is_on
 
-_trials = _Feature("outputs keep stock's dtype, and the measuring tools do not work")
-number_of_next_node = _trials.needs("torch._C._autograd:_get_sequence_nr")
-_running_node = _trials.needs("torch._C:_current_autograd_node")
-_pop_mode = _trials.needs("torch._C:_pop_torch_function_stack")
-_push_mode = _trials.needs("torch._C:_push_on_torch_function_stack")
-without_function_modes = _trials.needs("torch._C:DisableTorchFunction")
-tree_leaves = _trials.needs("torch.utils._pytree:tree_leaves")
-SEES_READERS = _trials.is_on and _SEES_TRACERS
-if not _trials.is_on:
-    number_of_next_node, _running_node = int, type(None)
+_subclasses = _Feature("tensor subclasses and the measuring tools do not work")
+without_function_modes = _subclasses.needs("torch._C:DisableTorchFunction")
+tree_leaves = _subclasses.needs("torch.utils._pytree:tree_leaves")
 
 _tools = _Feature("the measuring tools do not work")
 TorchDispatchMode: Any = _tools.needs("torch.utils._python_dispatch:TorchDispatchMode")
@@ -109,6 +101,8 @@ NEEDS_VALUES = tuple(
     _tools.needs(f"torch._subclasses.fake_tensor:{name}")
     for name in ("DataDependentOutputException", "DynamicOutputShapeException")
 )
+_number_of_next_node = _tools.needs("torch._C._autograd:_get_sequence_nr")
+_running_node = _tools.needs("torch._C:_current_autograd_node")
 _has_kernel = _tools.needs("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 # These are used in place of Dynamo's public names, since importing it takes seconds and imports Triton.
@@ -339,19 +333,11 @@ def output_of_node(node: Any, index: int) -> tuple[list[int], torch.dtype]:
 
 def number_of_newest_node() -> int:
     """Inside an operator, that is the operator's own node."""
-    return number_of_next_node() - 1
-
-
-def number_of_node(node: Node | None) -> int:
-    return getattr(node, "_sequence_nr", int)()
+    return _number_of_next_node() - 1
 
 
 def number_of_running_node() -> int:
-    return number_of_node(_running_node())
-
-
-def is_in_backward() -> bool:
-    return _running_node() is not None
+    return getattr(_running_node(), "_sequence_nr", int)()
 
 
 @functools.lru_cache(maxsize=256)
@@ -464,10 +450,6 @@ def is_marked_for_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_fsdp_wrap", False) is True
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return not SEES_MODULE_CALLS or bool(module._forward_hooks or _GLOBAL_HOOKS[0])
-
-
 def is_backward_hook(node: object) -> bool:
     """Return whether it is the autograd node that a module's backward hook puts around the inputs or the outputs."""
     return type(node).__name__ == "BackwardHookFunctionBackward"
@@ -488,11 +470,6 @@ def shard_shapes(x: Any) -> Any:
     return x._spec.sharding_shapes() or "infer"
 
 
-def hooks_and_children(module: nn.Module) -> tuple:
-    """Return whether a hook sees its output, and the class of each child."""
-    return has_forward_hooks(module), *map(type, members(module, "modules").values())
-
-
 def members(module: nn.Module, kind: str) -> dict[str, Any]:
     """Its own "parameters", "buffers" or "modules" by name, with the repeats and Nones that `named_*` skip."""
     own = vars(module).get(f"_{kind}")
@@ -504,17 +481,6 @@ def members(module: nn.Module, kind: str) -> dict[str, Any]:
 
 
 # Modes
-
-
-def set_function_mode(mode: TorchFunctionMode, place: int | None) -> None:
-    """Put it at that place from the bottom of the stack, or take it out, whichever modes were entered since."""
-    stack = [_pop_mode() for _ in range(count_function_modes())][::-1]
-    stack = [each for each in stack if each is not mode]
-    if place is not None:
-        # The mode of `with torch.device(...)` moves itself to the bottom, and insists on staying there.
-        stack.insert(max(place, bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
-    for each in stack:
-        _push_mode(each)
 
 
 @contextlib.contextmanager

@@ -11,11 +11,12 @@ from torch.nn import functional
 from normsurgery import pickles
 from normsurgery._compat import is_watched
 from normsurgery.core.arguments import DTYPES, autocast_dtype, dtype_of
+from normsurgery.core.record import record_of
 from normsurgery.core.routes import is_exporting, note_fallback
-from normsurgery.core.sites import record_of
 from normsurgery.dispatch import dispatch
 from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
 from normsurgery.outputs import dispatch_like_stock
+from normsurgery.outputs.readers import AS_STOCK
 from normsurgery.outputs.stock import Stock, of_torchs_norm
 from normsurgery.patches import INTERCEPTED, computes_as, is_intercepted
 from normsurgery.spec import Call, Inputs, Parameters
@@ -126,8 +127,8 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     if not follows_stock(norm.low_precision, x):
         return dispatch(call, Inputs(x), parameters, norm.low_precision).y
     return dispatch_like_stock(
-        norm,
         stock_of(norm.low_precision, call, parameters, x, x.dtype),
+        AS_STOCK,
         call,
         Inputs(x),
         parameters,

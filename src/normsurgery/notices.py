@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterator
 
 from normsurgery._compat import constant_while_compiling
 
 _given: set[str] = set()
+_filters_lock = threading.RLock()
 
 
 class NormSurgeryWarning(UserWarning):
@@ -28,6 +30,14 @@ def warn_of_a_costly_hook() -> None:
         "A hook on a norm, or on a module after one, keeps that norm from being fused or its output from being "
         "recomputed. Results are unaffected, but backward keeps more memory while the hook is there."
     )
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """The filters belong to the process, so two threads that took turns at restoring them would leave this one on."""
+    with _filters_lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 @contextlib.contextmanager

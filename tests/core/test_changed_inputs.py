@@ -12,6 +12,7 @@ from helpers.models import DEVICE, randomised, step
 from helpers.results import assert_same
 from normsurgery import apply_low_precision_norm
 from normsurgery.backends.on_triton.launch import recording
+from normsurgery.tools.memory import live_bytes
 
 
 class Rms(nn.Module):
@@ -83,3 +84,22 @@ def test_an_input_that_stays_as_it_is_is_copied_only_in_the_first_step(kernels):
     with recording() as launches:
         step(norm, x)
     assert launches[0].operands["x_ptr"] is x
+
+
+class Shortcut(Net):
+    def forward(self, x):
+        h = self.first(x)
+        return self.norm(self.first(self.norm(h)) + (self.last(h) if self.change else h))
+
+
+@pytest.mark.both_stacks("torch 2.7 shows less of a saved tensor")
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_the_first_step_keeps_no_copy_of_an_input_that_another_layer_saves(is_saved):
+    stock, x = randomised(Shortcut(is_saved)).bfloat16(), batch()
+    model, kept = apply_low_precision_norm(copy.deepcopy(stock)), []
+    for _ in range(2):
+        y, size = live_bytes(lambda: model(x))
+        y.sum().backward()
+        kept.append(size)
+    assert kept[0] == kept[1]
+    assert_same(step(apply_low_precision_norm(model), x), step(stock, x), 0.015)

@@ -44,7 +44,7 @@ def test_it_gets_stocks_type_and_metadata_and_keeps_what_a_plain_tensor_does(cls
     assert fused_in_kernels(model, x) == ["silu"]
     assert_same(step(model, x), step(stock, x), 0.02 if options else 2e-5)
     with autocast():
-        model(x), model(small_images())  # each has its trial, and autocast keeps its copies of the weights
+        model(x), model(small_images())  # autocast keeps its copies of the weights
         assert live_bytes(lambda: model(x))[1] == live_bytes(lambda: model(small_images()))[1]
 
 

@@ -24,8 +24,6 @@ def kernels_run():
 
 
 class _Dtypes(list):
-    """A trial would take a list of launches for code that keeps the outputs."""
-
     def __init__(self, pointer):
         self.pointer = pointer
 

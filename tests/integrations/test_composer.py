@@ -2,7 +2,6 @@
 
 import logging
 import textwrap
-from unittest import mock
 
 import pytest
 import torch
@@ -135,7 +134,7 @@ def test_resume_is_bit_exact(listed, backend, tmp_path):
 
 
 class ThreeReaders(nn.Module):
-    """After its trial, their gradients are added up in 16 bits."""
+    """Their gradients are added up in 16 bits."""
 
     def __init__(self):
         super().__init__()
@@ -143,20 +142,19 @@ class ThreeReaders(nn.Module):
 
     def forward(self, x):
         h = self.norm(x.flatten(1))
-        return sum(head(h) for head in self.heads)
+        return self.heads[0](h) + self.heads[1](h) + self.heads[2](h)
 
 
 @pytest.mark.parametrize("apply_at", ["init", "after_load"])
-def test_a_resumed_run_does_not_repeat_its_trials(apply_at, tmp_path):
+def test_a_run_with_16_bit_outputs_resumes_bit_for_bit(apply_at, tmp_path):
     def run(**settings):
         finished = trainer([LowPrecisionNorm(apply_at=apply_at)], net=ThreeReaders, **settings)
         finished.fit()
+        assert summary(finished.state.model)[0].output == "16 bits"
         return weights(finished)
 
     whole = run(save_folder=str(tmp_path), save_filename="{epoch}.pt")
     assert_identical(run(load_path=str(tmp_path / "1.pt")), whole)
-    with mock.patch.object(LowPrecisionNorm, "load_state_dict"):
-        assert not all(map(torch.equal, run(load_path=str(tmp_path / "1.pt")), whole))
 
 
 @pytest.mark.long

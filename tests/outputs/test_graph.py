@@ -7,16 +7,29 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from helpers.models import DEVICE, autocast, randomised, step
+from helpers.models import DEVICE, step
 from helpers.readers import NEED_FP32, ROUND, Reading, rows
 from helpers.results import assert_same
-from normsurgery import apply_low_precision_norm, summary
+from normsurgery import apply_low_precision_norm
 from normsurgery.backends.on_triton.launch import recording
 
 BF16, FP32 = torch.bfloat16, torch.float32
 pytestmark = pytest.mark.both_stacks("it changes Dynamo's graph")
-WIDE = {name: NEED_FP32[name] for name in ("the caller", "add", "linear", "type_as", "mul", "sum")}
-NARROW = {name: ROUND[name] for name in ("linear", "three products", "views and a convolution", "attention")}
+_WIDE = (
+    "the caller",
+    "add",
+    "code in another `with`",
+    "type_as",
+    "many readers",
+    "indexing",
+    "pad",
+    "einsum",
+)
+WIDE = {name: NEED_FP32[name] for name in _WIDE}
+NARROW = {
+    name: ROUND[name]
+    for name in ("linear", "three products", "views and a convolution", "pieces", "attention")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -85,19 +98,3 @@ def test_a_view_gets_stocks_layout(kernels):
     x = torch.randn(2, 8, 4, 4, device=DEVICE).contiguous(memory_format=torch.channels_last)
     model = apply_low_precision_norm(copy.deepcopy(stock), backend="triton", instancenorm=True)
     assert_same(compiled_step(model, x)[0], step(stock, x, dtype=BF16), 6e-3)
-
-
-@pytest.mark.parametrize("reads_it", [False, True])
-def test_a_compiled_block_after_an_eager_norm(reads_it):
-    """It is compiled once unless it is itself the reader, which then counts as one that does not round."""
-    graphs, block = [], nn.Linear(16, 16)
-    first = [nn.LayerNorm(16), *[nn.Linear(16, 16)] * (not reads_it)]
-    compiled = torch.compile(lambda x: block(x), backend=collecting(graphs), fullgraph=True)
-    last = nn.Identity()
-    last.forward = compiled
-    model = apply_low_precision_norm(randomised(nn.Sequential(*first, last)))
-    block.to(DEVICE)
-    with autocast():
-        assert torch.equal(model(rows()), model(rows()))
-    assert summary(model)[0].output.startswith("fp32" if reads_it else "16 bits")
-    assert reads_it or len(graphs) == 1

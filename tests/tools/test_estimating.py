@@ -611,3 +611,12 @@ def test_lora_on_frozen_weights_with_and_without_checkpointing():
     # The peak holds no gradients of frozen weights.
     assert lora.peak_bytes["stock"] < full.weight_bytes < full.peak_bytes["stock"]
     assert lora.memory_saving() < unchecked.memory_saving()
+
+
+def test_the_verdict_says_where_16_bit_outputs_would_pay():
+    def verdict(layer, **options):
+        model = nn.Sequential(*[part for _ in range(4) for part in (nn.LayerNorm(64), layer())])
+        return estimate(model, loss_on(torch.empty(4096, 64, device="meta")), **options).verdict
+
+    assert 'output_dtype="autocast"' in verdict(nn.Tanh) and verdict(nn.Tanh).endswith("normsurgery.audit.")
+    assert "output_dtype" not in verdict(lambda: nn.Linear(64, 64)) + verdict(nn.Tanh, output_dtype="auto")

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normsurgery import _compat, backends
+from normsurgery import _compat
 from normsurgery.backends.contract import Backend
 from normsurgery.backends.custom_ops import OnCustomOps
-from normsurgery.backends.on_fake import OnFake
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
 from normsurgery.core import placeholders
@@ -113,14 +112,6 @@ def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
     inputs, parameters = Inputs(x, gate=saved.gate, add=add), Parameters(saved.weight, saved.bias)
     gradients = _differentiable_gradients(spec, inputs, parameters, dy)
     return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)
-
-
-def with_gradient_in(dtype: torch.dtype, backend: Any, options: ComputeOptions) -> Backend:
-    """Return the backend for the same call with another dtype of output. It reads the same saved tensors."""
-    spec = backend.spec._replace(out_dtype=dtype)
-    if isinstance(backend, OnFake):
-        return OnFake(spec, backend.like)
-    return backends.choose(options.backend, spec, backend.device)
 
 
 def _is_readable(gradient: Tensor) -> bool:

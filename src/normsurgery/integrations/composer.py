@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -17,7 +16,6 @@ from normsurgery.surgery import apply_low_precision_norm
 from normsurgery.surgery.recognition import is_composers
 from normsurgery.surgery.report import summary
 from normsurgery.surgery.swap.selection import Selector, find_norms, resolve
-from normsurgery.surgery.trials import restore_trial_results, trial_results
 
 try:
     import composer.algorithms
@@ -48,7 +46,6 @@ class LowPrecisionNorm(Algorithm):
         self.options = Options.parse({**options, "apply_at": apply_at})
         self.apply_at = Event(self.options.apply_at)
         self._model: nn.Module | None = None  # once it has been applied
-        self._loaded_trials = ""
         self._first_moved_hook: object = None
 
     def __repr__(self) -> str:
@@ -61,35 +58,20 @@ class LowPrecisionNorm(Algorithm):
         """The weights load without it, but a run resumes bit for bit only with it."""
         return True
 
-    def state_dict(self) -> dict[str, Any]:
-        """A trial rounds a few gradients differently, so a resumed run must not repeat one.
-
-        They are the whole model's, since Composer hands one state to all algorithms of a class.
-        """
-        trials = "" if self._model is None else json.dumps(trial_results(self._model))
-        return {**super().state_dict(), "trials": self._loaded_trials or trials}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded_trials = state.get("trials", "")
-
     def match(self, event: Event, state: State) -> bool:
         if event == self.apply_at:
             return True
         if event == Event.BEFORE_FORWARD:  # since Composer adds its hooks again between two tries of a batch
             handles = state.automicrobatch_fsdp_hook_handles
             return self.options.enabled and bool(handles) and handles[0] is not self._first_moved_hook
-        return event in _CHECKPOINTS and (self._needs_surgery(state) or bool(self._loaded_trials))
+        return event in _CHECKPOINTS and self._needs_surgery(state)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.BEFORE_FORWARD:
             move_memory_checks(state.model, state.automicrobatch_fsdp_hook_handles)
             self._first_moved_hook = state.automicrobatch_fsdp_hook_handles[0]
-            return
-        if event == self.apply_at or self._needs_surgery(state):
+        else:
             self._operate(state, logger)
-        if self._loaded_trials and event != Event.AFTER_LOAD:  # by which every algorithm has been applied
-            restore_trial_results(state.model, json.loads(self._loaded_trials))
-            self._loaded_trials = ""
 
     def _needs_surgery(self, state: State) -> bool:
         return self._model is None or self._overwritten(state) > 0

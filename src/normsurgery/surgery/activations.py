@@ -100,10 +100,12 @@ def why_unfusible(callee: object, activation: Activation | None, options: Comput
     )
 
 
+def may_be_identity(callee: object) -> bool:
+    return any([_is_stock(callee, cls) for cls in (nn.Identity, *_DROPOUTS)])
+
+
 def is_identity(callee: Any) -> bool:
-    if any([_is_stock(callee, cls) for cls in _DROPOUTS]):
-        return callee.p == 0
-    return _is_stock(callee, nn.Identity)
+    return may_be_identity(callee) and (type(callee) is nn.Identity or callee.p == 0 or not callee.training)
 
 
 def _is_stock(module: Any, cls: type) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 import __future__
 
 import ast
-import warnings
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+from normsurgery.notices import silenced
 
 RUN = "_normsurgery"  # the one name that is added to the model's code
 
@@ -35,8 +36,7 @@ def function_like(
 
 
 def compiled(tree: ast.Module, filename: str, flags: int) -> CodeType:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with silenced():
         return compile(tree, filename, "exec", flags, dont_inherit=True)
 
 

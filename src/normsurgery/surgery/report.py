@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from normsurgery import modules
 from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
-from normsurgery.core.sites import record_of
-from normsurgery.modules import LowPrecision
+from normsurgery.core.record import record_of
 from normsurgery.patches import FUNCTION_NAMES, INTERCEPTED, is_intercepted
 from normsurgery.spec import Spec
 from normsurgery.spec.activations import ACTIVATIONS
@@ -24,7 +22,9 @@ from normsurgery.surgery import wrappers
 from normsurgery.surgery.classes import original_class
 from normsurgery.surgery.finding import all_norms
 from normsurgery.surgery.fuse import running_edits
-from normsurgery.surgery.fuse.outcomes import Outcome, in_words, outcomes
+from normsurgery.surgery.fuse.follow import chains_of
+from normsurgery.surgery.fuse.outcomes import Outcome, in_words, outcomes, readers
+from normsurgery.surgery.fuse.readers.uses import CALLER
 from normsurgery.surgery.fuse.source import source_of
 from normsurgery.surgery.recognition import replaced
 from normsurgery.surgery.recognition.description import fused_activation
@@ -47,7 +47,7 @@ class _Fields(NamedTuple):
 class NormEntry(_Fields):
     """It unpacks to five fields. `fused_with` has the name of each step that its kernel takes over, in order.
 
-    `output` says what its trials have shown, and is empty until there has been one.
+    `output` says whether the result has 16 bits under autocast, or names a reader that needs stock's dtype.
     """
 
     fused_with: tuple[str, ...] = ()
@@ -109,9 +109,15 @@ class _Reader:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.fallen = fallbacks()
         self.outcomes: dict[int, list[Outcome]] = {}
+        self.readers: dict[int, dict[int, list[str]]] = defaultdict(
+            dict
+        )  # by the norm, and then by the parent
         for parent in (module for module in model.modules() if not isinstance(module, ScriptModule)):
-            for norm, outcome in outcomes(parent, running_edits(parent), _why_parent_does_not_fuse(parent)):
+            chains, edits = chains_of(parent), running_edits(parent)
+            for norm, outcome in outcomes(chains, edits, _why_parent_does_not_fuse(parent)):
                 self.outcomes.setdefault(id(norm), []).append(outcome)
+            for norm, reader in readers(chains, edits):
+                self.readers[id(norm)].setdefault(id(parent), []).append(reader)
 
     def entry(self, norm: LocatedNorm) -> NormEntry:
         module = norm.taken
@@ -128,8 +134,22 @@ class _Reader:
         is_function = norm.is_called and norm.names[0].endswith("()")
         name = FUNCTION_NAMES[norm.kind] if is_function else original_class(norm.module).__name__
         entry = NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
-        entry.fused_with, entry.output = fused_with, "" if status == "skipped" else _output(module)
+        entry.fused_with, entry.output = (
+            fused_with,
+            "" if status == "skipped" else self._output(module, fused_with),
+        )
         return entry
+
+    def _output(self, norm: Any, fused_with: tuple[str, ...]) -> str:
+        if norm.low_precision.output_dtype == "autocast":
+            return ""
+        # A Sequential's caller has read the same code, and also what comes after it.
+        by_parent = list(self.readers[id(norm)].values()) or [["code that surgery has not read"]]
+        named = [each for each in by_parent if each != [CALLER]] or by_parent
+        found = dict.fromkeys(reader for each in named for reader in each)
+        # Other classes, and casts, may return 16 bits by themselves.
+        wide = "as stock" if isinstance(norm, adapted.Adapted) or "cast" in fused_with else "fp32"
+        return "; or ".join(f"{wide}, for {reader}" if reader else "16 bits" for reader in found)
 
     def _fallback(self, norm: Any) -> str:
         spec = adapted.spec_of(norm)
@@ -168,21 +188,6 @@ class _Reader:
                     return f"the source of {cls.__name__}.forward is not available, or is not what runs"
                 return no_step
         return no_step if located.is_called else "it has no parent"
-
-
-def _output(norm: LowPrecision) -> str:
-    """Sites that fare differently are listed by mode."""
-    options, modes = norm.low_precision, defaultdict(set)
-    if options.output_dtype == "autocast":
-        return ""
-    for (_, has_gradients, autocast), site in record_of(options).sites.items():
-        for steps, form in site.outputs.items() if autocast is not None else ():
-            is_16_bit = form.is_narrow or steps.stock_dtype is not torch.float32
-            text = "16 bits" if is_16_bit else f"fp32, for {form.reader}"
-            modes[text].add("with gradients" if has_gradients else "without gradients")
-    if len(modes) == 1:
-        return next(iter(modes))
-    return "; ".join(f"{text} ({' or '.join(sorted(which))})" for text, which in modes.items())
 
 
 def _kernel_fallback(norm: Any, fused_with: tuple[str, ...], fallen: list[tuple[Spec, str, str]]) -> str:

@@ -315,7 +315,7 @@ def test_a_fused_root_that_reads_its_own_parameter_exports(strict):
 
 @pytest.mark.parametrize("norm", ["torch's", "a plain subclass", "an adapted subclass"])
 def test_classes_that_were_defined_in_a_function_are_freed(norm):
-    def trial():
+    def use():
         teacher = nn.Linear(4, 4).to(DEVICE)
 
         class Plain(nn.GroupNorm):
@@ -335,7 +335,7 @@ def test_classes_that_were_defined_in_a_function_are_freed(norm):
         assert fused_in_kernels(model, images()) == ["silu"]
         return weakref.ref(teacher)
 
-    teacher = trial()
+    teacher = use()
     gc.collect()
     assert teacher() is None
 

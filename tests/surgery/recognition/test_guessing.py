@@ -330,7 +330,7 @@ class PositionScale(nn.Module):
 def test_a_module_that_broadcasts_makes_no_large_tensor():
     model = nn.Sequential(PositionScale(), nn.LayerNorm(4))
     # The watch asks for the storage of each result.
-    with mock.patch.object(operators, "storage_of", wraps=operators.storage_of) as address:
+    with mock.patch.object(operators, "_storage_of", wraps=operators._storage_of) as address:
         assert [norm.status for norm in summary(apply_low_precision_norm(model))] == ["taken"]
     assert 1024 < max(call.args[0].numel() for call in address.call_args_list) <= operators.LARGEST_TENSOR
 

@@ -1,4 +1,4 @@
-"""A rebuild is checked against the tensor that it replaces, once for each site."""
+"""A rebuild is checked against the tensor that it replaces, once for each norm."""
 
 import copy
 

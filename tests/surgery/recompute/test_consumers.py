@@ -100,7 +100,7 @@ def pair(use, **options):
 def test_a_layer_that_needs_exact_values_keeps_the_output(name, save_format):
     recomputed, plain, x = pair(NEED_EXACT_VALUES[name], save_format=save_format)
     with pytest.warns(NormSurgeryWarning, match="needs the output's exact values"):
-        for _ in ("the trial", "a later step"):
+        for _ in ("the first step", "a later step"):
             assert_identical(step(recomputed, x, dtype=BF16), step(plain, x, dtype=BF16))
 
 

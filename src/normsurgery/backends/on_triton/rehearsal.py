@@ -19,17 +19,8 @@ from normsurgery.spec import Inputs, Outputs, Parameters, Spec
 
 def launches_of_call(backend: Any) -> list[Order]:
     """Return those of its forward and backward pass, in order."""
-    spec, device = backend.spec, backend.device.type
     with _compat.outside_any_mode(), _compat.outside_function_modes():
-        if (
-            spec.itemsize == spec.out_dtype.itemsize
-            or device == "meta"
-            or not torch.is_autocast_enabled(device)
-        ):
-            return _rehearsed(backend, spec, True)
-        # This is most likely a trial, whose backward pass and later calls have 16-bit outputs.
-        later = spec._replace(out_dtype=torch.get_autocast_dtype(device))
-        return _rehearsed(backend, spec, False) + _rehearsed(backend, later, True)
+        return _rehearsed(backend, backend.spec, True)
 
 
 def _rehearsed(real: Any, spec: Spec, with_backward: bool) -> list[Order]:

@@ -105,7 +105,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> Json:
                 model = torch.compile(model)
                 loss = forward(model)
             else:
-                step(model)  # with its trials
+                step(model)  # which may keep copies of inputs
                 loss, result["activation_bytes"] = live_bytes(functools.partial(forward, model))
             result["loss"] = loss.item()
             del loss
@@ -123,8 +123,7 @@ def time_step(job: Job, clock: Clock, compiled: bool) -> Json:
     def each_of_our_modes() -> None:
         for method in OUR_MODES:
             with using(job.model, method, "triton"):
-                for _ in ("the trials", "any later step"):
-                    forward(job.model).backward()
+                forward(job.model).backward()
             optimizer.zero_grad()
 
     if on_gpu:

@@ -1,21 +1,24 @@
 """The second pass: running the steps around a norm in the norm's own kernel.
 
 `patterns` is the table of what can be fused. `follow` traces each norm's output through a parent's code and returns
-`chains`. From those, `emit` makes a copy of the code, which calls `run` and `waiting`.
+`chains`. From those, `emit` makes a copy of the code, which calls `run` and `waiting`. `readers` says who
+ reads each result, and so whether it may have 16 bits.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from normsurgery import _compat
 from normsurgery.surgery.fuse.chains import Edit, edits_of
-from normsurgery.surgery.fuse.emit import rewritten
+from normsurgery.surgery.fuse.emit import outermost_body, rewritten
 from normsurgery.surgery.fuse.follow import chains_of
+from normsurgery.surgery.fuse.readers import Place
 from normsurgery.surgery.fuse.run import Run
+from normsurgery.surgery.fuse.source import source_of
 from normsurgery.surgery.swap import parents
 from normsurgery.surgery.swap.called import called_norms
 
@@ -26,18 +29,21 @@ _shared: weakref.WeakValueDictionary[tuple, FusedForward] = weakref.WeakValueDic
 class FusedForward:
     """Copies of one `forward` and of its helpers, with one set of edits."""
 
-    def __init__(self, class_forward: Callable, edits: tuple[Edit, ...]) -> None:
+    def __init__(self, class_forward: Any, edits: tuple[Edit, ...]) -> None:
         self.edits = frozenset(edits)
+        self.places = [Place(edit.function, edit.node) for edit in edits if edit.action == "mark"]
         edited = dict.fromkeys(edit.function for edit in edits)
-        self.functions = tuple(rewritten(function, edits) for function in edited)
+        self.functions = tuple(rewritten(function, edits, self.places) for function in edited)
         self.forward = next(each.copy for each in self.functions if each.original is class_forward)
+        self.source = source_of(class_forward)
+        self.body = outermost_body(class_forward, edits, self.places)
+
+    def start(self, module: nn.Module) -> Run:
+        return Run(self.functions, self.places, called_norms(module))
 
     def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
-        """The same function may be a helper elsewhere, and so return a value that still waits."""
-        run = Run(self.functions, called_norms(module))
-        result = run.read(self.forward(module, *args, **kwargs, _normsurgery=run))
-        run.waiting = []  # a nested function may outlive this call, and holds `run`
-        return result
+        run = self.start(module)
+        return run.read(self.forward(module, *args, **kwargs, _normsurgery=run))
 
 
 _compat.eager_unless_inlined(FusedForward.run, with_callees=False)
@@ -49,12 +55,7 @@ def fuse_steps(model: nn.Module) -> None:
 
 
 def fuse_parent(parent: nn.Module) -> None:
-    may_fuse = any(options.fuse_activation for options in parents.options_within(parent))
-    if (
-        (may_fuse or called_norms(parent))
-        and parents.can_set_forward(parent)
-        and (edits := edits_of(chains_of(parent)))
-    ):
+    if parents.can_set_forward(parent) and (edits := edits_of(chains_of(parent))):
         class_forward = type(parent).forward
         # The key has ids, so that it keeps nothing alive. The value holds each of these objects.
         places = [(id(edit.function), id(edit.function.__defaults__), *edit[1:]) for edit in edits]

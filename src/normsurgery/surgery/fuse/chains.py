@@ -26,14 +26,27 @@ class Edit(NamedTuple):
     pass_own_sum       likewise, but only a sum that has not been shared, because this is its last reader
     wait_across_trips  this loop lets a value wait from one trip to the next
     receive_waiting    this parameter may get a waiting value
+    mark               every use of its value may turn out to round
     """
 
     function: Any
     action: Literal[
-        "intercept", "pass_waiting", "share_sum", "pass_own_sum", "wait_across_trips", "receive_waiting"
+        "intercept",
+        "pass_waiting",
+        "share_sum",
+        "pass_own_sum",
+        "wait_across_trips",
+        "receive_waiting",
+        "mark",
     ]
     node: ast.AST
     form: Form | None = None
+
+
+class Ending(NamedTuple):
+    place: Any  # see `readers`
+    root: object
+    other: str  # a reader that needs stock's dtype, whatever the modules' settings
 
 
 class Chain(NamedTuple):
@@ -47,6 +60,19 @@ class Chain(NamedTuple):
     crossed: tuple[ast.AST, ...] = ()  # calls on the way, which end the wait unless they are intercepted too
     callees: tuple[object, ...] = ()  # of the steps, and of the calls that lead to them
     conditions: tuple[Condition, ...] = ()
+    start: ast.AST | None = None  # the norm's call
+    child_depth: int = (
+        0  # of the frame of a Sequential that it lies wholly within, and that can fuse it alone
+    )
+    ending: Ending | None = None  # only on a chain that says who reads its result
+
+    @property
+    def is_needed(self) -> bool:
+        """Return whether its edits gain anything. Other chains are only for `summary`."""
+        options = self.norm.low_precision
+        if self.names and not options.fuse_activation:
+            return False
+        return self.ending is None or (not self.ending.other and options.output_dtype == "auto")
 
     @property
     def shares_its_sum(self) -> bool:
@@ -78,9 +104,7 @@ class Chain(NamedTuple):
     def is_reachable(self, in_any_mode: bool = False) -> bool:
         """Only a test of a module's own settings can rule a path out. `in_any_mode` leaves `training` open."""
         for test, holds, owner in self.conditions:
-            parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
-            is_setting = all(isinstance(part, _SETTINGS) or ast.unparse(part) == "self" for part in parts)
-            if is_setting and not (in_any_mode and "training" in ast.unparse(test)):
+            if is_setting(test) and not (in_any_mode and "training" in ast.unparse(test)):
                 with contextlib.suppress(Exception):  # the model's own properties may raise anything
                     if bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"self": owner})) != holds:
                         return False
@@ -95,9 +119,14 @@ class Chain(NamedTuple):
         return self._replace(crossed=(*self.crossed, *barriers))
 
 
+def is_setting(test: ast.expr) -> bool:
+    parts = [node for node in ast.walk(test) if isinstance(node, ast.expr)]
+    return all(isinstance(part, _SETTINGS) or ast.unparse(part) == "self" for part in parts)
+
+
 def unbroken(chains: list[Chain]) -> list[Chain]:
     """Return the chains that cross only such calls as some chain intercepts."""
-    intercepted = {edit.node for chain in chains for edit in chain.edits if edit.action == "intercept"}
+    intercepted = {edit.node for edit in edits_of(chains) if edit.action == "intercept"}
     kept = [chain for chain in chains if intercepted.issuperset(chain.crossed)]
     return kept if len(kept) == len(chains) else unbroken(kept)
 
@@ -106,6 +135,6 @@ def edits_of(chains: list[Chain]) -> tuple[Edit, ...]:
     """Where two chains would make one expression two different steps, the first has it."""
     edits: dict[tuple, Edit] = {}
     for chain in chains:
-        for edit in chain.edits:
+        for edit in chain.edits if chain.is_needed else ():
             edits.setdefault((edit.function, edit.action, edit.node), edit)
     return tuple(edits.values())

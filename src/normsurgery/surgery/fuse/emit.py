@@ -21,13 +21,14 @@ from normsurgery.surgery.fuse import flow
 from normsurgery.surgery.fuse.chains import Edit
 from normsurgery.surgery.fuse.forms import FORMS
 from normsurgery.surgery.fuse.frames import positional_parameters
+from normsurgery.surgery.fuse.readers import Place
 from normsurgery.surgery.fuse.run import Rewritten
 from normsurgery.surgery.fuse.source import source_of
 
 
-def rewritten(function: FunctionType, edits: Iterable[Edit]) -> Rewritten:
+def rewritten(function: FunctionType, edits: Iterable[Edit], places: list[Place]) -> Rewritten:
     source: Any = source_of(function)
-    emitter = _Emitter([edit for edit in edits if edit.function is function], source.flow)
+    emitter = _Emitter([edit for edit in edits if edit.function is function], source.flow, places)
     tree = copy.copy(source.tree)
     tree.args, tree.body = copy.deepcopy(tree.args), emitter.block(tree.body)
     tree.args.kwonlyargs.append(ast.arg(RUN))
@@ -38,16 +39,27 @@ def rewritten(function: FunctionType, edits: Iterable[Edit]) -> Rewritten:
     return Rewritten(function, function.__code__, function.__defaults__, made, receives)
 
 
+def outermost_body(function: FunctionType, edits: Iterable[Edit], places: list[Place]) -> list[ast.stmt]:
+    """Return the statements of a `forward` that torch calls. Unlike a helper, it returns no value that still waits."""
+    source: Any = source_of(function)
+    own = [edit for edit in edits if edit.function is function]
+    returned = {node.value for node in ast.walk(source.tree) if isinstance(node, ast.Return)}
+    kept = [edit for edit in own if not (edit.action == "pass_waiting" and edit.node in returned)]
+    return _Emitter(kept, source.flow, places).block(source.tree.body)
+
+
 class _Emitter:
     """It builds a new tree, and leaves the source's alone."""
 
-    def __init__(self, edits: list[Edit], function: flow.Flow) -> None:
+    def __init__(self, edits: list[Edit], function: flow.Flow, places: list[Place]) -> None:
+        self.places = places
         self.nested: dict[ast.AST, list[Edit]] = {
             tree: [edit for edit in edits if tree in _around(edit.node, function)]
             for tree in function.nested_functions
         }
         edits = [edit for edit in edits if not self.nested.keys() & _around(edit.node, function)]
         self.intercepted = {edit.node: edit.form for edit in edits if edit.action == "intercept"}
+        self.marked = {edit.node for edit in edits if edit.action == "mark"}
         self.passed_on = {edit.node for edit in edits if edit.action == "pass_waiting"}
         self.shared_sums = {edit.node for edit in edits if edit.action == "share_sum"}
         self.own_sums = {edit.node for edit in edits if edit.action == "pass_own_sum"}
@@ -62,10 +74,7 @@ class _Emitter:
     def statement(self, node: ast.stmt) -> list[ast.stmt]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             # It names no holder, since other code could read that at any time.
-            return [
-                _flushing(node),
-                _with_own_run(node, self.nested[node]) if self.nested.get(node) else node,
-            ]
+            return [_flushing(node), *(self.with_own_run(node) if self.nested.get(node) else [node])]
         new, before = self.with_children(node), []
         if node in self.waiting_loops:
             return [new]
@@ -84,6 +93,7 @@ class _Emitter:
         is_held = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self.holders
         if node in self.intercepted or is_held:
             new = node if is_held else self.intercept(node)
+            new = self.mark(node, new) if node in self.marked else new
             action = (
                 "share_sum"
                 if node in self.shared_sums
@@ -113,6 +123,25 @@ class _Emitter:
         match: Any = form.match(node)
         operands, keywords = map(self.expression, match.operands), map(self.with_children, match.keywords)
         return _run("step", node, ast.Constant(FORMS.index(form)), *operands, keywords=keywords)
+
+    def mark(self, node: ast.expr, value: ast.expr) -> ast.expr:
+        index, variable = next(
+            (i, place.variable) for i, place in enumerate(self.places) if place.node is node
+        )
+        root = ast.Constant(None) if variable is None else ast.Name(variable, ast.Load())
+        return _run("mark", node, value, ast.Constant(index), root)
+
+    def with_own_run(self, nested: Any) -> list[ast.stmt]:
+        """Edit a nested function. Each of its calls gets a `Run` of its own, since a checkpoint repeats it much later.
+
+        It makes those from a spare one, because it may outlive this call, whose `Run` holds tensors.
+        """
+        body = copy.deepcopy(_Emitter(self.nested[nested], flow.Flow(nested), self.places).block(nested.body))
+        for node in [node for statement in body for node in ast.walk(statement)]:
+            if isinstance(node, ast.Name) and node.id.startswith(RUN):
+                node.id += "_inner"
+        body.insert(ast.get_docstring(nested) is not None, _another("_inner", "_spare", nested.body[0]))
+        return [_another("_spare", "", nested), _like(nested, body=body)]
 
     def call(self, node: ast.Call) -> ast.expr:
         new = self.with_children(node)
@@ -152,15 +181,11 @@ def _around(node: ast.AST, function: flow.Flow) -> set[ast.AST]:
     return set() if isinstance(node, ast.arg) else set(function.ancestors(node))
 
 
-def _with_own_run(nested: Any, edits: list[Edit]) -> ast.stmt:
-    """Edit a nested function. Each of its calls gets a `Run` of its own, since a checkpoint repeats it much later."""
-    body = copy.deepcopy(_Emitter(edits, flow.Flow(nested)).block(nested.body))
-    for node in [node for statement in body for node in ast.walk(statement)]:
-        if isinstance(node, ast.Name) and node.id.startswith(RUN):
-            node.id += "_inner"
-    start = ast.Assign([ast.Name(f"{RUN}_inner", ast.Store())], _run("another", nested.body[0]))
-    body.insert(ast.get_docstring(nested) is not None, ast.copy_location(start, nested.body[0]))
-    return _like(nested, body=body)
+def _another(suffix: str, of_source: str, at: ast.AST) -> ast.stmt:
+    """Return an assignment of a new `Run`. Both variables are named `RUN` with a suffix."""
+    call: Any = _run("another", at)
+    call.func.value.id += of_source
+    return ast.copy_location(ast.Assign([ast.Name(RUN + suffix, ast.Store())], call), at)
 
 
 def _targets(statement: ast.AST) -> list[ast.AST]:

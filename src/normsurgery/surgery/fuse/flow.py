@@ -102,7 +102,10 @@ class Flow:
         # Other code can read these at any time.
         self.shared = {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
         declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
-        self.shared |= {name for declaration in declarations for name in declaration.names}
+        self.declared = {name for declaration in declarations for name in declaration.names}
+        self.shared |= self.declared
+        parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+        self.variables = parameters | self.set_within(function)
         # The calls and operators that run in the function's own scope.
         comprehensions = [node for node in nodes if isinstance(node, _COMPREHENSIONS)]
         nested = {node for scope in [*scopes, *comprehensions] for node in ast.walk(scope)}
@@ -116,6 +119,16 @@ class Flow:
             and node not in deeper
             and not any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
         ]
+
+    def set_within(self, tree: ast.AST) -> set[str]:
+        """Return the variables that this code may set, in any way."""
+        nodes: list[Any] = [node for node in ast.walk(tree) if node is not self.function]
+        names = {
+            node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
+        }
+        return names | {
+            getattr(node, "asname", None) or node.name for node in nodes if getattr(node, "name", None)
+        }
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yield the node itself, and those above it up to a statement of the function's body."""

@@ -12,11 +12,13 @@ from torch import nn
 
 from normsurgery.modules import LowPrecision
 from normsurgery.surgery.fuse import flow, names
-from normsurgery.surgery.fuse.chains import Chain, unbroken
+from normsurgery.surgery.fuse.chains import Chain, Ending, unbroken
 from normsurgery.surgery.fuse.forms import FORMS, STARTS, SUM, Form, Match
 from normsurgery.surgery.fuse.frames import Frame
 from normsurgery.surgery.fuse.mentions import Mentions
 from normsurgery.surgery.fuse.patterns import NORM, may_follow
+from normsurgery.surgery.fuse.readers import FIRST_ARGUMENT, Place, Readers
+from normsurgery.surgery.fuse.readers.uses import CALLER
 from normsurgery.surgery.fuse.run import function_of
 from normsurgery.surgery.swap import adapted
 from normsurgery.surgery.swap.called import CalledNorm, called_norms, kind_of_function
@@ -25,7 +27,7 @@ MOST_STATEMENTS = 150  # that are visited for one value, over all the branches t
 
 
 def chains_of(parent: nn.Module, called: dict[str, CalledNorm] | None = None) -> list[Chain]:
-    """Return the chains that are worth fusing in the `forward` of the parent's class.
+    """Return the chains in the `forward` of the parent's class that are worth fusing, or that say who reads a result.
 
     A call of one of the functions in `called`, which are by default those that the parent has, is a chain by itself.
     """
@@ -35,16 +37,18 @@ def chains_of(parent: nn.Module, called: dict[str, CalledNorm] | None = None) ->
         return []
     follower = _Follower(parent, called)
     follower.explore(frame, Chain())
-    return unbroken([chain for chain in follower.chains if chain.is_reachable(in_any_mode=True)])
+    chains = unbroken([chain for chain in follower.chains if chain.is_reachable(in_any_mode=True)])
+    own = [chain for chain in chains if not chain.child_depth]
+    return chains if any(chain.is_needed for chain in own) else own
 
 
 class _Follower:
     def __init__(self, parent: nn.Module, called: dict[str, CalledNorm]) -> None:
         self.parent, self.called, self.mentions, self.statements_left = parent, called, Mentions(), 0
         self.chains: list[Chain] = []
-        self.after_norms: dict[
-            tuple, tuple[Frame, list[Chain]]
-        ] = {}  # with the frame, so that its id stays its own
+        # Each has its frame, so that the id in its key stays that frame's.
+        self.after_norms: dict[tuple, tuple[Frame, list[Chain]]] = {}
+        self.cleared: dict[tuple, list[tuple]] = {}  # the edits and the number of steps of each such chain
 
     def explore(self, frame: Frame, way_in: Chain) -> None:
         """Start a chain at each norm, and at each step that may come before one."""
@@ -61,7 +65,8 @@ class _Follower:
                     self.norm(trip, node, norm, start)
                 elif self.leads_to_norms(trip, node, callee):
                     if inner := trip.entering(node, callee, math.inf):
-                        self.explore(inner, start.calling(trip, node, callee))
+                        depth = start.child_depth or (inner.depth if isinstance(callee, nn.Module) else 0)
+                        self.explore(inner, start.calling(trip, node, callee)._replace(child_depth=depth))
         for nested in frame.nested():
             self.explore(nested, way_in)
 
@@ -82,6 +87,8 @@ class _Follower:
 
     def expression(self, frame: Frame, node: ast.expr, chain: Chain) -> None:
         """The value of `node` is waiting. See who gets it."""
+        if chain.norm is not None and not isinstance(node, ast.Name):
+            self.made_at(frame, node, chain)
         parent: Any = frame.flow.parents[node]
         is_argument = isinstance(parent, ast.Call) and node in parent.args
         if is_argument and _is_own_sum(chain) and _is_only_reader(frame, [node]):
@@ -93,19 +100,44 @@ class _Follower:
         passed_on = chain.passing_on(frame, node)
         if is_argument:
             self.argument(frame, parent, node, passed_on)
-        elif isinstance(parent, ast.Return) and frame.caller is not None and chain.norm is not None:
-            if not frame.flow.is_in_context(parent):
-                self.expression(frame.caller, frame.call, passed_on)
+        elif isinstance(parent, ast.Return) and chain.norm is not None:
+            if frame.caller is None:
+                self.chains.append(passed_on._replace(ending=Ending(None, None, CALLER)))
+            elif not frame.flow.is_in_context(parent):
+                depth = 0 if frame.depth == chain.child_depth else chain.child_depth
+                self.expression(frame.caller, frame.call, passed_on._replace(child_depth=depth))
         elif (name := frame.flow.holder(node)) and (chain.norm is not None or chain.names == ("sum",)):
             self.after(frame, {name}, parent, passed_on)
+
+    def made_at(self, frame: Frame, node: ast.expr, chain: Chain) -> None:
+        """Note who reads the value of the norm's call, or of a step."""
+        place = Place(frame.function, node)
+        root = next(
+            (each for each in frame.given.get(place.variable or "", ()) if isinstance(each, nn.Module)), None
+        )
+        self.ends(chain.edited(frame, "mark", node), place, root)
+
+    def ends(self, chain: Chain, place: Any, root: object) -> None:
+        # A step that saves nothing is not worth taking where the readers are known without it.
+        known = self.cleared.get((chain.start, id(chain.norm)), ())
+        if not any(
+            chain.edits[: len(edits)] == edits and not any(chain.names[steps:]) for edits, steps in known
+        ):
+            ending = Ending(place, root, Readers(place, root).other)
+            self.chains.append(chain._replace(ending=ending))
+            if not ending.other and place is not FIRST_ARGUMENT:
+                self.cleared.setdefault((chain.start, id(chain.norm)), []).append(
+                    (chain.edits[:-1], len(chain.names))
+                )
 
     def norm(self, frame: Frame, call: Any, norm: object, chain: Chain) -> None:
         if "sum" in chain.names and adapted.kind_of_taken(norm) == "groupnorm":
             if chain.shares_its_sum:
                 return
             chain = chain._replace(names=("add",))
-        if isinstance(norm, CalledNorm) or (len(call.args) == 1 and not call.keywords):
-            started = chain._replace(norm=norm, order=NORM).edited(frame, "intercept", call)
+        has_gate = len(call.args) == 2 and chain.names == () and isinstance(norm, adapted.Adapted)
+        if isinstance(norm, CalledNorm) or ((len(call.args) == 1 or has_gate) and not call.keywords):
+            started = chain._replace(norm=norm, order=NORM, start=call).edited(frame, "intercept", call)
             if isinstance(norm, CalledNorm):
                 self.chains.append(started)
             # `norms[i](x)` may be any of thousands, and the steps after it are the same for each.
@@ -138,6 +170,7 @@ class _Follower:
                     longer.edited(frame, "intercept", written, None if form.is_call else form)
                 )
                 if is_in_place:
+                    self.made_at(frame, written, longer)
                     self.after(frame, {ast.unparse(node)}, statement, longer.passing_on(frame, written))
                 else:
                     self.expression(frame, written, longer)
@@ -150,7 +183,13 @@ class _Follower:
         crossed = chain.crossing(flow.later_than(node, [*call.args, *call.keywords]))
         if crossed is None or any(isinstance(argument, ast.Starred) for argument in earlier):
             return
-        for callee in frame.resolve(call.func):
+        for callee in (callees := frame.resolve(call.func)):
+            if (
+                chain.norm is not None
+                and not earlier
+                and any(isinstance(each, nn.Module) for each in callees)
+            ):
+                self.ends(crossed.edited(frame, "intercept", call), FIRST_ARGUMENT, callee)
             if (norm := self.norm_for(callee)) is not None:
                 if chain.norm is None and not earlier:
                     self.norm(frame, call, norm, crossed)
@@ -193,6 +232,9 @@ class _Follower:
         self, frame: Frame, holders: set[str], statement: ast.stmt, readers: list[ast.Name], chain: Chain
     ) -> None:
         first = readers[0]
+        around = [node for node in frame.flow.ancestors(first) if isinstance(node, ast.expr)]
+        if any(flow.is_barrier(node) and not isinstance(node, ast.Call) for node in around):
+            return None  # as a comprehension does, it ends the wait before it starts
         if chain.norm is None and (alias := frame.flow.holder(first)):  # as in `residual = h`
             return self.after(frame, holders | {alias}, statement, chain.passing_on(frame, first))
         match = SUM.match(frame.flow.parents[first])

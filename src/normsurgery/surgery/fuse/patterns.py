@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from normsurgery.surgery.activations import activation_of, is_identity, is_sigmoid
+from normsurgery.surgery.activations import activation_of, is_identity, is_sigmoid, may_be_identity
 from normsurgery.surgery.fuse.waiting import WaitingNorm, start_sum, start_widening
 
 # A kernel runs its steps in this order, each at most once. Those with `ANYWHERE` may come at any point after the norm.
@@ -132,7 +132,9 @@ STEPS = (
     Step("", ANYWHERE, ("h.transpose(first, second)",), WaitingNorm.transpose),
     Step("", ANYWHERE, ("h.movedim(source, target)", "h.moveaxis(source, target)"), WaitingNorm.move_dim),
     Step("", ANYWHERE, ("h.contiguous()",), WaitingNorm.make_contiguous),
-    Step("", ANYWHERE, ("f(h)",), lambda norm, f: is_identity(f), lambda f: "" if is_identity(f) else None),
+    Step(
+        "", ANYWHERE, ("f(h)",), lambda norm, f: is_identity(f), lambda f: "" if may_be_identity(f) else None
+    ),
 )
 # How `summary` says a name, where that is not the name itself.
 WORDS = {"sum": "a residual sum", "add": "a sum before it", "cast": "casts", "gate": "a gate"}

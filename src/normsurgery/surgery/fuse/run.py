@@ -6,7 +6,6 @@ analysis only decides where to try, and hooks or modules that were added after s
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
@@ -15,17 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery._compat import FakeTensor
-from normsurgery.core import sites
 from normsurgery.modules import LowPrecision
 from normsurgery.patches import is_unedited
 from normsurgery.surgery.activations import is_call_observed, is_observed, warn_of_hooks
 from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
 from normsurgery.surgery.fuse.patterns import ANYWHERE, BEFORE, may_follow
+from normsurgery.surgery.fuse.readers import FIRST_ARGUMENT, Place
 from normsurgery.surgery.fuse.waiting import (
     Sum,
     Waiting,
     WaitingNorm,
-    obstacle,
     start_called_norm,
     start_norm,
 )
@@ -48,15 +46,23 @@ class Rewritten(NamedTuple):
 class Run:
     """One call of a fused `forward`, with the helpers that it enters."""
 
-    def __init__(self, functions: tuple[Rewritten, ...], called: dict[str, CalledNorm]) -> None:
-        self.functions, self.called = functions, called
+    def __init__(
+        self, functions: tuple[Rewritten, ...], places: list[Place], called: dict[str, CalledNorm]
+    ) -> None:
+        self.functions, self.places, self.called = functions, places, called
         self.waiting: list[Waiting] = []
 
     def another(self) -> Run:
-        return Run(self.functions, self.called)
+        return Run(self.functions, self.places, self.called)
 
     def read(self, value: object) -> Any:
         return value.result() if isinstance(value, Waiting) else value
+
+    def mark(self, value: object, index: int, root: object) -> object:
+        """Tell a waiting norm where in the code its readers are to be found."""
+        if isinstance(value, Waiting):
+            value.place, value.root = self.places[index], root if isinstance(root, nn.Module) else None
+        return value
 
     def share_sum(self, value: object) -> object:
         """Let a sum go on waiting, although other code can read it too. Compute anything else."""
@@ -104,7 +110,8 @@ class Run:
     def call(self, callee: Any, /, *args: object, **kwargs: object) -> object:
         """It may be a norm, a step, a function that was rewritten too, or anything else."""
         if isinstance(callee, LowPrecision):
-            if len(args) == 1 and not kwargs and (norm := start_norm(callee, args[0])) is not None:
+            rest = [self.read(value) for value in args[1:]]
+            if args and not kwargs and (norm := start_norm(callee, args[0], rest)) is not None:
                 self.waiting.append(norm)
                 return norm
         elif self.called and (kind := kind_of_function(callee) or "") in self.called:
@@ -112,12 +119,15 @@ class Run:
             bound = bound_arguments(kind, (*args[:1], *rest), kwargs)
             if bound is not None and (norm := start_called_norm(self.called[kind], *bound)) is not None:
                 self.waiting.append(norm)
-                return self.read(norm) if obstacle(norm.norm) else norm
+                return norm
         elif args and isinstance(args[0], WaitingNorm):
             others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
                 if form.takes(args, kwargs) and _takes(args[0], form, others, kwargs):
                     return args[0]
+        if args and isinstance(args[0], Waiting) and isinstance(callee, nn.Module):
+            if args[0].place is None or args[0].place is FIRST_ARGUMENT:
+                args[0].place, args[0].root = FIRST_ARGUMENT, callee
         function, owner = function_of(callee)
         for each in self.functions:
             if each.original is function and _may_enter(each, callee):
@@ -126,9 +136,6 @@ class Run:
                     if index not in each.receives or (isinstance(value, Sum) and value.is_shared):
                         given[index] = self.read(value)
                 return each.copy(*given, **kwargs, _normsurgery=self)
-            if each.original is function and not kwargs and _may_take_sum(each, callee, args):
-                forward = functools.partial(each.copy, callee, *args, _normsurgery=self)
-                return sites.within(callee, args, kwargs, lambda forward=forward: self.read(forward()))  # type: ignore[misc]
         self.flush()
         return callee(*[self.read(value) for value in args], **kwargs)
 
@@ -141,28 +148,25 @@ def function_of(callee: object) -> tuple[object, object]:
 
 
 def _may_enter(rewritten: Rewritten, callee: object) -> bool:
-    is_hidden = isinstance(callee, nn.Module) and is_observed(callee)
+    is_hidden = isinstance(callee, nn.Module) and not can_enter(callee)
     return not is_hidden and is_unedited(rewritten.original, rewritten.code, rewritten.defaults)
 
 
-def _may_take_sum(rewritten: Rewritten, callee: object, args: tuple) -> bool:
-    """Whether the copy may run in place of the `forward` that surgery has given a Sequential, which takes no sum."""
-    if torch.compiler.is_compiling() or not (
-        len(args) == 1 == len(rewritten.receives) and type(args[0]) is Sum
-    ):
-        return False
-    is_current = is_unedited(rewritten.original, rewritten.code, rewritten.defaults)
-    return is_current and not args[0].is_shared and is_unobserved_sequential(callee)
+def can_enter(module: nn.Module) -> bool:
+    """Return whether a copy of its class's `forward` may stand in for its call.
 
-
-def is_unobserved_sequential(callee: Any) -> bool:
-    is_sequential = function_of(callee)[0] is nn.Sequential.forward
-    return is_sequential and not (is_call_observed(callee) or parents.has_foreign_forward(callee))
+    A Sequential's own fusions are its parent's too. Dynamo cannot tell our `forward` from another library's.
+    """
+    if type(module).forward is nn.Sequential.forward and not torch.compiler.is_compiling():
+        return not (is_call_observed(module) or parents.has_foreign_forward(module))
+    return not is_observed(module)
 
 
 def _takes(norm: object, form: Form, others: list[object], keywords: dict[str, object]) -> bool:
     step = form.step
     if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
+        return False
+    if not norm.norm.low_precision.fuse_activation:
         return False
     for callee in others[: len(form.callees)]:
         if isinstance(callee, nn.Module) and is_observed(callee):

@@ -6,10 +6,10 @@ import ast
 import functools
 import inspect
 import linecache
-import warnings
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from normsurgery.notices import silenced
 from normsurgery.surgery.functions import RUN, codes_within, compiled, future_flags
 from normsurgery.surgery.fuse.flow import Flow
 
@@ -57,8 +57,7 @@ def _source(code: CodeType, filename: str) -> Source | None:
 @functools.lru_cache(maxsize=32)
 def _parsed(text: str) -> ast.Module | None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the import has given them
+        with silenced():  # the import has given any warnings
             return ast.parse(text)
     except (SyntaxError, ValueError):
         return None

@@ -13,15 +13,17 @@ from normsurgery.core import routes
 from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
 from normsurgery.core.changed_inputs import may_be_changed
 from normsurgery.core.modulation import by_sample
-from normsurgery.core.sites import record_of
+from normsurgery.core.record import record_of
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.dispatch import dispatch
 from normsurgery.modules import LowPrecision
 from normsurgery.outputs import dispatch_like_stock
+from normsurgery.outputs.readers import AS_STOCK, OutputForm
 from normsurgery.outputs.stock import Stock
 from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
 from normsurgery.spec import Call, Inputs, Parameters, is_per_element, replace_fields
 from normsurgery.surgery.activations import is_observed, warn_of_hooks
+from normsurgery.surgery.fuse.readers import form_at
 from normsurgery.surgery.recognition.description import NormSpec, needs_laying_out, prepare
 from normsurgery.surgery.recognition.real_call import confirmed_call
 from normsurgery.surgery.swap import adapted
@@ -46,6 +48,8 @@ class Waiting:
 
     value: Any = None
     other: Any = None  # the second term of a sum
+    place: Any = None  # in the code, from which a norm's readers are found
+    root: Any = None
 
     def __init__(self, x: Tensor, dtype: torch.dtype | None) -> None:
         self.x: Any = x
@@ -66,6 +70,11 @@ class Waiting:
 
     def compute(self) -> Tensor:
         raise NotImplementedError
+
+    def form(self, norm: LowPrecision) -> OutputForm:
+        if self.place is None or torch.compiler.is_compiling():
+            return AS_STOCK
+        return form_at(self.place, self.root, record_of(norm.low_precision), autocast_dtype(self.x))
 
 
 class Sum(Waiting):
@@ -157,7 +166,9 @@ class WaitingNorm(Waiting):
             stock = Stock(
                 self._dtype(), self.stock.drops_layout, self.stock.keeps_input and self.scale is None
             )
-            y, total = dispatch_like_stock(self.norm, stock, call, inputs, self.parameters, options)
+            y, total = dispatch_like_stock(
+                stock, self.form(self.norm), call, inputs, self.parameters, options
+            )
         if residual is not None:
             self.total.settle(total)
         self.total = self.added = self.scale = self.shift = self.parameters = None
@@ -277,6 +288,18 @@ class WaitingNorm(Waiting):
         return True
 
 
+class WholeNorm(Waiting):
+    """A norm that takes no step. It waits only to learn who reads it."""
+
+    def __init__(self, norm: Any, confirmed: Any, x: Tensor, gate: Any) -> None:
+        super().__init__(x, None)
+        self.norm, self.confirmed, self.other = norm, confirmed, gate
+
+    def compute(self) -> Tensor:
+        inputs = Inputs(self.x, gate=self.other)
+        return adapted.run_confirmed(self.confirmed, self.form(self.norm), inputs, self.norm.low_precision)
+
+
 def _is_in_order(x: Tensor) -> bool:
     """Return whether it is contiguous, or a slice of something that is."""
     strides = [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
@@ -290,9 +313,7 @@ def why_unfusible(spec: NormSpec) -> str:
 
 
 def obstacle(norm: Any) -> str:
-    """Return why nothing can be fused with this taken norm right now, or nothing."""
-    if not norm.low_precision.fuse_activation:
-        return "fuse_activation is off"
+    """Return why this taken norm has to be called as a module right now, or nothing."""
     if is_observed(norm):
         return "it has hooks or is wrapped"
     if is_intercepted(adapted.kind_of_taken(norm)):
@@ -307,21 +328,28 @@ def obstacle(norm: Any) -> str:
     return "" if is_ours else "its class has a forward of its own"
 
 
-def start_norm(norm: Any, source: object) -> WaitingNorm | None:
-    """Return the call `norm(source)`, not yet run, or None if it has to run as it is."""
+def start_norm(norm: Any, source: object, others: Any = ()) -> Waiting | None:
+    """Return the call `norm(source, *others)`, not yet run, or None if it has to run as it is."""
     x, dtype, before = _input_of(source)
     if x is None or obstacle(norm):
         warn_of_hooks(norm)
         return None
+    waiting: Any
     if not isinstance(norm, adapted.Adapted):
+        if others:
+            return None
         waiting = _as_torchs_norm(norm, x, dtype, *modules.call_of(norm))
     else:
-        spec: Any = adapted.spec_of(norm)
-        may_wait = not (routes.is_dtensor(x) or routes.is_exporting(x) or why_unfusible(spec))
-        confirmed = confirmed_call(norm, x, dtype, ()) if may_wait else ""
-        if isinstance(confirmed, str) or needs_laying_out(spec, confirmed.order):
+        may_wait = not (routes.is_dtensor(x) or routes.is_exporting(x))
+        confirmed = confirmed_call(norm, x, dtype, others) if may_wait else ""
+        if isinstance(confirmed, str):
             return None
-        waiting = WaitingNorm(norm, confirmed.stock, *prepare(spec, x, confirmed.order))
+        if why_unfusible(confirmed.spec) or needs_laying_out(confirmed.spec, confirmed.order):
+            if before is not None:
+                return start_norm(norm, before.result(), others)
+            is_hooked = any([is_observed(module) for module in confirmed.spec.then])
+            return None if is_hooked else WholeNorm(norm, confirmed, x, others[0] if others else None)
+        waiting = WaitingNorm(norm, confirmed.stock, *prepare(confirmed.spec, x, confirmed.order))
     return (
         waiting
         if before is None or _takes_step_before(waiting, before)
@@ -332,10 +360,8 @@ def start_norm(norm: Any, source: object) -> WaitingNorm | None:
 def start_called_norm(
     norm: CalledNorm, source: object, call: Call, parameters: Parameters
 ) -> WaitingNorm | None:
-    """Act as `start_norm`, for a call of torch's function. It starts even if nothing may be fused with it."""
-    x, dtype, before = _input_of(
-        source.result() if isinstance(source, Waiting) and obstacle(norm) else source
-    )
+    """Act as `start_norm`, for a call of torch's function."""
+    x, dtype, before = _input_of(source)
     if x is None or is_intercepted(call.kind) or refusal(call, x, parameters) is not None:
         reason = INTERCEPTED if is_intercepted(call.kind) else _NO_KERNEL
         routes.note_fallback(norm.low_precision, reason, [source, *parameters])
@@ -366,6 +392,8 @@ def _as_torchs_norm(
 
 def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
     x = before.x
+    if not waiting.norm.low_precision.fuse_activation:
+        return False
     is_sum, is_grouped = type(before) is Sum and waiting.x is x, waiting.call.kind == "groupnorm"
     if is_sum and not is_grouped and before.other.shape == x.shape:
         waiting.total, waiting.version = before, before.version

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from normsurgery._compat import tree_leaves, tree_map
-from normsurgery.outputs.readers import changes_in_place, storage_of
 from normsurgery.surgery.recognition.sandbox import Refusal
 
 TORCHS_NORMS = {"group_norm", "layer_norm", "rms_norm", "instance_norm"}
@@ -84,10 +83,12 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
             _refuse_length()
         kwargs, tensors = kwargs or {}, [value for value in given if isinstance(value, Tensor)]
         written = (
-            tree_leaves(kwargs.get("out", tensors[:1])) if changes_in_place(function.__name__, kwargs) else []
+            tree_leaves(kwargs.get("out", tensors[:1]))
+            if _changes_in_place(function.__name__, kwargs)
+            else []
         )
         if self.is_strict and any(
-            tensor is not None and storage_of(tensor) not in self.made for tensor in written
+            tensor is not None and _storage_of(tensor) not in self.made for tensor in written
         ):
             raise Refusal("it changes a tensor in place that it has not made")
         if name in _ARITHMETIC and _broadcast_size(tensors) > LARGEST_TENSOR:
@@ -95,8 +96,8 @@ class OperatorChecker(torch.overrides.TorchFunctionMode):
         if self.hidden_sizes:
             args, kwargs = tree_map(lambda v: v.size if isinstance(v, _Length) else v, (args, kwargs))
         result = function(*args, **kwargs)
-        if isinstance(result, Tensor) and storage_of(result) not in map(storage_of, tensors):
-            self.made.add(storage_of(result))
+        if isinstance(result, Tensor) and _storage_of(result) not in map(_storage_of, tensors):
+            self.made.add(_storage_of(result))
         if self.hidden_sizes and name in ("shape", "size"):
             return tuple(map(self._hidden, result)) if isinstance(result, tuple) else self._hidden(result)
         return result
@@ -130,3 +131,12 @@ class _Length:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __int__ = __hash__ = (
         _refuse_length
     )
+
+
+def _changes_in_place(name: str, kwargs: dict[str, object]) -> bool:
+    is_named_so = re.fullmatch(r"[a-z]\w*[a-z0-9]_|(__)?(i(add|sub|mul|div|truediv|pow)|setitem)(__)?", name)
+    return bool(is_named_so or kwargs.get("inplace") or kwargs.get("out") is not None)
+
+
+def _storage_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())

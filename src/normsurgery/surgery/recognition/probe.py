@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from normsurgery import pickles
 from normsurgery._compat import members, outside_any_mode, outside_function_modes
 from normsurgery.core.arguments import checked
+from normsurgery.notices import silenced
 from normsurgery.options import ComputeOptions, suggest
 from normsurgery.spec import KINDS, Call, Inputs, Outputs, Parameters, operators
 from normsurgery.surgery.classes import original_class
@@ -90,9 +90,8 @@ def undisturbed() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
-        warnings.catch_warnings(),
+        silenced(),
     ):
-        warnings.simplefilter("ignore")
         yield
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from normsurgery import _compat
 from normsurgery.backends import settings
 from normsurgery.core.arguments import DTYPES, autocast_dtype
-from normsurgery.core.sites import record_of
+from normsurgery.core.record import record_of
 from normsurgery.core.subclasses import bare, may_carry_metadata
 from normsurgery.notices import warn_once
 from normsurgery.outputs.stock import Stock, quietly

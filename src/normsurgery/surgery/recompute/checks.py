@@ -1,4 +1,4 @@
-"""Checking a rebuild against the tensor that it replaces, in the trial at each site.
+"""Checking a rebuild against the tensor that it replaces, the first time that a norm makes it.
 
 Each way from the norm to a kind of consumer is checked once. Only that first time waits for the device.
 """
@@ -19,7 +19,7 @@ PIECES = 8  # that are compared in turn, so that the check needs little memory
 
 
 def verdict(replay: Replay, tensor: Tensor, consumer: Node | None) -> bool | None:
-    """Return whether `replay` makes `tensor` at this site. None if that cannot be told in this step."""
+    """Return whether `replay` makes `tensor`. None if that cannot be told in this step."""
     verdicts, way = replay.kept_by[0].source.history.verdicts, (replay.path, NODE_KINDS.get(type(consumer)))
     if way in verdicts:
         return verdicts[way]

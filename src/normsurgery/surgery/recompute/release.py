@@ -22,7 +22,6 @@ from normsurgery.backends.contract import Backend
 from normsurgery.core.function import differentiable
 from normsurgery.core.rebuilding import state, warn_not_applied
 from normsurgery.core.results import tensors_within
-from normsurgery.core.sites import unobserved
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
@@ -121,13 +120,12 @@ def release(results: list[Tensor]) -> None:
     scope: Any = state.scope
     if scope is None or not scope.turns or _compat.is_transforming():
         return
-    with unobserved():
-        for consumer in _new_consumers(results):
-            saved = _compat.saved_by(consumer)
-            may_round = tolerates_rounding(consumer, [tensor for _, tensor in saved])
-            for slot, tensor in saved:
-                if (remake := _way_to_rebuild(tensor, consumer, may_round, scope)) is not None:
-                    slot.register_hooks(lambda _, remake=remake: remake, _unpack)
+    for consumer in _new_consumers(results):
+        saved = _compat.saved_by(consumer)
+        may_round = tolerates_rounding(consumer, [tensor for _, tensor in saved])
+        for slot, tensor in saved:
+            if (remake := _way_to_rebuild(tensor, consumer, may_round, scope)) is not None:
+                slot.register_hooks(lambda _, remake=remake: remake, _unpack)
 
 
 def _new_consumers(results: list[Tensor]) -> dict[Any, None]:

@@ -12,11 +12,10 @@ from torch import Tensor
 from normsurgery import backends
 from normsurgery._compat import NODE_KINDS, FakeTensor, saved_attribute, version_of
 from normsurgery.backends import settings
-from normsurgery.backends.contract import Backend
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
 from normsurgery.core.placeholders import version_counter
-from normsurgery.core.sites import record_of
+from normsurgery.core.record import record_of
 from normsurgery.spec import Inputs, Parameters, Saved, layouts, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
@@ -58,8 +57,8 @@ class Source:
         """`turn` counts this norm's calls in the forward pass."""
         node: Any = y.grad_fn
         node.metadata[SOURCE_KEY], x = self, inputs.x
-        self._backend, self.options, self.addresses = node.backend, node.options, node.addresses
-        self.spec, self.device = self._backend.spec, y.device
+        self.backend, self.options, self.addresses = node.backend, node.options, node.addresses
+        self.spec, self.device = self.backend.spec, y.device
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
         is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.weight, self.bias = _alias(parameters.weight, is_sharded), _alias(parameters.bias, is_sharded)
@@ -72,8 +71,8 @@ class Source:
         if offers_input:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), version_counter(x)
             self._offer_input(node.next_functions[0], None)
-        rebuilds = record_of(self.options).site(x).rebuilds
-        self.history = rebuilds.get(turn) or rebuilds.setdefault(turn, History())
+        rebuilds, key = record_of(self.options).rebuilds, (turn, self.spec.keep, self.spec.out_dtype)
+        self.history = rebuilds.get(key) or rebuilds.setdefault(key, History())
         # Where the input itself is kept, a rebuild is exact.
         self.is_measured = self.spec.keeps_input
         if not (self.is_measured or self.history.errors) and can_compare(y):
@@ -87,11 +86,6 @@ class Source:
             if x is not None:
                 self.history.errors["input"] = kept.input().sub_(x).abs_().max()
         self.is_measured = True
-
-    @property
-    def backend(self) -> Backend:
-        """A trial may give the node another one, which rebuilds the output in 16 bits."""
-        return getattr(self._node(), "backend", self._backend)
 
     @property
     def is_output_unchanged(self) -> bool:

@@ -42,8 +42,6 @@ def swap_norms(model: nn.Module, norms: list[LocatedNorm], options: Options) -> 
             vars(norm.module)["low_precision"] = options.compute()
             if norm.recognition.describe is not None:
                 vars(norm.module)["low_precision_recognition"] = norm.recognition
-    for parent in parents.parents_within(model):
-        parents.open_to_trials(parent)
 
 
 def restore_norms(model: nn.Module) -> None:

@@ -1,14 +1,12 @@
 """The `forward` that surgery sets on a parent, which is a module that holds swapped norms. Its class stays as it is.
 
-It is an ordinary bound method. It runs the class's `forward` in view of the trials (see `core.sites`), with whatever
-the two later passes have added. It has no settings: each norm's own decide, on every call.
+It is an ordinary bound method, which runs the class's `forward` with whatever the two later passes have added. A parent
+to which they add nothing gets none. It has no settings: each norm's own decide, on every call.
 """
 
 from __future__ import annotations
 
-import ast
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -19,14 +17,14 @@ from torch import fx, nn
 from torch.jit import ScriptModule
 
 from normsurgery import _compat, pickles
-from normsurgery.core import sites
 from normsurgery.core.routes import is_exporting
 from normsurgery.modules import LowPrecision
 from normsurgery.options import ComputeOptions
 from normsurgery.patches import is_unedited
 from normsurgery.surgery import wrappers
-from normsurgery.surgery.functions import RUN, codes_within, function_like
+from normsurgery.surgery.functions import codes_within
 from normsurgery.surgery.swap.called import called_norms
+from normsurgery.surgery.swap.entries import binder, entry, owner_of_entry
 from normsurgery.surgery.swap.selection import is_wrapper
 
 # What the later passes do to one parent. They run again when it is unpickled, or when its class is edited.
@@ -46,7 +44,8 @@ class ParentForward:
     def __init__(self, own: Any, fused: Any, around: Callable | None) -> None:
         self.own, self.code, self.defaults = own, own.__code__, own.__defaults__
         self.fused, self.around = fused, around
-        self.function = _entry(own, self)
+        self.bind = binder(own)
+        self.function = entry(own, self, None if around else fused)
 
     def is_current(self, module: nn.Module) -> bool:
         return type(module).forward is self.own and is_unedited(self.own, self.code, self.defaults)
@@ -55,6 +54,15 @@ class ParentForward:
         """Dynamo 2.7 cannot look into a method, but the wrappers that libraries set are no methods."""
         is_method = isinstance(module.forward, MethodType)
         return is_method and (torch.compiler.is_compiling() or module.forward.__func__ is self.function)
+
+    def start(self, module: nn.Module) -> Any:
+        """Return the `Run` for the edited code in `function` itself, or None if this call needs `enter`."""
+        if not self.is_current(module):
+            return None
+        if _compat.is_watched() and is_exporting(None):
+            return None
+        called = module if torch.compiler.is_dynamo_compiling() else _compat.module_being_called(depth=2)
+        return self.fused.start(module) if called is module or called is None else None
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         is_watched = _compat.is_watched()
@@ -73,13 +81,10 @@ class ParentForward:
             forward = functools.partial(self.own, module, *args, **kwargs)
         else:
             forward = functools.partial(self.fused.run, module, args, kwargs)
-        if is_traced or exports:
-            return forward()
-        return sites.within(
-            module, args, kwargs, functools.partial(self.around, forward) if self.around else forward
-        )
+        return forward() if is_traced or exports or self.around is None else self.around(forward)
 
 
+_compat.eager_unless_inlined(ParentForward.start, with_callees=False)
 _compat.eager_unless_inlined(ParentForward.enter, with_callees=False)
 
 
@@ -110,12 +115,6 @@ def options_within(module: nn.Module) -> list[ComputeOptions]:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """While a cycle of references is unpickled, a module may still be empty."""
     return _compat.members(module, "modules") if "training" in vars(module) else {}
-
-
-def open_to_trials(parent: nn.Module) -> None:
-    """Give it our `forward`, so that the first call of each norm can see who reads the output."""
-    if can_set_forward(parent) and any(options.output_dtype == "auto" for options in options_within(parent)):
-        set_forward(parent)
 
 
 def can_set_forward(parent: nn.Module) -> bool:
@@ -187,40 +186,12 @@ def empty_parent(make: Callable[..., nn.Module], arguments: tuple) -> nn.Module:
 
 
 def _run_passes(parent: nn.Module) -> None:
-    if can_set_forward(parent):
-        set_forward(parent)  # even if it is idle, so that it fuses again once a patch is undone
     for later_pass in LATER_PASSES:
         later_pass(parent)
 
 
-def _entry(own: FunctionType, forward: ParentForward) -> Callable:
-    """Return a function that hands any arguments to `forward`, since `own` may be replaced by one that takes others.
-
-    Its last two lines never run. They give it the variables of `own`: the parameters, for code that looks among
-    `co_varnames`, and the closure, where TorchScript looks up the names in the source of `own`.
-    """
-    code = own.__code__
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    text = f"""def forward(_module, /, *_args, **_kwargs):
-        return {RUN}.enter(_module, _args, _kwargs)
-        [{", ".join(parameters)}] = ()
-        [{", ".join(name for name in code.co_freevars if name != "__class__")}]"""
-    entry = function_like(own, ast.parse(text).body[0], **{RUN: forward})  # type: ignore[arg-type]
-    # torch.compile keeps what it learns about shapes under the name of the code.
-    name = own.__qualname__.replace(".", "_").replace("<locals>", "")
-    entry.__code__ = entry.__code__.replace(co_name=name, co_filename="<normsurgery>")
-    # `getfullargspec` reads this. A `__signature__` would give every wrapper of the bound method a `self`.
-    unannotated = FunctionType(code, {}, None, own.__defaults__, own.__closure__)
-    unannotated.__kwdefaults__ = own.__kwdefaults__
-    entry.__text_signature__ = str(inspect.signature(unannotated))
-    return functools.update_wrapper(entry, own)
-
-
 def _ours_in(value: object) -> ParentForward | None:
-    function = value.__func__ if type(value) is MethodType else value
-    if type(function) is not FunctionType or RUN not in function.__code__.co_freevars:
-        return None
-    return function.__closure__[function.__code__.co_freevars.index(RUN)].cell_contents  # type: ignore[index]
+    return owner_of_entry(value.__func__ if type(value) is MethodType else value)
 
 
 def _renewed(module: nn.Module) -> Callable:
@@ -228,6 +199,8 @@ def _renewed(module: nn.Module) -> Callable:
     if torch.compiler.is_compiling():
         return functools.partial(type(module).forward, module)
     remove_forward(module)
+    if can_set_forward(module):
+        set_forward(module)  # even if it is idle, so that it fuses again once a patch is undone
     _run_passes(module)
     return module.forward
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from normsurgery import _compat
+from normsurgery.core.changed_inputs import may_be_changed
+from normsurgery.core.record import record_of
 from normsurgery.core.subclasses import only_carries_metadata
 from normsurgery.notices import collected
 from normsurgery.options import OptionValues
 from normsurgery.surgery import apply_low_precision_norm, restore_torch_norms
 from normsurgery.surgery.report import NormEntry, summary
+from normsurgery.surgery.swap.called import taken_norms
 from normsurgery.surgery.swap.selection import find_norms, is_distributed
-from normsurgery.surgery.trials import restore_trial_results, trial_results
 from normsurgery.tools.arguments import is_inference
 from normsurgery.tools.backward import backward_into
 from normsurgery.tools.estimating import values
@@ -67,7 +68,7 @@ class StepCounter:
         return count
 
     def ours(self, arguments: tuple, options: OptionValues) -> StepCount:
-        """Count a later step, and the peak of the first one, in which each site has its trial."""
+        """Count a later step, and the peak of the first one, in which norms may keep copies of their inputs."""
         if name := self._opaque_class:
             # Its twin is a plain tensor, but every norm that it reaches would run torch's own function.
             note = f"The loss uses a {name}, which computes norms in its own way. So none is counted as ours."
@@ -75,7 +76,7 @@ class StepCounter:
             return self._count(arguments, None)
         with collected() as notes:
             first = self._count(arguments, options)
-            later = self._count(arguments, options, first.trial_results)
+            later = self._count(arguments, options, first.changed_inputs)
         self._notes |= dict.fromkeys(notes)
         later.first_peak, later.first_events = first.peak, first.events
         return later
@@ -101,12 +102,17 @@ class StepCounter:
         """Return the warnings that surgery would give, and what was assumed about values."""
         return list(self._notes), list(self._assumptions)
 
-    def _count(self, arguments: tuple, options: OptionValues | None, tried: Any = ()) -> StepCount:
-        """With the results of an earlier count's trials in `tried`, this is a later step."""
+    def _count(
+        self, arguments: tuple, options: OptionValues | None, changed: Sequence[bool] = ()
+    ) -> StepCount:
+        """With the `changed_inputs` of an earlier count, this is a later step."""
         model, loss_fn, _ = self.packed.open()
         restore_torch_norms(model)
         if options is not None:
-            restore_trial_results(apply_low_precision_norm(model, **options), tried)
+            apply_low_precision_norm(model, **options)
+        records = [record_of(norm.low_precision) for norm in taken_norms(model)]
+        for record, is_changed in zip(records, changed):
+            record.input_is_changed = is_changed
         own = set(map(id, (*model.parameters(), *model.buffers())))
         self._random.restore()
         tally, dtype = Tally(), self.autocast_dtype
@@ -128,7 +134,7 @@ class StepCounter:
         given = list(faking.originals.values())
         self._opaque_class = min(_opaque_classes(given), default="")
         count.outside_bytes = sum(tensor.nbytes for tensor in given if id(tensor) not in own)
-        count.trial_results = trial_results(model)
+        count.changed_inputs = list(map(may_be_changed, records))
         return count
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,11 @@ def estimate(
                 if not any(calls["on_kernels"] for calls in counts[method].calls.values()):
                     break
         notes, assumptions = counter.remarks()
+        narrowed, is_wide = None, any(entry.output not in ("", "16 bits") for entry in entries)
+        if "output_dtype" not in given and is_wide:
+            shown.step('output_dtype="autocast"')
+            with contextlib.suppress(Exception):  # the model need not run with other dtypes
+                narrowed = counter.ours((), given | {"output_dtype": "autocast"})
 
     # Whatever surgery changes is a norm or a neighbour of one. So the rest is the same in every pass.
     rest = counts[bases[-1]].all_moved - counts[bases[-1]].norms_moved
@@ -76,6 +82,9 @@ def estimate(
         notes=[*notes, *filter(None, [counts[STOCK].failure])],
         kept_by_layer={method: count.kept_by_layer for method, count in counts.items()},
         assumptions=assumptions,
+        autocast_outputs={}
+        if narrowed is None
+        else {"peak": narrowed.largest_peak, "moved": narrowed.all_moved - rest},
     )
 
 

@@ -68,8 +68,10 @@ class EstimateReport(Report):
     notes: list[str]  # the warnings that surgery would give
     # This splits `kept_bytes` by kind of layer, the largest first.
     kept_by_layer: dict[str, dict[str, int]] = field(default_factory=dict)
-    later_peak_bytes: dict[str, int] = field(default_factory=dict)  # once the first step's trials are over
+    later_peak_bytes: dict[str, int] = field(default_factory=dict)  # once the first step's copies are gone
     assumptions: list[str] = field(default_factory=list)  # made where the step needed a tensor's values
+    # The "peak" and the "moved" bytes with `output_dtype="autocast"`. That changes the numbers, so it is no method.
+    autocast_outputs: dict[str, int] = field(default_factory=dict)
 
     @property
     def best_method(self) -> str:
@@ -105,7 +107,21 @@ class EstimateReport(Report):
             sentences.append(f"With {keywords}, it needs {saving} memory.")
         elif "int8" in self.best_method:
             sentences.append("The best options, with int8, save little more.")
-        return " ".join([*sentences, APPROXIMATE] if is_approximate(self.best_options) else sentences)
+        sentences += [APPROXIMATE] if is_approximate(self.best_options) else []
+        return " ".join(filter(None, [*sentences, self._verdict_on_outputs()]))
+
+    def _verdict_on_outputs(self) -> str:
+        if not self.autocast_outputs:
+            return ""
+        peak, moved = self.peak_bytes[STOCK], self.moved_bytes[STOCK]
+        memory = _share(peak - self.autocast_outputs["peak"], self.weight_bytes + peak)
+        traffic = _share(moved - self.autocast_outputs["moved"], moved + self.other_moved_bytes)
+        if max(memory - self.memory_saving(), traffic - self.traffic_saving()) < WORTHWHILE:
+            return ""
+        return (
+            f'With output_dtype="autocast" alone, it needs {_less(memory, "less")} memory and moves '
+            f"{_less(traffic, 'fewer')} bytes. That changes its numbers, so check it with normsurgery.audit."
+        )
 
     def _gains_from_more_options(self) -> bool:
         gain = self.memory_saving(self.best_method) - self.memory_saving()

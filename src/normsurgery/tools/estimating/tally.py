@@ -41,7 +41,7 @@ class StepCount:
     events: list[Event] = field(default_factory=list)  # with cuDNN's workspaces
     first_events: list[Event] = field(default_factory=list)
     kept_by_layer: dict[str, int] = field(default_factory=dict)
-    trial_results: list[dict[str, object]] = field(default_factory=list)
+    changed_inputs: list[bool] = field(default_factory=list)  # whether the model may change each norm's input
     calls: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by norm
     reasons: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))  # for falling back
     functional: Counter[tuple[str, str]] = field(default_factory=Counter)  # calls, by function and line
@@ -136,7 +136,7 @@ class Tally(Allocations):
         self._fusing = None
 
     def on_torchs_norm(self, function: str) -> None:
-        # Our own trial calls of torch's norm run outside the fake mode.
+        # Our own small calls of torch's norm run outside the fake mode.
         if self.is_forward and not self._open_norms and is_faking():
             line = users_line()
             self.count.functional[function, f"{line.filename}:{line.lineno}"] += 1
