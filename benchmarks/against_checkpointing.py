@@ -9,9 +9,9 @@ from torch._functorch import config
 from torch.utils.flop_counter import FlopCounterMode
 
 import real_models
+from methods import using
 from normsurgery import apply_low_precision_norm, compile_options, estimate
 from normsurgery.kernel_tools.bench.peers import OURS, STOCK
-from normsurgery.kernel_tools.bench.training import using
 from normsurgery.tables import Table
 from normsurgery.tools.backward import backward_into
 from normsurgery.tools.estimating.faking import Faking

@@ -12,15 +12,15 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional
 
+from methods import using
 from normsurgery import compile_options
 from normsurgery.kernel_tools.bench import peers
-from normsurgery.kernel_tools.bench.models import Transformer, UNet
 from normsurgery.kernel_tools.bench.run import environment
-from normsurgery.kernel_tools.bench.training import using
 from normsurgery.tables import Table
 from normsurgery.tools.baselines import CudaNorms
 from normsurgery.tools.progress import Progress
 from normsurgery.tools.reports import new_figure
+from plain_models import Transformer, UNet
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # By name: how the norms run, and the autocast dtype.

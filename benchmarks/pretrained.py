@@ -11,9 +11,9 @@ from diffusers import DDPMScheduler, UNet2DModel
 from sklearn.datasets import load_sample_images
 from torch.nn import functional
 
+from methods import OUR_MODES, using
 from normsurgery.kernel_tools.accuracy import relative_error
 from normsurgery.kernel_tools.bench.peers import COMPOSER, OURS, STOCK
-from normsurgery.kernel_tools.bench.training import OUR_MODES, using
 from normsurgery.tables import Table
 from normsurgery.tools.baselines import CudaNorms
 

@@ -16,8 +16,7 @@ os.environ.setdefault("NORMSURGERY_TUNING", "off")  # tests expect the default p
 from hypothesis import HealthCheck, settings
 
 from helpers import selection
-from helpers.launches import kernels_run, without_cpu_kernels
-from helpers.models import DEVICE
+from helpers.launches import kernels_run
 from helpers.processes import counting_in_forks
 from helpers.ranks import Ranks
 from normsurgery import notices
@@ -98,25 +97,10 @@ def kernels(request):
     assert names or not hasattr(request.node, "finished"), "no Triton kernel ran"
 
 
-@pytest.fixture
-def operators_only():
-    with without_cpu_kernels():
-        yield
-
-
-def pytest_generate_tests(metafunc):
-    """On a CPU the torch backend has C++ kernels, so tests of the numbers may also run it on operators alone."""
-    if "backend" in metafunc.fixturenames:
-        both_ways = DEVICE == "cpu" and bool(metafunc.definition.get_closest_marker("on_operators_too"))
-        metafunc.parametrize("backend", ["triton", "torch", *["operators"] * both_ways], indirect=True)
-
-
-@pytest.fixture
+@pytest.fixture(params=["triton", "torch"])
 def backend(request):
-    if request.param == "operators":
-        request.getfixturevalue("operators_only")
     with kernels_run() as names:
-        yield "triton" if request.param == "triton" else "torch"
+        yield request.param
     if hasattr(request.node, "finished"):
         assert bool(names) == (request.param == "triton"), (
             f"the {request.param} backend ran these kernels: {names}"

@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from helpers.launches import with_variants_of_its_own
+from helpers.launches import with_planted_fault
 from helpers.processes import python
 from normsurgery.backends.on_triton import group_kernels, merge_kernels, row_kernels, rows, split_kernels
 from normsurgery.cli import main
 from normsurgery.kernel_tools import check
-from normsurgery.spec import Outputs
 
 
 @pytest.mark.long
@@ -24,12 +23,8 @@ def test_check_passes_and_runs_every_kernel(capsys, kernels):
 
 
 def test_check_fails_on_a_planted_fault(capsys, monkeypatch, kernels):
-    backward = rows.Rows.backward
-    monkeypatch.setattr(
-        rows.Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05))
-    )
     monkeypatch.setattr(check, "CASES", [check.Case(check.Workload("layernorm", (4, 64)), {}, {})])
-    with with_variants_of_its_own():
+    with with_planted_fault(rows.Rows, lambda dy: dy * 1.05):
         assert main(["check"]) == 1
     assert "dx is off by" in capsys.readouterr().out
 
@@ -46,8 +41,8 @@ def test_inspect():
     output = python("-c", script)
     counted, _ = json.JSONDecoder().raw_decode(output)
     assert counted["sms"] == 108 and counted["kept_bytes"] == 4096 * (320 * 8.5 / 8 + 4)
-    assert counted["instructions_per_element"] > 20 and counted["launches"][0]["occupancy"] >= 1
-    assert "instructions / element: " in output and "programs/SM" in output
+    assert counted["launches"][0]["occupancy"] >= 1
+    assert "programs/SM" in output
     assert "Counted, not timed" in output and "launches: 1 forward, 2 backward, 0 by torch" in output
     assert (
         "status 2 2" in output

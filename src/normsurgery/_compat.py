@@ -56,8 +56,8 @@ _kernels = _Feature("norms run on torch's operators, which is slower")
 FakeTensor = _kernels.needs("torch._subclasses:FakeTensor")
 _functorch_is_active = _kernels.needs("torch._C:_are_functorch_transforms_active")
 _kernels.needs("torch.autograd.forward_ad:_current_level")
-_is_tracing = _kernels.needs("torch._C:_is_tracing")
-_count_modes = _kernels.needs("torch._C:_len_torch_dispatch_stack")
+_is_jit_tracing = _kernels.needs("torch._C:_is_tracing")
+count_dispatch_modes = _kernels.needs("torch._C:_len_torch_dispatch_stack")
 _dispatch_modes = _kernels.needs("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 without_dispatch_modes = _kernels.needs("torch.utils._python_dispatch:_disable_current_modes")
 _mode = _kernels.needs("torch._C:_get_dispatch_mode")
@@ -71,7 +71,12 @@ _is_zero_tensor = _kernels.needs("torch:Tensor._is_zerotensor")
 _SEES_TRACERS = _kernels.is_on
 if not _SEES_TRACERS:
     # Every call is then taken to be under torch.func, and under no mode.
-    _functorch_is_active, _count_modes, count_function_modes, function_modes = lambda: True, int, int, list
+    _functorch_is_active, count_dispatch_modes, count_function_modes, function_modes = (
+        lambda: True,
+        int,
+        int,
+        list,
+    )
 
 _fusion = _Feature("nothing is fused, and recompute_output does nothing")
 _CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -121,10 +126,33 @@ _quick_launches = _Feature("launches take longer, and a sharded norm waits for t
 assert_on_device = _quick_launches.needs("torch:_assert_async")
 if torch.backends.cuda.is_built():
     raw_stream = _quick_launches.needs("torch._C:_cuda_getCurrentRawStream")
+    current_gpu = _quick_launches.needs("torch._C:_cuda_getDevice")
 if not (_quick_launches.is_on and torch.backends.cuda.is_built()):
+    current_gpu = torch.cuda.current_device
 
     def raw_stream(device: int) -> int:
         return torch.cuda.current_stream(device).cuda_stream
+
+
+_plans = _Feature("every call is planned anew, which takes longer")
+_TensorGuards = _plans.needs("torch._C._dynamo.guards:TensorGuards")
+GUARDS_TENSORS = _plans.is_on
+_allocation = _Feature("allocations take longer")
+# Inductor's code calls these, which skip the dispatcher. They allocate on the current device.
+_ALLOCATORS = {
+    kind: _allocation.needs(f"torch._C._dynamo.guards:_empty_strided_{kind}") for kind in ("cpu", "cuda")
+}
+QUICK_ALLOCATORS = _ALLOCATORS if _allocation.is_on else {}
+
+
+def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Return a test of whether other tensors are like these. It holds none of them.
+
+    It compares class, dtype, device, shape, strides, the need for a gradient, and the dispatch keys in force. Those
+    tell negated views and inference tensors, and whether autocast or inference mode is on.
+    """
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 if not _quick_launches.is_on:
@@ -143,27 +171,27 @@ def is_transforming() -> bool:
 
 
 def is_under_make_fx() -> bool:
-    if not _SEES_TRACERS or (_count_modes() and _mode(_MODE_KEYS.PROXY) is not None):
+    if not _SEES_TRACERS or (count_dispatch_modes() and _mode(_MODE_KEYS.PROXY) is not None):
         return True
     return _mode_before_dispatch(_MODE_KEYS.PROXY) is not None
 
 
 def is_faking() -> bool:
     """Return whether new tensors are fake, even if the arguments are real."""
-    return _count_modes() > 0 and _mode(_MODE_KEYS.FAKE) is not None
+    return count_dispatch_modes() > 0 and _mode(_MODE_KEYS.FAKE) is not None
 
 
-def is_watched() -> bool:
+def is_tracing(function_modes_too: bool = True) -> bool:
     """Return whether any compiler, tracer, transform or mode may be looking on.
 
     A pre-dispatch make_fx is a function mode.
     """
     return bool(
         torch.compiler.is_dynamo_compiling()
-        or _count_modes()
-        or count_function_modes()
+        or count_dispatch_modes()
+        or (function_modes_too and count_function_modes())
         or _functorch_is_active()
-        or _is_tracing()
+        or _is_jit_tracing()
         or forward_ad._current_level >= 0
     )
 
@@ -422,6 +450,13 @@ def own_annotations(cls: type) -> dict[str, object]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether any hook, its own or a global one, sees a call of it."""
+    own = [getattr(module, name, ()) for name in _CALL_HOOKS]
+    return not SEES_MODULE_CALLS or any([len(hooks) > 0 for hooks in (*_GLOBAL_HOOKS, *own)])
+
+
+def has_hooks_or_wrapper(module: nn.Module, own_forward_counts: bool = True) -> bool:
+    """Return whether calling the module does more than run its class's `forward`. Every call asks, so it is flat."""
+    call = type(module).__call__
     return bool(
         not SEES_MODULE_CALLS
         or module._forward_hooks
@@ -432,12 +467,19 @@ def has_hooks(module: nn.Module) -> bool:
         or _GLOBAL_HOOKS[1]
         or _GLOBAL_HOOKS[2]
         or _GLOBAL_HOOKS[3]
+        or getattr(module, "_compiled_call_impl", None) is not None  # its `compile` method has been called
+        or (own_forward_counts and "forward" in module.__dict__)
+        or (call is not _STOCK_CALL and not is_torchs_call(call))
     )
 
 
-def is_compiled_in_place(module: nn.Module) -> bool:
-    """Return whether its `compile` method has been called."""
-    return getattr(module, "_compiled_call_impl", None) is not None
+@constant_while_compiling
+def is_torchs_call(function: object) -> bool:
+    """Return whether it is the `__call__` of torch's modules."""
+    return getattr(function, "__globals__", {}).get("__name__") == nn.Module.__module__
+
+
+_STOCK_CALL = nn.Module.__call__ if is_torchs_call(nn.Module.__call__) else None
 
 
 def before_compiling(function: Function) -> Function:
@@ -470,6 +512,16 @@ def shard_shapes(x: Any) -> Any:
     return x._spec.sharding_shapes() or "infer"
 
 
+def attributes_of(module: nn.Module, *names: str | None) -> list[Any]:
+    """Act as `getattr` with each name that is not None. For a parameter, that first builds an `AttributeError`."""
+    own, values = module.__dict__, []
+    parameters = own.get("_parameters", ())
+    for name in names:
+        is_parameter = name in parameters and name not in own
+        values.append(parameters[name] if is_parameter else None if name is None else getattr(module, name))
+    return values
+
+
 def members(module: nn.Module, kind: str) -> dict[str, Any]:
     """Its own "parameters", "buffers" or "modules" by name, with the repeats and Nones that `named_*` skip."""
     own = vars(module).get(f"_{kind}")
@@ -494,11 +546,11 @@ def outside_function_modes() -> Iterator[None]:
 
 def is_checkpointing_selectively() -> bool:
     """Return whether a checkpoint's mode is keeping the results of some operators, or handing them out again."""
-    if not _count_modes():
+    if not count_dispatch_modes():
         return False
     classes = [cls for mode in _dispatch_modes() for cls in type(mode).__mro__]
     return any(cls.__module__ == "torch.utils.checkpoint" for cls in classes)
 
 
 def outside_any_mode() -> contextlib.AbstractContextManager:
-    return without_dispatch_modes() if _count_modes() else contextlib.nullcontext()
+    return without_dispatch_modes() if count_dispatch_modes() else contextlib.nullcontext()

@@ -103,7 +103,6 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("bench", _bench)
     add("--quick", action="store_true", help="fewer cases, within 6 minutes")
-    add("--sweep", action="store_true", help="time other launch plans in place of the peers")
     add("--host", action="store_true", help="time the host's share of a call; needs no GPU")
     add("--only", metavar="TEXT", help="run only the cases with TEXT in their name")
     add("--no-compile", action="store_true", help="leave out torch.compile")
@@ -245,7 +244,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.report:
         print(report.write(report.read(arguments.report), arguments.out))
     else:
-        flags = {name: getattr(arguments, name) for name in ("quick", "sweep", "host", "only")}
+        flags = {name: getattr(arguments, name) for name in ("quick", "host", "only")}
         print(run.run(arguments.out, device=_device(), compiled=not arguments.no_compile, **flags))
     print(f"Results are in {arguments.out}.")
     return int(not arguments.report and "failed" in report.read(arguments.out / "results.json"))

@@ -1,41 +1,40 @@
-"""The one entry that functions and modules share. It chooses a route once for calls that are alike."""
+"""The one entry that functions and modules share. It plans once for calls that are alike."""
 
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from normsurgery import _compat
-from normsurgery.backends import settings
 from normsurgery.backends.contract import PLAIN_TYPES
-from normsurgery.core import rearranging, routes
-from normsurgery.core.arguments import autocast_dtype, is_recording_graph, refusal
-from normsurgery.core.rearranging import Route
+from normsurgery.core import kept, rearranging, routes
+from normsurgery.core.arguments import refusal
+from normsurgery.core.rearranging import Plan, Route
 from normsurgery.options import ComputeOptions
-from normsurgery.spec import Call, Inputs, Outputs, Parameters, layouts, operators, replace_fields, row_of
+from normsurgery.spec import Call, Inputs, Outputs, Parameters, operators, replace_fields, row_of
 
-MOST_ROUTES = 4096
-_facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-known_routes: dict[tuple | None, Route] = {}
+known_plans: dict[tuple, list] = {}
 
 
 @_compat.eager_unless_inlined
 def dispatch(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
-    try:
-        key = (
-            None
-            if _compat.is_watched() or type(inputs.x) not in PLAIN_TYPES
-            else _key(call, inputs, parameters, options)
-        )
-        known = None if key is None else known_routes.get(key)
-    except (RuntimeError, AttributeError, TypeError):
-        # A tensor is sparse or nested, or an argument is no number.
-        key = known = None
-    route = _choose(call, inputs, parameters, options, key) if known is None else known
-    return route(call, inputs, parameters, options)
+    return plan_of(call, inputs, parameters, options)(inputs, parameters, options)
+
+
+def plan_of(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Plan:
+    plan = keep = None
+    if not torch.compiler.is_dynamo_compiling():
+        key = call, type(call.groups_or_shape), options.identity  # 32.0 equals 32, but is no number of groups
+        plan, keep = kept.find(known_plans, key, *inputs, *parameters)
+    if plan is None:
+        plan = _planned(call, inputs, parameters, options)
+        # A refused argument may be a tensor, whose value the key does not have.
+        if keep is not None and refusal(call, inputs.x, parameters) is None:
+            keep(plan)
+    return plan
 
 
 def in_groups(
@@ -67,9 +66,7 @@ def in_groups(
     return Outputs(y.flatten(-2), total if total is None else total.flatten(-2))
 
 
-def _choose(
-    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, key: tuple | None
-) -> Route:
+def _planned(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Plan:
     if (
         type(inputs.x) not in PLAIN_TYPES
         and routes.is_dtensor(inputs.x)
@@ -77,34 +74,6 @@ def _choose(
     ):
         from normsurgery.distributed.dtensor import run_on_dtensor
 
-        return functools.partial(
-            run_on_dtensor if operators.is_plain(call, inputs) else rearranging.unfused, dispatch
-        )
-    route = routes.choose(call, inputs, parameters, options, dispatch)
-    # A refused argument may be a tensor, which the key would keep alive.
-    if key is not None and refusal(call, inputs.x, parameters) is None:
-        if len(known_routes) >= MOST_ROUTES:
-            known_routes.clear()
-        known_routes[key] = route
-    return route
-
-
-def _key(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> tuple | None:
-    """Return all that the choice of a route depends on, when nothing is watching. None if it is too unusual to keep."""
-    # 32.0 equals 32, but is no number of groups.
-    facts = [
-        call,
-        type(call.groups_or_shape),
-        options.identity,
-        settings.current,
-        is_recording_graph(),
-        autocast_dtype(inputs.x),
-    ]
-    for tensor in inputs + parameters:
-        if tensor is None:
-            facts.append(None)
-        elif type(tensor) in PLAIN_TYPES and layouts.has_readable_address(tensor):
-            facts += _facts_of(tensor), tensor.stride(), tensor.is_neg(), tensor.is_inference()
-        else:
-            return None
-    return tuple(facts)
+        route = run_on_dtensor if operators.is_plain(call, inputs) else rearranging.unfused
+        return functools.partial(route, dispatch, call)
+    return routes.choose(call, inputs, parameters, options, dispatch)

@@ -9,18 +9,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from normsurgery import pickles
-from normsurgery._compat import is_watched
-from normsurgery.core.arguments import DTYPES, autocast_dtype, dtype_of
-from normsurgery.core.record import record_of
+from normsurgery._compat import attributes_of, is_tracing
+from normsurgery.core import kept
+from normsurgery.core.arguments import DTYPES, autocast_dtype, dtype_of, refusal
 from normsurgery.core.routes import is_exporting, note_fallback
-from normsurgery.dispatch import dispatch
-from normsurgery.options import KEYWORDS, ComputeOptions, compute_options
-from normsurgery.outputs import dispatch_like_stock
+from normsurgery.options import KEYWORDS, ComputeOptions, Options, compute_options
 from normsurgery.outputs.readers import AS_STOCK
 from normsurgery.outputs.stock import Stock, of_torchs_norm
-from normsurgery.patches import INTERCEPTED, computes_as, is_intercepted
+from normsurgery.patches import FUNCTION_IS_PATCHED, FUNCTION_NAMES, computes_as, is_function_patched
 from normsurgery.spec import Call, Inputs, Parameters
 from normsurgery.spec.geometry import is_channels_last
+from normsurgery.steady import KnownCall
 
 __all__ = ["LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "LowPrecisionRMSNorm"]
 
@@ -30,6 +29,15 @@ class LowPrecision:
 
     __jit_ignored_attributes__ = ("low_precision", "low_precision_as_built", "low_precision_recognition")
     low_precision = ComputeOptions()
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), unusual_options(self)]))  # type: ignore[misc]
+
+
+def unusual_options(norm: LowPrecision) -> str:
+    """A norm that the user has built has other defaults than one that surgery has set."""
+    is_as_built = norm.low_precision is getattr(norm, "low_precision_as_built", LowPrecision.low_precision)
+    return norm.low_precision.unusual(ComputeOptions() if is_as_built else Options())
 
 
 class _TakesOptions(LowPrecision):
@@ -119,28 +127,64 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     # A wrapper such as accelerate's may still hold our `forward` after the class was restored.
     if not isinstance(norm, LowPrecision):
         return type(norm).forward(norm, x)
+    known, parameters = known_call(norm, x, None)
+    if isinstance(known, str):
+        note_fallback(norm.low_precision, known, [x, *parameters])
+        return norm.low_precision_base.forward(norm, x)  # type: ignore[attr-defined]
+    return known.run(None, AS_STOCK, known.call, Inputs(x), parameters, norm.low_precision).y
+
+
+def known_call(norm: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[KnownCall | str, Parameters]:
+    """Return the call of one of torch's norms, or why its class has to run. A `dtype` replaces that of `x`."""
+    stock, options = norm.low_precision_stock, norm.low_precision
+    if torch.compiler.is_dynamo_compiling():
+        parameters, keep = call_of(norm)[1], None
+    else:
+        weight, bias = attributes_of(norm, "weight", None if stock is nn.RMSNorm else "bias")
+        parameters = Parameters(weight, bias)
+        over, name = norm.num_groups if stock is nn.GroupNorm else norm.normalized_shape, _FUNCTIONS[stock]
+        code = (
+            type(norm).forward,
+            norm.low_precision_base.forward,
+            getattr(functional, name),
+            getattr(torch, name),
+        )
+        known, keep = kept.find(
+            options.record.calls, (dtype, over, type(over), norm.eps, code), x, *parameters
+        )
+        if known is not None:
+            return known, parameters
     if is_patched(norm):
-        return _run_stock(norm, x, "its class was patched after surgery; undo the patch")
-    call, parameters = call_of(norm)
-    if is_intercepted(call.kind):
-        return _run_stock(norm, x, INTERCEPTED)
-    if not follows_stock(norm.low_precision, x):
-        return dispatch(call, Inputs(x), parameters, norm.low_precision).y
-    return dispatch_like_stock(
-        stock_of(norm.low_precision, call, parameters, x, x.dtype),
-        AS_STOCK,
-        call,
-        Inputs(x),
-        parameters,
-        norm.low_precision,
-    ).y
+        return "its class was patched after surgery; undo the patch", parameters
+    call = call_of(norm)[0]
+    if is_function_patched(call.kind):
+        return FUNCTION_IS_PATCHED, parameters
+    return new_call(keep, call, x, dtype, parameters, options), parameters
+
+
+def new_call(
+    keep: kept.Keep | None,
+    call: Call,
+    x: Tensor,
+    dtype: torch.dtype | None,
+    parameters: Parameters,
+    options: ComputeOptions,
+) -> KnownCall:
+    """Describe a call of torch's own norm, and keep that if possible."""
+    stock = stock_of(options, call, parameters, x, dtype or x.dtype) if follows_stock(options, x) else None
+    known = KnownCall(stock, x)
+    known.call = call
+    # A refused argument may be a tensor, whose value the key does not have.
+    if keep is not None and refusal(call, x, parameters) is None:
+        known.be_kept(keep)
+    return known
 
 
 def follows_stock(options: ComputeOptions, x: Tensor) -> bool:
     """Return whether the output is to be as stock's. Anything but a floating-point tensor goes to torch's own norm."""
     return (
         options.output_dtype == "auto"
-        and not (is_watched() and is_exporting(x))
+        and not (is_tracing() and is_exporting(x))
         and dtype_of(x) in DTYPES
         and x.layout == torch.strided
         and not x.is_nested
@@ -161,15 +205,10 @@ def stock_of(
             x.device,
             last,
         )
-        known = {} if torch.compiler.is_compiling() else record_of(options).stock_outputs
+        known = {} if torch.compiler.is_compiling() else options.record.stock_outputs
         key = (*question, autocast)
         answer = known[key] if key in known else known.setdefault(key, of_torchs_norm(*question))
     return Stock(*answer, call.kind != "rmsnorm" and answer[0] is x.dtype and not answer[1])
-
-
-def _run_stock(norm: Any, x: Tensor, obstacle: str) -> Tensor:
-    note_fallback(norm.low_precision, obstacle, [x, norm.weight])
-    return norm.low_precision_base.forward(norm, x)
 
 
 SWAPS: dict[type, type] = {
@@ -177,3 +216,4 @@ SWAPS: dict[type, type] = {
     nn.LayerNorm: LowPrecisionLayerNorm,
     nn.RMSNorm: LowPrecisionRMSNorm,
 }
+_FUNCTIONS = {cls: FUNCTION_NAMES[cls.__name__.lower()] for cls in SWAPS}

@@ -27,8 +27,8 @@ def warn_once(message: str, cause: str = "") -> None:
 
 def warn_of_a_costly_hook() -> None:
     warn_once(
-        "A hook on a norm, or on a module after one, keeps that norm from being fused or its output from being "
-        "recomputed. Results are unaffected, but backward keeps more memory while the hook is there."
+        "A hook on a norm, or on a module after one, or a wrapper around its forward, keeps that norm from being "
+        "fused or its output from being recomputed. Results are unaffected, but it costs time and memory."
     )
 
 

@@ -15,6 +15,7 @@ import torch
 
 from normsurgery import pickles
 from normsurgery._compat import constant_while_compiling
+from normsurgery.record import Record
 from normsurgery.spec.formats import EIGHT_BIT
 
 SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -66,10 +67,24 @@ class ComputeOptions:
     def __reduce__(self) -> tuple:
         return pickles.reduced("options", dataclasses.asdict(self))
 
+    def unusual(self, usual: ComputeOptions) -> str:
+        """Return those that differ, as keywords."""
+        changed = [
+            name
+            for name in ComputeOptions.__dataclass_fields__
+            if getattr(self, name) != getattr(usual, name)
+        ]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
     @functools.cached_property
     def identity(self) -> int:
         """Equal options have the same, and it is quicker to hash than they are."""
         return _identities.setdefault(dataclasses.astuple(self), len(_identities))
+
+    @functools.cached_property
+    def record(self) -> Record:
+        """Surgery gives each norm options of its own, and a copy of them starts without a record."""
+        return Record()
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
 
 from normsurgery._compat import constant_while_compiling, count_function_modes, function_modes
 
-INTERCEPTED = "torch's own function is patched, or a TorchFunctionMode is active; undo that"
+FUNCTION_IS_PATCHED = "torch's own function is patched, or a TorchFunctionMode is active; undo that"
 FUNCTION_NAMES = {"groupnorm": "group_norm", "layernorm": "layer_norm", "rmsnorm": "rms_norm"}
 
 # Composer's own low-precision classes: the stock norm after a cast.
@@ -21,9 +20,6 @@ COMPOSER_NORMS = re.compile(r"composer\.algorithms\..*\.LP(Group|Layer)Norm")
 
 # Saves time on every call. It has only torch's classes and ours, which live as long as the process.
 _own_forwards: dict[type, object] = {}
-
-
-_STOCK_CALL = nn.Module.__call__ if nn.Module.__call__.__module__ == nn.Module.__module__ else None
 
 
 def _origin(function: object) -> str:
@@ -68,7 +64,7 @@ def is_torchs(function: object) -> bool:
     )
 
 
-def is_intercepted(kind: str) -> bool:
+def is_function_patched(kind: str) -> bool:
     """Return whether other code is waiting for torch's function for that kind of norm, or for any function."""
     name = FUNCTION_NAMES[kind]
     if not (is_torchs(getattr(functional, name)) and is_torchs(getattr(torch, name))):
@@ -81,11 +77,6 @@ def _only_looks(mode: type) -> bool:
     return mode.__module__.startswith(("torch.", "normsurgery."))
 
 
-def has_own_call(module: nn.Module) -> bool:
-    call = type(module).__call__
-    return call is not _STOCK_CALL and not _is_plain_call(call)
-
-
-@constant_while_compiling
-def _is_plain_call(function: object) -> bool:
-    return getattr(function, "__globals__", {}).get("__name__") == nn.Module.__module__
+def computes_only(mode: type) -> bool:
+    """Return whether that function mode records nothing: it is torch's for a default device, or one of ours."""
+    return mode.__module__.startswith(("torch.utils._device", "normsurgery."))

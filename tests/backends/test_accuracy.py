@@ -18,8 +18,6 @@ from normsurgery.kernel_tools.inspection.work import trips
 from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.tools.memory import live_bytes
 
-pytestmark = pytest.mark.on_operators_too
-
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 RESIDENT_GROUP = ["group_forward", "group_backward", "merge_sums"]
 SPLIT_GROUP = ["group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient"]
@@ -139,7 +137,7 @@ def test_the_bounds_hold_where_few_results_leave_torch_room_to_be_lucky(workload
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 @pytest.mark.parametrize("size", [300, 3000, 30000])
 @pytest.mark.parametrize("workload", PATHS, ids=str)
-def test_torch_backend_in_many_pieces(workload, size, save_format, monkeypatch, operators_only):
+def test_torch_backend_in_many_pieces(workload, size, save_format, monkeypatch):
     monkeypatch.setattr(pieces, "CPU_PIECE", size)
     monkeypatch.setattr(pieces, "DEVICE_PIECE", size)
     activation = "silu" if workload.kind == "groupnorm" else None

@@ -16,8 +16,6 @@ from normsurgery.kernel_tools.workloads import Consumer, Workload, kept_by, outp
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.tools.memory import live_bytes
 
-pytestmark = pytest.mark.on_operators_too
-
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ADALN = Workload("layernorm", (3, 11, 96), affine=False, modulated=True)
 SUMMED = Workload("rmsnorm", (2, 9, 64), residual=True)

@@ -43,21 +43,22 @@ def test_triton_raises_at_a_wrong_kernel(stage, uninterpreted):
 
 
 @pytest.mark.parametrize("scale", [0.0, float("inf")])
-def test_a_gradient_that_would_hide_a_fault_proves_nothing(scale, uninterpreted):
+def test_a_gradient_that_would_hide_a_fault_is_replaced_by_a_made_up_one(scale, uninterpreted):
     """A layer that starts at zero gives the first, and a GradScaler's first steps give the second."""
-    hidden, shown = uninterpreted(faulty_work.steps, {"scale": scale}, {}, wrong="row_backward")
-    assert not hidden.warnings and len(shown.warnings) == 1 and shown.error < 1e-5
+    hidden, later = uninterpreted(faulty_work.steps, {"scale": scale}, {}, wrong="row_backward")
+    assert len(hidden.warnings) == 1 and not later.checks and later.error < 1e-5
 
 
-def test_checks_that_prove_nothing_become_rare(uninterpreted):
-    results = uninterpreted(faulty_work.steps, *[{"scale": 0.0}] * 8)
-    assert [bool(step.checks) for step in results] == [True, True, False, True, False, False, False, True]
+def test_one_step_proves_every_kernel_whatever_its_gradient(uninterpreted):
+    first, *later = uninterpreted(faulty_work.steps, *[{"scale": 0.0}] * 4)
+    assert first.checks and not first.warnings and [step.checks for step in later] == [0] * 3
 
 
 @pytest.mark.parametrize("name", ["auto", "triton"])
-def test_a_capture_is_never_interrupted_by_a_check(name, uninterpreted):
-    cold, warm_up, warm = uninterpreted(faulty_work.steps_around_a_capture, name)
-    assert [cold.checks, warm_up.checks, warm.checks] == [0, 4, 0] and cold.error < 1e-5
+@pytest.mark.parametrize("scale", [1.0, 0.0])
+def test_a_capture_after_one_step_has_our_kernels_and_no_check(name, scale, uninterpreted):
+    cold, warm_up, warm = uninterpreted(faulty_work.steps_around_a_capture, name, scale)
+    assert [cold.checks, warm_up.checks, warm.checks] == [0, 4 if scale else 6, 0] and cold.error < 1e-5
     assert ["before the capture" in warning for warning in cold.warnings] == [True] * (name == "auto")
     assert warm.kernels == FORWARD + BACKWARD and not any(warm.notes)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from helpers import executed_work, large_inputs
-from helpers.launches import checking_every_launch, kernels_run, without_cpu_kernels
+from helpers.launches import checking_every_launch, kernels_run
 from helpers.models import DEVICE
 from helpers.results import assert_accurate, assert_identical, run
 from normsurgery import backends
@@ -16,8 +16,6 @@ from normsurgery.backends.on_triton.launch import recording
 from normsurgery.kernel_tools.accuracy import reference, relative_error
 from normsurgery.kernel_tools.workloads import Tensors, Workload, with_gradients
 from normsurgery.spec import Saved
-
-pytestmark = pytest.mark.on_operators_too
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
@@ -83,7 +81,7 @@ def test_padding_lanes_are_not_counted(workload, backend):
 
 
 @pytest.mark.long_if("(wide_rows|long_sums.*)-triton")
-@pytest.mark.parametrize("name", ["triton", "torch", "operators"])
+@pytest.mark.parametrize("name", ["triton", "torch"])
 @pytest.mark.parametrize(
     "check",
     [large_inputs.long_sums_of_16_bit_values, large_inputs.more_than_65535_rows, large_inputs.wide_rows],
@@ -93,11 +91,8 @@ def test_large_inputs(check, name, uninterpreted):
     if name == "triton" and DEVICE == "cpu":
         assert uninterpreted(executed_work.launches_of, check, name)
         return
-    with (
-        without_cpu_kernels() if name == "operators" else contextlib.nullcontext(),
-        kernels_run() as launched,
-    ):
-        check("triton" if name == "triton" else "torch")
+    with kernels_run() as launched:
+        check(name)
     assert bool(launched) == (name == "triton")
 
 

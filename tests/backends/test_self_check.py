@@ -28,6 +28,7 @@ FORMS = [
     Workload("layernorm", (2, 20, 128), gate="sigmoid"),
     Workload("rmsnorm", (2, 96, 3, 4, 6), activation="silu", channels_first=True),
 ]
+MODULATED = [FORMS[0].but(modulated=True), Workload("layernorm", (3, 5, 64), modulated=True)]
 
 
 def stages(workload, save_format="half"):
@@ -71,6 +72,18 @@ def test_one_wrong_element_of_any_result_is_found(workload, save_format):
             last.copy_(right)
 
 
+@pytest.mark.parametrize("save_format", ["half", "int8"])
+@pytest.mark.parametrize("workload", [*FORMS, *MODULATED], ids=str)
+def test_tensors_that_prove_nothing_are_replaced_and_use_no_random_numbers(workload, save_format, kernels):
+    tensors = workload.random_tensors(DEVICE).map(
+        lambda t: torch.zeros_like(t, requires_grad=t.requires_grad)
+    )
+    state = torch.get_rng_state()
+    with checking_every_launch() as verdicts:
+        run(workload, tensors, backend="triton", save_format=save_format)
+    assert verdicts == [("", False), ("", True)] * 2 and torch.equal(state, torch.get_rng_state())
+
+
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
 @pytest.mark.parametrize("kind", ["groupnorm", "layernorm"])
 def test_an_input_on_the_kink_of_a_relu_is_no_alarm(kind, activation, kernels):
@@ -89,7 +102,7 @@ def test_an_input_on_the_kink_of_a_relu_is_no_alarm(kind, activation, kernels):
 def test_extreme_scales_are_no_alarm(workload, mean, std, kernels):
     with checking_every_launch() as verdicts:
         run(workload.but(eps=0.0), workload.random_tensors(DEVICE, mean, std), backend="triton")
-    assert [verdict.faults for verdict in verdicts] == ["", ""]
+    assert len(verdicts) >= 2 and not any(verdict.faults for verdict in verdicts)
 
 
 @pytest.mark.parametrize(

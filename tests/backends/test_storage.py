@@ -16,8 +16,6 @@ from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Parameters, Saved
 from normsurgery.tools.memory import live_bytes
 
-pytestmark = pytest.mark.on_operators_too
-
 FP32 = torch.float32
 LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 formats = pytest.mark.parametrize("save_format", ["int8", "fp8"])

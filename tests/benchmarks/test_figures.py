@@ -1,29 +1,21 @@
 """The scripts that make figures run, and a short convergence run can tell right gradients from wrong."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("sklearn")
 
+
 import convergence
-import cpu_speed
 import storage_accuracy
-from helpers.launches import replanned
+from helpers.launches import with_planted_fault
 from helpers.processes import ROOT
 from normsurgery.backends import settings
 from normsurgery.backends.on_triton.groups import Groups
 from normsurgery.backends.on_triton.rows import Rows
 from normsurgery.backends.plans import Chip
-from normsurgery.kernel_tools.bench.clock import Clock
-
-
-def test_cpu_speed_has_a_row_for_each_kind_of_norm():
-    smallest = [w for w in cpu_speed.workloads() if w.shape in ((1, 1280, 8, 8), (4096, 96))]
-    rows = cpu_speed.table(smallest, Clock("cpu", 0)).rows
-    assert len(rows) == 6 and all(small and not large for _, large, small, _ in rows)
 
 
 def test_the_published_table_of_8_bit_errors_is_current():
@@ -43,15 +35,6 @@ def test_the_published_errors_of_a_shared_input_are_current():
     )
     measured = [100 * storage_accuracy.shared_input_error(save_format) for save_format in ("int8", "fp8")]
     assert measured == pytest.approx([float(figure) for figure in published.groups()], abs=0.06)
-
-
-def drop_the_variances_gradient(backward):
-    """A classic fault: dx without the term that comes through the variance, and so no dW."""
-    return lambda self, saved, arriving: backward(
-        self,
-        saved._replace(values=saved.values * 0, mean=None if saved.mean is None else saved.mean * 0),
-        arriving,
-    )
 
 
 @pytest.mark.long
@@ -75,5 +58,6 @@ def test_training_on_the_kernels_follows_fp32_and_a_planted_fault_does_not(
 
     exact = torch.tensor(convergence.train(task, "fp32", 0, "triton")[0])
     right = gap("normsurgery")
-    with replanned(mock.patch.object(faulty, "backward", drop_the_variances_gradient(faulty.backward))):
+    monkeypatch.setenv("NORMSURGERY_SELF_CHECK", "0")
+    with with_planted_fault(faulty, of_saved=torch.zeros_like):  # so that dx lacks the variance's share
         assert right < tolerance < gap("normsurgery")

@@ -10,8 +10,6 @@ from normsurgery import functional
 from normsurgery.kernel_tools.accuracy import reference, relative_error
 from normsurgery.kernel_tools.workloads import Workload
 
-pytestmark = pytest.mark.on_operators_too
-
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
 LAYER, RMS = Workload("layernorm", (24, 200)), Workload("rmsnorm", (24, 200))

@@ -16,10 +16,7 @@ from helpers.launches import kernels_run
 from helpers.models import DEVICE, KINDS, autocast, randomised
 from helpers.results import assert_accurate, assert_identical, assert_same, peak_bytes, run
 from normsurgery import apply_low_precision_norm, functional
-from normsurgery.backends.on_cpu import norms as on_cpu
 from normsurgery.kernel_tools.workloads import Workload
-
-pytestmark = pytest.mark.on_operators_too
 
 IMAGE = Workload("groupnorm", (2, 8, 4, 4), 2, dtype=torch.float32)
 
@@ -133,12 +130,6 @@ def test_fake_tensors_allocate_what_the_kernels_do(workload, save_format, uninte
         fake = peak_bytes(lambda: run(workload, tensors, save_format=save_format))
     real = uninterpreted(compiled_work.peak_on_the_kernels, workload, save_format=save_format)
     assert 0.98 * real <= fake <= real and not launched
-
-
-def test_what_the_cpu_kernels_do_not_support_runs_on_operators(monkeypatch):
-    monkeypatch.setattr(on_cpu, "OnCpu", None)
-    workload = IMAGE.but(activation="mish", eps=0.25)
-    assert_accurate(workload, workload.random_tensors("cpu"))
 
 
 @pytest.mark.parametrize("frozen", ["x", "weight", "bias"])

@@ -5,7 +5,9 @@ import io
 import os
 import re
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import torch
@@ -15,17 +17,16 @@ import triton.language as tl
 from helpers.launches import replanned
 from helpers.results import peak_bytes, run
 from normsurgery import apply_low_precision_norm, backends
-from normsurgery.backends import variants
-from normsurgery.backends.on_triton import building, launch, row_kernels
-from normsurgery.backends.on_triton.constants import constants
-from normsurgery.backends.plans import Chip, Tile, Tuning
+from normsurgery.backends.on_triton import building, launch, program
+from normsurgery.backends.on_triton.rows import Rows
+from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
 from normsurgery.core.function import saved_by_norm
-from normsurgery.kernel_tools.bench.models import UNet
 from normsurgery.kernel_tools.inspection import machine_code
 from normsurgery.kernel_tools.inspection.driver import Driver, compile_only
 from normsurgery.kernel_tools.inspection.work import traffic
 from normsurgery.kernel_tools.workloads import Workload, with_gradients
+from plain_models import UNet
 
 
 def step(workload, device="meta", **options):
@@ -61,35 +62,33 @@ def peak_on_the_kernels(workload, **options):
         return peak_bytes(lambda: run(workload, tensors, backend="triton", **options))
 
 
-def unet_variants(batch):
-    """The kernels that the first step of Stable Diffusion's UNet would compile."""
-    built = []
+def unet_variants(shapes):
+    """The kernels that each step of Stable Diffusion's UNet would compile, on latents of those shapes in turn."""
+    built, by_step = [], []
 
-    def note(kernel, arguments, tile):
-        built.append(kernel.fn.__name__)
+    def note(order, in_background):
+        built.append(order.kernel.fn.__name__)
         return mock.Mock()
 
     with torch.device("meta"):
         model = apply_low_precision_norm(UNet().bfloat16(), backend="triton")
-        inputs = torch.empty(batch, 4, 64, 64), torch.ones(batch), torch.empty(batch, 77, 768)
     with (
-        mock.patch.object(Driver, "get_current_device", return_value=object()),  # so that none is built yet
-        compile_only("sm_90"),
-        mock.patch.multiple(building, build=note, compile_together=mock.Mock()),
+        on_a_new_device(),
+        mock.patch.multiple(building, build=note, compile_in_background=lambda order: None),
     ):
-        model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
-    return built
+        for batch, *size in shapes:
+            with torch.device("meta"):
+                inputs = torch.empty(batch, 4, *size), torch.ones(batch), torch.empty(batch, 77, 768)
+            model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
+            by_step.append(built[sum(map(len, by_step)) :])
+    return by_step
 
 
-def unet_bytes_over_floor(batch):
-    with torch.device("meta"):
-        model = apply_low_precision_norm(UNet().bfloat16(), backend="triton")
-        inputs = torch.empty(batch, 4, 64, 64), torch.ones(batch), torch.empty(batch, 77, 768)
-    with compile_only("sm_90"), override(builds=False), launch.recording() as launches:
-        model(*(tensor.bfloat16() for tensor in inputs)).sum().backward()
-    launches = [n for n in launches if n.name.startswith("group")]
-    floor = sum(5 * n.operands["y_ptr"].nbytes for n in launches if "y_ptr" in n.operands)
-    return sum(sum(traffic(n).values()) for n in launches) / floor
+@contextlib.contextmanager
+def on_a_new_device():
+    """Nothing has been built for it yet."""
+    with mock.patch.object(Driver, "get_current_device", return_value=object()), compile_only("sm_90"):
+        yield
 
 
 def kernels_that_evict(workload, evicts):
@@ -98,24 +97,54 @@ def kernels_that_evict(workload, evicts):
     return [n.name for n in launches if "evict_first" in n.result.asm["ptx"]]
 
 
-def compiled_in_threads(workload):
-    """Return the kernels that the forward pass compiles in other threads, and what is printed meanwhile."""
-    names, real, printed = [], building._compile, io.StringIO()
+def forward_while_backward_compiles(workload):
+    """Return the kernels that were compiled when forward returned, those in the end, and what was printed."""
+    names, real, printed, may_end = [], building._compile, io.StringIO(), threading.Event()
 
-    def note(kernel, *rest):
-        if threading.current_thread() is not threading.main_thread():
-            names.append(kernel.fn.__name__)
-        return real(kernel, *rest)
+    def note(order, *rest):
+        name = order.kernel.fn.__name__
+        if threading.current_thread() is not threading.main_thread() and "forward" not in name:
+            assert may_end.wait(60)
+            name += " in the background"
+        compiled = real(order, *rest)
+        names.append(name)
+        return compiled
 
     with (
-        compile_only("sm_90"),
+        on_a_new_device(),
         override(compiles_only=False),
         mock.patch.dict(os.environ, NORMSURGERY_SELF_CHECK="0"),
-        mock.patch.multiple(building, _compile=note, SECONDS_BETWEEN_REPORTS=0),
+        mock.patch.multiple(building, _compile=note, SECONDS_BETWEEN_REPORTS=0, PARSES_IN_THREADS=True),
         contextlib.redirect_stderr(printed),
     ):
         workload.ours(workload.empty_tensors("cpu"), backend="triton")
-    return sorted(names), printed.getvalue()
+        in_forward = list(names)
+        may_end.set()
+        wait(list(building._in_background))
+    return in_forward, sorted(names), printed.getvalue()
+
+
+def threads_on_a_cold_kernel():
+    """Return how many of four threads' launches ran, and how often their kernel was built."""
+    workload, real, start = Workload("layernorm", (8, 40)), building.build, threading.Barrier(4)
+
+    def slowly(*arguments):
+        time.sleep(0.2)
+        return real(*arguments)
+
+    def call(_):
+        with torch.no_grad():
+            start.wait()
+            workload.ours(workload.empty_tensors("cpu"), backend="triton")
+
+    with (
+        on_a_new_device(),
+        mock.patch.object(building, "build", side_effect=slowly) as build,
+        launch.recording() as launches,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        list(pool.map(call, range(4)))
+    return len(launches), build.call_count
 
 
 def statistics_layouts(workload, save_format):
@@ -153,14 +182,17 @@ def launch_from_another_device():
     with (
         mock.patch.object(building, "build", return_value=compiled),
         mock.patch.object(launch, "_CALLS_LAUNCHER", True),
-        mock.patch.object(variants.launched, "unproven", []),
-        mock.patch.multiple(torch.cuda, current_device=lambda: current[-1], device=switch),
+        mock.patch.object(torch.cuda, "device", switch),
+        mock.patch.object(program, "QUICK_ALLOCATORS", {"cuda": lambda *_: None}),
+        mock.patch.object(program, "current_gpu", lambda: current[-1]),
         mock.patch.object(launch, "raw_stream", lambda index: f"stream {index}"),
     ):
-        fixed, scalars = constants(Tile(1, 1, 1, 1)), {"rows": 1, "samples": 1, "eps": 0.0}
-        launch.Launcher(row_kernels.row_forward, torch.device("cuda", 1), 1, fixed, **scalars).start(
-            {"x_ptr": torch.empty(4)}
-        )
+        workload = Workload("layernorm", (4, 8))
+        tensors = workload.empty_tensors("cpu")
+        planner = Rows(workload.spec(tensors), torch.device("cuda", 1), Chip(), Tuning())
+        planned = planner.program("forward")
+        planned.build()
+        planned.run(tensors.inputs, tensors.parameters)
     return seen, current
 
 

@@ -12,15 +12,14 @@ from normsurgery.backends.settings import override
 from normsurgery.kernel_tools import check
 from normsurgery.kernel_tools.accuracy import errors
 from normsurgery.kernel_tools.inspection.driver import compile_only
-from normsurgery.kernel_tools.inspection.work import trips
 from normsurgery.kernel_tools.workloads import with_gradients
 
 
 def checked(case, target="sm_90"):
-    """The outcome, and for each launch its programs and its trips: as `inspect` counts them, and as run."""
+    """The outcome, and for each launch its programs and its trips."""
     with ptx_machine.executing(target) as runs, recording() as launches:
         outcome = check.check_case(case, "cpu")
-    return outcome, [(n.name, n.programs, trips(n), run.trips) for n, run in zip(launches, runs, strict=True)]
+    return outcome, [(n.name, n.programs, run.trips) for n, run in zip(launches, runs, strict=True)]
 
 
 def launches_of(function, *arguments):
@@ -73,14 +72,14 @@ def launch_a_copy_for_fp32(x, runs):
 
 
 def on_hard_input(workload, moments, options):
-    """Return the errors beyond their bounds, and whether each on-chip launch was packed."""
+    """Return the errors beyond their bounds, and the kernels that ran."""
     tensors = workload.random_tensors("cpu", *moments)
     if moments[1] == 0.5:
         tensors.x.detach()[0, 0, 0, 0], tensors.weight.detach()[1] = 300, 0
     with ptx_machine.executing(), override(chip=Chip(sms=1)), recording() as launches:
         results = with_gradients(workload.ours(tensors, backend="triton", **options), tensors)
     wrong = [e for e in errors(workload, tensors, results, options.get("save_format", "half")) if not e.ok]
-    return wrong, [n.constants.tile.packed for n in launches if n.name in ("group_forward", "group_backward")]
+    return wrong, [launch.name for launch in launches]
 
 
 def groups_with_nan(workload):

@@ -87,11 +87,11 @@ def steps(*settings, wrong=None, **environment):
         return [train(**each) for each in settings]
 
 
-def steps_around_a_capture(backend):
+def steps_around_a_capture(backend, scale):
     with new_gpu() as train:
         with mock.patch.object(guard, "is_capturing", return_value=True):
             captured = train(backend=backend)
-        warm_up = train(backend=backend)
+        warm_up = train(backend=backend, scale=scale)
         with mock.patch.object(guard, "is_capturing", return_value=True):
             return captured, warm_up, train(backend=backend)
 

@@ -4,12 +4,15 @@ import contextlib
 import functools
 from unittest import mock
 
+import torch
+
 from normsurgery import backends, dispatch
 from normsurgery.backends import self_check
-from normsurgery.backends.on_cpu import calls
 from normsurgery.backends.on_triton import constants
 from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.variants import Variant
+
+LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient", "row_backward"}
 
 
 class _Names(list):
@@ -39,7 +42,7 @@ def dtypes_of(pointer):
 
 def forget_plans():
     """After a change to something that routes and plans take for fixed."""
-    dispatch.known_routes.clear()
+    dispatch.known_plans.clear()
     backends._chosen.cache_clear()
 
 
@@ -59,6 +62,20 @@ def with_variants_of_its_own():
 
 
 @contextlib.contextmanager
+def with_planted_fault(planner, of_dy=torch.clone, of_saved=torch.clone):
+    """Its backward kernels get another gradient, or other saved values."""
+    backward = planner.backward
+
+    def faulty(self, saved, arriving):
+        dy = self.on_operators(of_dy, (arriving.y,), arriving.y.dtype)
+        values = self.on_operators(of_saved, (saved.values,), saved.values.dtype)
+        return backward(self, saved._replace(values=values), arriving._replace(y=dy))
+
+    with with_variants_of_its_own(), mock.patch.object(planner, "backward", faulty):
+        yield
+
+
+@contextlib.contextmanager
 def checking_every_launch():
     """As if each launch were its kernel's first. Yields the verdicts."""
     verdicts, real = [], self_check.compare
@@ -68,13 +85,9 @@ def checking_every_launch():
         return verdicts[-1]
 
     never = property(lambda variant: False, lambda variant, value: None)
-    unproven = mock.patch.multiple(Variant, is_proven=never, is_due_for_check=lambda variant: True)
+    unproven = mock.patch.object(Variant, "is_proven", never)
     with replanned(unproven), mock.patch.object(self_check, "compare", compare):
         yield verdicts
-
-
-def without_cpu_kernels():
-    return replanned(mock.patch.object(calls, "find", lambda *_: None))
 
 
 def fused_in_kernels(model, *inputs, **keywords):

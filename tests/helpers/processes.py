@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from normsurgery.tools.estimating import process
+from normsurgery.tools import process
 
 ROOT = Path(__file__).parents[2]
 

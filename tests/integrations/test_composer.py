@@ -27,6 +27,7 @@ from helpers.models import DEVICE, autocast, small_images, small_net
 from helpers.processes import WITHOUT_NORMSURGERY, python
 from helpers.results import assert_identical, assert_same
 from normsurgery import LowPrecisionNorm, NormSurgeryWarning, OptionError, summary
+from normsurgery.backends.on_triton.launch import recording
 
 pytestmark = pytest.mark.older_stack("it needs Composer")
 
@@ -113,6 +114,37 @@ def test_apply_at_the_load_events(event):
 
     trainer([LowPrecisionNorm(apply_at=event)], callbacks=Watch())
     assert seen == [False, event == Event.BEFORE_LOAD, True]
+
+
+@pytest.mark.parametrize(("listed", "kept"), [(False, "half"), (True, "int8")])
+def test_weights_alone_do_not_pass_on_8_bit_storage(listed, kept, tmp_path):
+    options = {"save_format": "int8", "recompute_output": True}
+    trainer([LowPrecisionNorm(**options)], "1ep", save_folder=str(tmp_path), save_filename="a.pt").fit()
+    job = trainer(
+        [LowPrecisionNorm(**options)] * listed, load_path=str(tmp_path / "a.pt"), load_weights_only=True
+    )
+    norm, (algorithm,) = job.state.model.module[1], job.state.algorithms
+    assert norm.low_precision.save_format == kept and norm.low_precision.recompute_output
+    assert ("int8" in repr(algorithm)) == listed
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_beside_channels_last(is_first, kernels):
+    def net():
+        layers = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 5, 4), nn.Flatten()
+        return nn.Sequential(*layers)
+
+    ours = [composer.algorithms.ChannelsLast(), LowPrecisionNorm(backend="triton")][:: 1 if is_first else -1]
+    runs = [
+        trainer(algorithms, "1ba", False, net) for algorithms in (ours, [composer.algorithms.ChannelsLast()])
+    ]
+    with recording() as launches:
+        for run in runs:
+            run.fit()
+    outputs = [launch.operands["y_ptr"] for launch in launches if "y_ptr" in launch.operands]
+    assert outputs and all(y.is_contiguous(memory_format=torch.channels_last) for y in outputs)
+    assert summary(runs[0].state.model).counts == {"fused": 1}
+    assert_same(*map(weights, runs), 1e-4)
 
 
 def test_bad_arguments_are_refused_at_once():

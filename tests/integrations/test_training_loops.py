@@ -42,7 +42,6 @@ def test_activation_checkpointing(settings, save_format, backend):
     assert_identical(step(model, x, dtype=BF16), expected)
 
 
-@pytest.mark.on_operators_too
 @pytest.mark.parametrize("save_format", ["half", "int8"])
 def test_a_selective_checkpoint_may_keep_every_operator(save_format, backend):
     """The backends fill in what they allocate, and change their casts in place."""

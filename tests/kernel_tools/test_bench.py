@@ -8,15 +8,15 @@ from unittest import mock
 import pytest
 import torch
 
+import plain_models
 from helpers.models import DEVICE
 from helpers.processes import ROOT, python
 from helpers.results import small_production_workloads
 from helpers.selection import long
+from methods import using
 from normsurgery import summary
-from normsurgery.backends import plans
-from normsurgery.backends.on_triton.building import TRITON_VERSION
 from normsurgery.cli import main
-from normsurgery.kernel_tools.bench import clock, models, norms, peers, report, run, training
+from normsurgery.kernel_tools.bench import clock, norms, peers, report, run
 from normsurgery.kernel_tools.workloads import Workload
 
 SMALL = Workload("groupnorm", (2, 8, 8, 8), 2, "silu")
@@ -130,17 +130,6 @@ def test_the_gpu_methods_are_checked_and_timed(workload, as_on_a_gpu, kernels):
         assert errors[0] < errors[1] < errors[2]
 
 
-def test_the_sweep_tries_other_plans(as_on_a_gpu, kernels, tmp_path):
-    with mock.patch.dict(plans.ALTERNATIVES, {"resident_elements": (64,)}, clear=True):
-        case = norms.sweep_norm(SMALL, as_on_a_gpu)
-    assert list(case["plans"]) == ["default", "resident_elements=64"] and {
-        "group_forward",
-        "group_apply",
-    } <= set(kernels)
-    results = {**run.environment(DEVICE), "timed": "a test", "skipped": {}, "sweep": [case]}
-    assert "resident_elements=64" in report.write(results, tmp_path)
-
-
 def test_wrong_results_are_never_timed_in_silence(monkeypatch):
     def methods(ours, peer):
         return lambda workload, *_: {
@@ -160,24 +149,15 @@ def test_wrong_results_are_never_timed_in_silence(monkeypatch):
 def test_a_whole_run_writes_its_files(monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
 
-    def tiny(device):
-        model, tokens = models.Transformer(16, 8, 16, 1, 2).to(device), torch.arange(8, device=device)[None]
-        return training.Job("tiny", model, lambda m: m(tokens).float().square().mean())
-
     monkeypatch.setattr(norms, "workloads", lambda *_: [SMALL])
-    monkeypatch.setattr(training, "unet_job", tiny)
-    monkeypatch.setattr(training, "transformer_job", mock.Mock(side_effect=torch.OutOfMemoryError))
     monkeypatch.setattr(run, "Clock", lambda device, seconds: clock.Clock(device, 0))
     real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda target, **settings: real(target, backend="aot_eager", **settings)
     )
-    text = run.run(tmp_path, device=DEVICE, quick=False, sweep=False, host=False, compiled=True, only=None)
+    text = run.run(tmp_path, device=DEVICE, quick=False, host=False, compiled=True, only=None)
     results = report.read(tmp_path / "results.json")
     assert all("total_ms" in results["norms"][0]["methods"][name] for name in (*peers.COMPILED, peers.COPY))
-    step = results["steps"][0]["methods"]
-    assert step["normsurgery recompute"]["activation_bytes"] < step[peers.OURS]["activation_bytes"]
-    assert "compiled normsurgery" in step and "Skipped transformer step: out of memory" in text
     assert DEVICE == "cuda" or ("the torch backend" in text and "Skipped Liger" in text)
     assert (tmp_path / "results.png").stat().st_size and (tmp_path / "results.md").read_text() == text
 
@@ -199,19 +179,6 @@ def test_a_case_or_a_peer_that_fails_is_recorded_and_the_rest_go_on(monkeypatch,
     assert f"Skipped flaky on {SMALL}: StopIteration" in text and f"| {SMALL} |" in text
 
 
-def test_a_step_is_timed_even_if_stock_runs_out_of_memory(monkeypatch):
-    monkeypatch.setitem(
-        training.BASELINES, peers.STOCK, mock.Mock(side_effect=torch.OutOfMemoryError("full"))
-    )
-    model, tokens = models.Transformer(16, 8, 16, 1, 2).to(DEVICE), torch.arange(8, device=DEVICE)[None]
-    job = training.Job("tiny", model, lambda m: m(tokens).float().square().mean())
-    case = training.time_step(job, clock.Clock(DEVICE, 0), False)
-    text = report.markdown({**run.environment(DEVICE), "timed": "a test", "skipped": {}, "steps": [case]})
-    assert (
-        case["methods"][peers.OURS]["step_ms"] > 0 and "Skipped stock autocast on tiny: OutOfMemory" in text
-    )
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["ResnetBlock2D", *long("Qwen3, two layers")])
 def test_whole_blocks_are_timed_on_the_host_beside_stock_and_liger(name, uninterpreted):
@@ -225,58 +192,22 @@ def test_whole_blocks_are_timed_on_the_host_beside_stock_and_liger(name, uninter
 
 def test_a_quick_run_stops_at_its_deadline(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "QUICK_SECONDS", -1)
-    text = run.run(
-        tmp_path, device=DEVICE, quick=True, sweep=False, host=False, compiled=True, only="rmsnorm"
-    )
+    text = run.run(tmp_path, device=DEVICE, quick=True, host=False, compiled=True, only="rmsnorm")
     assert "--quick ran out of time" in text
 
 
-@pytest.mark.parametrize("quick", [False, True])
-def test_the_unets_step_comes_first(quick):
-    assert run._cases("cpu", quick, False, False)[0][:2] == ("steps", "UNet step")
-
-
 def test_an_interrupted_run_writes_what_it_has_timed(monkeypatch, tmp_path):
-    model, tokens = models.Transformer(16, 8, 16, 1, 2).to(DEVICE), torch.arange(8, device=DEVICE)[None]
-    job = training.Job("tiny", model, lambda m: m(tokens).float().square().mean())
-    monkeypatch.setattr(training, "unet_job", lambda device: job)
-    monkeypatch.setitem(training.BASELINES, peers.COMPOSER, mock.Mock(side_effect=KeyboardInterrupt))
-    text = run.run(tmp_path, device=DEVICE, quick=True, sweep=False, host=False, compiled=False, only=None)
-    results = report.read(tmp_path / "results.json")
-    timed = [name for name, result in results["steps"][0]["methods"].items() if "step_ms" in result]
-    assert timed == [peers.STOCK, peers.OURS] and "norms" not in results
-    assert "Failed on UNet step: the run was interrupted" in text == (tmp_path / "results.md").read_text()
-
-
-@pytest.mark.long
-@pytest.mark.slow
-@pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="an older Triton cannot compile in threads")
-def test_after_compiling_ahead_a_step_compiles_nothing(tmp_path):
-    script = tmp_path / "ahead.py"
-    script.write_text("""
-import os, torch
-from normsurgery import functional
-from normsurgery.kernel_tools.bench.ahead import compile_ahead
-from normsurgery.kernel_tools.inspection.driver import compile_only
-
-def step():
-    x, weight = torch.randn(4, 24, requires_grad=True), torch.randn(24, requires_grad=True)
-    functional.rms_norm(x, 24, weight, backend="triton").sum().backward()
-
-if __name__ == "__main__":
-    with compile_only("sm_90"):
-        compile_ahead(step)
-        before = os.listdir("cache")
-        step()
-    print("kernels:", len(before), "then", len(os.listdir("cache")))
-""")
-    output = python(script, cwd=tmp_path, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path / "cache"))
-    assert "kernels: 3 then 3" in output
+    timed = norms.time_norm(SMALL, clock.Clock(DEVICE, 0), False)
+    monkeypatch.setattr(norms, "workloads", lambda *_: [SMALL, PLAIN_ROWS, SMALL.but(groups=4)])
+    monkeypatch.setattr(norms, "time_norm", mock.Mock(side_effect=[timed, KeyboardInterrupt]))
+    text = run.run(tmp_path, device=DEVICE, quick=True, host=False, compiled=False, only=None)
+    assert [case["workload"] for case in report.read(tmp_path / "results.json")["norms"]] == [str(SMALL)]
+    assert f"Failed on {PLAIN_ROWS}: the run was interrupted" in text == (tmp_path / "results.md").read_text()
 
 
 def test_the_unet_is_stable_diffusions():
     with torch.device("meta"):
-        model, copies = models.UNet(), []
+        model, copies = plain_models.UNet(), []
         for norm in (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm)):
             norm.register_forward_pre_hook(lambda _, inputs: copies.append(not inputs[0].is_contiguous()))
         assert model(torch.empty(1, 4, 64, 64), torch.ones(1), torch.empty(1, 77, 768)).shape == (
@@ -287,7 +218,7 @@ def test_the_unet_is_stable_diffusions():
         )
     assert (sum(copies), len(copies)) == (16, 48)  # as in diffusers
     assert sum(p.numel() for p in model.parameters()) == 859_520_964
-    with training.using(model, peers.OURS, "auto"):
+    with using(model, peers.OURS, "auto"):
         assert summary(model).counts == {"fused": 45, "taken": 64}
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from helpers.launches import forget_plans, with_variants_of_its_own
+from helpers.launches import forget_plans, with_planted_fault
 from helpers.models import DEVICE
 from helpers.results import small_production_workloads
 from normsurgery import NormSurgeryWarning
@@ -24,7 +24,6 @@ from normsurgery.kernel_tools import accuracy
 from normsurgery.kernel_tools.bench.clock import Clock
 from normsurgery.kernel_tools.tuning import run, search, trials
 from normsurgery.kernel_tools.workloads import Workload, with_gradients
-from normsurgery.spec import Outputs
 from normsurgery.tools.memory import Allocations
 
 GPU = "NVIDIA Pretend 80GB"
@@ -78,8 +77,8 @@ def test_only_a_clear_win_is_kept(factors, expected, speed_up):
 
 
 def test_a_winner_has_to_win_again():
-    # It is timed for itself, against its one alternative, and on both sides for each of the four later fields.
-    planted = Planted(merge_launch_bytes_0=[0.5] * 20 * (2 + 2 * 4) + [1.0] * 20)
+    # It is timed for itself, against its one alternative, and on both sides for each of the two later fields.
+    planted = Planted(merge_launch_bytes_0=[0.5] * 20 * (2 + 2 * 2) + [1.0] * 20)
     assert search.choose(planted).tuning == Tuning() and planted.timed[-1] == Tuning(merge_launch_bytes=0)
 
 
@@ -105,7 +104,7 @@ def test_the_worker_outlives_errors_crashes_and_hangs(monkeypatch):
     with pytest.raises(search.Rejected, match="crashed"):
         worker.call(os._exit, 1)
     assert worker.call(os.getpid) not in (first, os.getpid())
-    monkeypatch.setattr(trials, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(worker._remote, "_patience", 0.1)
     with pytest.raises(search.Rejected, match="took over"):
         worker.call(time.sleep, 60)
 
@@ -125,9 +124,7 @@ def test_real_trials_check_results_and_time_each_plan(monkeypatch, kernels):
         != real.verify(Tuning(prefetch_tiles=1))
     )
     assert real.time(Tuning(), Tuning(tile_elements=512)) == ([4], [4])
-    backward = Rows.backward
-    monkeypatch.setattr(Rows, "backward", lambda self, saved, dy: backward(self, saved, Outputs(dy.y * 1.05)))
-    with with_variants_of_its_own(), pytest.raises(ValueError, match="dx is off"):
+    with with_planted_fault(Rows, lambda dy: dy * 1.05), pytest.raises(ValueError, match="dx is off"):
         real.verify(Tuning())
 
 
@@ -203,6 +200,15 @@ def test_a_damaged_file_gives_a_warning_and_the_defaults(old, new, cause, new_pr
         assert not is_tuned()
     with pytest.raises(ValueError, match="would be overwritten"):
         run.tune([ROWS], None, 60)
+
+
+def test_a_file_that_turns_off_a_plan_of_0_3_still_opens(new_process):
+    run.tune([ROWS], None, 60)
+    file = tuned.default_file(GPU)
+    file.write_text(
+        file.read_text().replace('"tuning": {', '"tuning": {"packed_bytes": 0, "interleaved_bytes": 0,')
+    )
+    assert is_tuned() and list(tuned.read(file).values()) == [Tuning(tile_elements=2048)]
 
 
 def test_a_chosen_file_that_is_missing_gives_a_warning(new_process, monkeypatch):

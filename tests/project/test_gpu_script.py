@@ -30,6 +30,7 @@ def test_a_part_that_fails_or_overruns_does_not_stop_the_rest(tmp_path):
         line.split(" after")[0] for line in (tmp_path / "results/summary.txt").read_text().splitlines()
     ]
     assert summary == [
+        "steps: passed",
         "check: passed",
         "bench: failed",
         "tests: ran out of time",
@@ -61,7 +62,7 @@ def test_each_part_fits_ten_minutes_and_all_fit_half_an_hour():
     script = (ROOT / "scripts/gpu").read_text()
     grace = int(re.search(r"--kill-after=(\d+)", script)[1])
     seconds = [int(allowed) + 2 * grace for allowed in re.findall(r"\[\w+\]=(\d+)", script)]
-    assert len(seconds) == 5 and max(seconds) < 600 and sum(seconds) < 1800
+    assert len(seconds) == 6 and max(seconds) < 600 and sum(seconds) < 1800
 
 
 def test_parts_can_be_chosen(tmp_path):

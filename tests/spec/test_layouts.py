@@ -10,8 +10,6 @@ from helpers.results import assert_accurate, assert_identical, run
 from normsurgery.kernel_tools.accuracy import errors, relative_error
 from normsurgery.kernel_tools.workloads import Workload
 
-pytestmark = pytest.mark.on_operators_too
-
 GROUP = Workload("groupnorm", (4, 16, 6, 6), 4)
 LAYER, RMS = Workload("layernorm", (24, 200)), Workload("rmsnorm", (24, 200))
 SMALL = [GROUP, LAYER, RMS]

@@ -149,7 +149,7 @@ def test_what_pickle_refuses_stops_nothing_unless_the_step_uses_it():
 
 
 def test_a_process_that_dies_is_an_error():
-    with pytest.raises(RuntimeError, match="has died"):
+    with pytest.raises(RuntimeError, match="has crashed"):
         estimate(WithTable(), lambda model: os._exit(1), progress=False)
 
 

@@ -297,7 +297,9 @@ def test_a_size_may_be_anything_that_ascends(tmp_path):
 )
 def test_when_nothing_fits_it_says_what_is_in_the_way(width, sizes, obstacle):
     found = what_fits(network(width), loss_fn, sizes, "3 MB")
-    assert (found.size, found.options, found.stock_size) == (None, None, None)
+    assert (found.size, found.stock_size, json.loads(found.to_json())["options"]) == (None, None, None)
+    with pytest.raises(ValueError, match="Nothing fits"):
+        apply_low_precision_norm(nn.LayerNorm(8), **found.options)
     assert re.search(obstacle, str(found)) and json.loads(found.to_json())["size"] is None
 
 

@@ -1,4 +1,4 @@
-"""The choice between the Triton backend and the torch backend, which is C++ kernels or torch's operators."""
+"""The choice between the Triton backend and the torch backend."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from normsurgery.backends import settings
 from normsurgery.backends.contract import GroupStages, KernelError
 from normsurgery.backends.guard import Guard, note_fallback
-from normsurgery.backends.on_cpu import norms as on_cpu
+from normsurgery.backends.on_torch import native
 from normsurgery.backends.on_torch.norms import OnOperators
 from normsurgery.backends.variants import Variant
 from normsurgery.spec import Spec
@@ -26,16 +26,16 @@ def choose(name: str, spec: Spec, device: torch.device) -> GroupStages:
 @functools.lru_cache(maxsize=4096)
 def _chosen(name: str, spec: Spec, device: torch.device, current: settings.Settings) -> GroupStages:
     if not is_triton(name, device):
-        kernel = on_cpu.find_kernel(spec) if device.type == "cpu" else None
-        return OnOperators(spec, device) if kernel is None else on_cpu.OnCpu(spec, device, kernel)
+        is_native = device.type == "cpu" and native.takes(spec)
+        return (native.OnNativeNorms if is_native else OnOperators)(spec, device)
     try:
-        on_triton = _import_triton().backend_for(spec, device)
+        plan = _import_triton().planner_for(spec, device)
     except KernelError as error:
         if name == "triton":
             raise
         note_fallback(spec, "forward", error, [Variant("any kernel", error.without_traceback())])
         return OnOperators(spec, device)
-    return cast(GroupStages, Guard(on_triton, device, falls_back=name == "auto"))
+    return cast(GroupStages, Guard(spec, plan, device, falls_back=name == "auto"))
 
 
 def is_triton(name: str, device: torch.device) -> bool:

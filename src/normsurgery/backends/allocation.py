@@ -19,7 +19,7 @@ nothing: Maker = type(None)  # the maker of an absent tensor
 class Allocator:
     """Each attribute but `spec` is a `Maker`."""
 
-    def __init__(self, spec: Spec, empty_strided: Callable[..., Tensor]) -> None:
+    def __init__(self, spec: Spec, empty_strided: Callable[..., Any]) -> None:
         self.spec, self._empty_strided = spec, empty_strided
         stored = FORMATS[spec.keep]
         self.y = self._activation(spec.out_dtype)
@@ -31,7 +31,9 @@ class Allocator:
         self.dx = self.like_input if "x" in spec.wanted else nothing
         self.dw = self.maker(spec.parameter_shape, spec.weight_dtype) if "weight" in spec.wanted else nothing
         self.db = self.maker(spec.parameter_shape, spec.bias_dtype) if "bias" in spec.wanted else nothing
-        self.dgate = self._activation(spec.gate_dtype) if "gate" in spec.wanted else nothing
+        self.dgate = self.maker(spec.gate_shape, spec.gate_dtype) if "gate" in spec.wanted else nothing
+        has_dshift = spec.modulates and "shift" in spec.wanted
+        self.dshift = self.maker(spec.gate_shape, spec.shift_dtype) if has_dshift else nothing
         self.dadd = self.maker(spec.add_shape, spec.add_dtype) if "add" in spec.wanted else nothing
 
     @classmethod
@@ -61,7 +63,7 @@ class Allocator:
         return source._replace(values=self.kept(), scales=self.scales(), add=None)
 
     def gradients(self) -> Gradients:
-        return Gradients(self.dx(), self.dw(), self.db(), self.dgate(), self.dadd())
+        return Gradients(self.dx(), self.dw(), self.db(), self.dgate(), self.dadd(), self.dshift())
 
     def _activation(self, dtype: torch.dtype | None) -> Maker:
         return self.maker(self.spec.shape, dtype, self.spec.channels_last)

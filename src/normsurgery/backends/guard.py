@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from normsurgery.backends import self_check
-from normsurgery.backends.contract import GroupStages, KernelError
+from normsurgery.backends import made_up, self_check
+from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_torch.norms import OnOperators
 from normsurgery.backends.settings import checks_results, is_capturing
-from normsurgery.backends.variants import Variant, launched
+from normsurgery.backends.variants import Variant
 from normsurgery.notices import warn_once
-from normsurgery.spec import Spec
+from normsurgery.spec import Gradients, Outputs, Saved, Spec
 
 # The variants that each stage of a call needed when it last ran on torch.
 _fallen_back: dict[tuple[Spec, str], list[Variant]] = {}
@@ -36,64 +36,88 @@ def fallbacks() -> list[tuple[Spec, str, str]]:
 
 
 class Guard:
-    """It has the stages of `backend`. Both backends read the same saved tensors, so each stage can fall back alone."""
+    """It has the stages of `contract.GroupStages`, and `plan(spec, stage)` gives the program of each.
+
+    Both backends read the same saved tensors, so each stage can fall back alone. Once a stage's kernels have
+    proved themselves, its program is called directly.
+    """
 
     takes_any_backward = False
 
-    def __init__(self, backend: GroupStages, device: torch.device, falls_back: bool) -> None:
-        self.spec, self._on_triton, self.device, self._falls_back = backend.spec, backend, device, falls_back
+    def __init__(
+        self, spec: Spec, plan: Callable[[Spec, str], Any], device: torch.device, falls_back: bool
+    ) -> None:
+        self.spec, self.device, self._falls_back = spec, device, falls_back
+        self._plan = functools.cache(plan)
+        if spec.has_residual:
+            self.backward = self._backward_of_either
 
     def __getattr__(self, stage: str) -> Callable[..., Any]:
-        on_triton = getattr(self._on_triton, stage)
+        if stage.startswith("_"):
+            raise AttributeError(stage)
+        return functools.partial(self._run_with_care, stage)
 
-        def run(*arguments: object) -> Any:
-            try:
-                result = on_triton(*arguments)
-                if launched.unproven:
-                    self._prove(launched.unproven, stage, arguments, result)
-                    launched.unproven = []
-                return result
-            except BaseException as error:
-                variants, launched.unproven = launched.unproven, []
-                if not (self._falls_back and isinstance(error, KernelError)):
-                    # Whoever calls again after an error has probably dealt with its cause.
-                    for variant in variants:
-                        variant.hasten()
-                    raise
-                note_fallback(self.spec, stage, error, variants)
-            result = None  # so that a wrong one is freed first
-            return getattr(self._on_torch, stage)(*arguments)
+    def _backward_of_either(self, saved: Saved, arriving: Outputs) -> Gradients:
+        """A residual sum that nothing has read has no gradient, which takes another kernel."""
+        return (self.backward_of_output if arriving.total is None else self.backward_of_both)(saved, arriving)
 
-        setattr(self, stage, run)
-        return run
+    def _run_with_care(self, stage: str, *arguments: object) -> Any:
+        program, of_torch = self._plan(self.spec, stage), stage.partition("_of_")[0]
+        variants = [variant for variant in program.variants if not variant.is_proven]
+        try:
+            is_checked = bool(variants) and checks_results() and self._can_check()
+            program.compile_in_background()
+            if stage == "forward" and self.spec.wanted:
+                self._plan(
+                    self.spec, "backward_of_both" if self.spec.has_residual else "backward"
+                ).compile_in_background()
+            program.build()
+            result = program.run(*arguments)
+            if is_checked:
+                self._prove(variants, stage, arguments, result)
+            if not checks_results() or all(variant.is_proven for variant in variants):
+                setattr(self, stage, program.run)
+            return result
+        except BaseException as error:
+            if not (self._falls_back and isinstance(error, KernelError)):
+                # Whoever calls again after an error has probably dealt with its cause.
+                for variant in variants:
+                    variant.hasten()
+                raise
+            note_fallback(self.spec, of_torch, error, variants)
+        result = None  # so that a wrong one is freed first
+        return getattr(OnOperators(self.spec, self.device), of_torch)(*arguments)
 
-    @functools.cached_property
-    def _on_torch(self) -> OnOperators:
-        return OnOperators(self.spec, self.device)
+    def _can_check(self) -> bool:
+        if not is_capturing(self.device):
+            return True
+        if self._falls_back:
+            raise KernelError(
+                "a kernel was first met while a CUDA graph was captured, where it cannot be checked",
+                "Run one step before the capture.",
+            )
+        return False
 
     def _prove(self, variants: list[Variant], stage: str, arguments: tuple, result: object) -> None:
         """Raise unless the result may be handed on."""
-        if not checks_results():
-            return
-        if is_capturing(self.device):
-            if self._falls_back:
-                raise KernelError(
-                    "a kernel was first met while a CUDA graph was captured, where it cannot be checked",
-                    "Run one step before the capture.",
-                )
-            return
-        if not any([variant.is_due_for_check() for variant in variants]):
-            return
-        verdict = self_check.compare(self.spec, self.device, stage, arguments, result)
+        of_torch = stage.partition("_of_")[0]
+        verdict = self_check.compare(self.spec, self.device, of_torch, arguments, result)
+        if not (verdict.faults or verdict.is_conclusive):
+            small = made_up.one_sample(self.spec)
+            program = self._plan(small, stage)
+            program.build()
+            with self_check.unseen():
+                arguments = made_up.arguments(small, self.device, stage)
+                verdict = self_check.compare(small, self.device, of_torch, arguments, program.run(*arguments))
         if verdict.faults:
             kernels = "; ".join(variant.description for variant in variants)
             error = KernelError(
                 "a Triton kernel gave a wrong result at its first use",
-                f"Please report this. In {stage}, {verdict.faults}. Stack: {self_check.stack(self.device)}. "
+                f"Please report this. In {of_torch}, {verdict.faults}. Stack: {self_check.stack(self.device)}. "
                 f"Call: {self.spec}. Kernels: {kernels}.",
             )
             for variant in variants:
                 variant.error = error.without_traceback()
             raise error
         for variant in variants:
-            variant.is_proven = verdict.is_conclusive
+            variant.is_proven = True

@@ -7,9 +7,11 @@ rounding errors do not, so each value is allowed an error in proportion to the s
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +30,7 @@ SMALLEST, LARGEST = 2.0**-60, 2.0**50
 # A piece needs some 60 bytes for each element. Either share keeps that under 3% of a step's peak.
 PIECES, BYTES_IN_USE_PER_ELEMENT, SMALLEST_PIECE = 256, 2000, 4096
 # These may rightly be about zero on every call, so a kernel can prove itself without them.
-_MAY_VANISH = ("the mean", "dB", "dadd")
+_MAY_VANISH = ("the mean", "dB", "dadd", "dshift")
 
 
 class Verdict(NamedTuple):
@@ -38,11 +40,17 @@ class Verdict(NamedTuple):
 
 def compare(spec: Spec, device: torch.device, stage: str, arguments: tuple, result: object) -> Verdict:
     """`result` is what that stage of `contract.GroupStages` returned for the arguments."""
-    # A selective checkpoint counts operators, and would miss these when it repeats the forward pass.
-    with _compat.outside_any_mode(), _compat.outside_function_modes(), torch.no_grad():
+    with unseen():
         check = _Check(spec, device)
         getattr(check, stage)(*arguments, result)
         return check.differences.verdict()
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """A selective checkpoint counts operators, and would miss these when it repeats the forward pass."""
+    with _compat.outside_any_mode(), _compat.outside_function_modes(), torch.no_grad():
+        yield
 
 
 def stack(device: torch.device) -> str:
@@ -93,9 +101,8 @@ class _Check:
         in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
         self.piece = max(math.prod(spec.shape) // PIECES, in_use // BYTES_IN_USE_PER_ELEMENT, SMALLEST_PIECE)
         self.spec, self.shape, self.differences = spec, spec.geometry, _Differences()
-        self.reference = OnOperators(
-            spec._replace(weight_dtype=torch.float32, bias_dtype=torch.float32), device, self.piece
-        )
+        wide: Any = dict.fromkeys(("weight_dtype", "bias_dtype", "gate_dtype", "shift_dtype"), torch.float32)
+        self.reference = OnOperators(spec._replace(**wide), device, self.piece)
 
     def forward(self, inputs: Inputs, parameters: Parameters, result: tuple[Outputs, Saved]) -> None:
         (y, total), saved = result
@@ -121,8 +128,9 @@ class _Check:
     def backward(self, saved: Saved, arriving: Outputs, gradients: Gradients) -> None:
         reader = self._reader(saved, self.spec.keeps_input)
         sums, terms = self._parameter_gradients(reader, arriving.y, gradients)
-        if gradients.needs_sums:
+        if self.spec.needs_sums:
             count = self.reference.count
+            gradients = gradients._replace(gate=None) if self.spec.modulates else gradients
             self._input_gradients(reader, arriving, sums / count, terms / count, gradients)
 
     def sums(self, saved: Saved, dy: Tensor, result: tuple[Tensor, Gradients]) -> None:
@@ -147,8 +155,8 @@ class _Check:
         for piece in reader.normalised.pieces():
             normalised = reader.normalised[piece]
             terms = self._size_before_gate(reader, normalised, piece) * self._gate_size(reader, piece)
-            if reader.saved.shift is not None:
-                terms += reader.normalised.of_rows(reader.saved.shift, piece).abs()
+            if reader.shift is not None:
+                terms += reader.normalised.of_rows(reader.shift, piece).abs()
             self.differences.add("y", self._cut(y, piece), reader.output(normalised, piece), terms)
 
     def _kept(self, reader: Reader, kept: Normalised) -> None:
@@ -164,18 +172,17 @@ class _Check:
             self.differences.add("what is kept", kept[piece], right, 2 * step / OF_TERMS)
 
     def _parameter_gradients(self, reader: Reader, dy: Tensor, found: Gradients) -> tuple[Tensor, Tensor]:
-        """Compare dW and dB. Return the two sums of each row or group, and the size of their terms."""
+        """Compare the gradients that are sums. Return the two sums of each row or group, and their terms' size."""
 
         def sizes(piece: Piece) -> tuple[Tensor, Tensor]:
             of_dy = self._cut(dy, piece).float().abs() * self._gate_size(reader, piece)
             return of_dy, self._normalised_size(reader, reader.normalised[piece], piece)
 
-        sums, right = self.reference.add_up(reader, reader.weight, lambda piece: reader.gradient(dy, piece))
-        terms_of_sums, terms = self.reference.add_up(reader, _absolute(reader.weight), sizes)
-        if found.weight is not None:
-            self.differences.add("dW", found.weight, right.weight, terms.weight)
-        if found.bias is not None:
-            self.differences.add("dB", found.bias, right.bias, terms.bias)
+        sums, right = self.reference.add_up(reader, lambda piece: reader.gradient(dy, piece))
+        terms_of_sums, terms = self.reference.add_up(reader, sizes, _absolute)
+        for name, *compared in zip(("dx", "dW", "dB", "dscale", "dadd", "dshift"), found, right, terms):
+            if compared[1] is not None:
+                self.differences.add(name, *compared)
         return sums, terms_of_sums
 
     def _input_gradients(
@@ -216,7 +223,7 @@ class _Check:
         return self._normalised_size(reader, normalised, piece) * weight + bias
 
     def _gate_size(self, reader: Reader, piece: Piece) -> Tensor | float:
-        gate = reader.saved.gate
+        gate = reader.gate
         return 1.0 if gate is None else reader.normalised.of_rows(gate, piece).abs() + 1
 
     def _deviation(self, m2: Tensor) -> Tensor:

@@ -120,8 +120,9 @@ def _with_gate(spec: Spec, call: Call, inputs: Inputs) -> Spec:
         gate_first=call.gate_first,
         gate_dtype=inputs.gate.dtype,
         shift_dtype=None if inputs.shift is None else inputs.shift.dtype,
-        gate_stride=layouts.row_stride(inputs.gate, spec.size, spec.row_groups),
-        shift_stride=layouts.row_stride(inputs.shift, spec.size, spec.row_groups),
+        gate_stride=layouts.row_stride(inputs.gate, spec.row_dims),
+        shift_stride=layouts.row_stride(inputs.shift, spec.row_dims),
+        modulates=call.modulates,
     )
 
 

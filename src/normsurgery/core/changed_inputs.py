@@ -16,8 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from normsurgery._compat import REPLACES_SAVED_TENSORS, saved_by, version_of
 from normsurgery.core.placeholders import version_counter
-from normsurgery.core.record import Record, record_of
 from normsurgery.options import ComputeOptions
+from normsurgery.record import Record
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, Spec
 
 _COPY, _SEEN = "normsurgery copy", "normsurgery seen"  # in the metadata of autograd nodes
@@ -29,13 +29,16 @@ class _CopiedInput(NamedTuple):
     kept: StorageWeakRef  # it expires once backward is over
 
 
-def may_be_changed(record: Record) -> bool:
-    if record.input_is_changed is None and record.watched_inputs:
-        if any(version_of(each.counter) != each.version for each in record.watched_inputs):
-            record.input_is_changed = True
-        elif any(each.kept.expired() for each in record.watched_inputs):
-            record.input_is_changed = False
-    return record.input_is_changed is not False
+def look_for_changes(record: Record) -> bool | None:
+    """Settle `input_is_changed` if the inputs that are being watched can tell by now, and return it."""
+    watched = tuple(record.watched_inputs)  # which another thread may add to
+    if any(version_of(each.counter) != each.version for each in watched):
+        record.input_is_changed = True
+    elif any(each.kept.expired() for each in watched):
+        record.input_is_changed = False
+    if record.input_is_changed is not None:
+        record.watched_inputs.clear()
+    return record.input_is_changed
 
 
 def keeps_any(spec: Spec) -> bool:
@@ -46,7 +49,7 @@ def keeps_any(spec: Spec) -> bool:
 def with_copies(
     spec: Spec, again: Callable, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    record = record_of(options)
+    record = options.record
     is_watching = record.input_is_changed is None and REPLACES_SAVED_TENSORS
 
     def copy_of(tensor: Tensor | None, is_kept: bool = True, keeps_original: bool = False) -> Tensor | None:
@@ -62,7 +65,7 @@ def with_copies(
         return copy
 
     x = copy_of(inputs.x, spec.keeps_input and not spec.has_residual)
-    shift = copy_of(inputs.shift, options.recompute_output)
+    shift = copy_of(inputs.shift, options.recompute_output or spec.backward_reads_shift)
     copies = inputs._replace(
         x=x, gate=copy_of(inputs.gate), shift=shift, add=copy_of(inputs.add, spec.keeps_input)
     )

@@ -23,18 +23,16 @@ def differentiable(
     backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     # Autograd follows only those tensors that are arguments themselves.
-    call = backend, inputs, parameters, options
-    weight, bias = parameters.weight, parameters.bias
-    result = NormFunction.apply(
-        call, inputs.x, inputs.residual, weight, bias, inputs.gate, inputs.shift, inputs.add
-    )
-    outputs = Outputs(result) if inputs.residual is None else Outputs(*result)
+    x, residual, _, shift, gate, add = inputs
+    apply = NormFunction.apply if backend.takes_any_backward else _apply_directly
+    result = apply((backend, inputs, parameters, options), x, residual, *parameters, gate, shift, add)
+    outputs = Outputs(result) if residual is None else Outputs(*result)
     if backend.spec.keep != "input" and not backend.takes_any_backward:
         # A second derivative needs the input's place in the graph. These are never saved as tensors, because
         # hooks are promised only what backward reads.
         outputs.y.grad_fn.anchors = [
             placeholders.place_in_graph(term)
-            for term in (inputs.x, inputs.residual, inputs.add)
+            for term in (x, residual, add)
             if term is not None and term.requires_grad
         ]
     return outputs
@@ -44,74 +42,82 @@ class NormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Backend, Inputs, Parameters, ComputeOptions], *followed: object) -> Any:
         backend, inputs, parameters, options = call
-        outputs, saved = backend.forward(inputs, parameters)
-        mean = saved.mean if backend.spec.keep == "input" else None
-        shift = saved.shift if options.recompute_output else None
-        ctx.save_for_backward(
-            saved.values,
-            saved.scales,
-            mean,
-            saved.rstd,
-            saved.weight,
-            saved.bias,
-            saved.gate,
-            shift,
-            saved.add,
+        (y, total), (values, scales, mean, rstd, weight, bias, gate, shift, add) = backend.forward(
+            inputs, parameters
         )
-        if options.recompute_output and saved.scales is not None:
-            ctx.mean = saved.mean  # for a rebuild of the input from its codes
-        is_plain = type(saved.values) is Tensor and saved.gate is None
-        is_unexposed = is_plain and not _compat.may_have_saved_tensor_hooks()
+        spec = backend.spec
+        if options.recompute_output and scales is not None:
+            ctx.mean = mean  # for a rebuild of the input from its codes
+        if shift is not None and not (options.recompute_output or spec.backward_reads_shift):
+            shift = None
+        saved = values, scales, mean if spec.keep == "input" else None, rstd, weight, bias, gate, shift, add
+        ctx.save_for_backward(*saved)
         ctx.backend, ctx.options = backend, options
+        is_unexposed = type(values) is Tensor and not _compat.may_have_saved_tensor_hooks()
         ctx.addresses = layouts.addresses(saved) if is_unexposed else None
-        if outputs.total is None:
-            return outputs.y
+        if total is None:
+            return y
         ctx.set_materialize_grads(False)
-        if "x" not in backend.spec.wanted:
-            ctx.mark_non_differentiable(outputs.total)
-        return outputs.y, outputs.total
+        if "x" not in spec.wanted:
+            ctx.mark_non_differentiable(total)
+        return y, total
 
     @staticmethod
     @_compat.eager_unless_inlined
     def backward(ctx: Any, dy: Tensor | None, of_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         backend = ctx.backend
-        if dy is None or backend.spec.wanted == ("shift",):  # whose gradient is dy itself
+        spec = backend.spec
+        shifts_each_element = (
+            spec.shift_dtype is not None and not spec.modulates
+        )  # so its gradient is dy itself
+        if dy is None or (shifts_each_element and spec.wanted == ("shift",)):
             gradients = Gradients(of_total)
         elif backend.takes_any_backward:
             gradients = backend.backward(saved_by_norm(ctx), Outputs(dy, of_total))
         else:
             gradients = _gradients(ctx, dy, of_total)
-        of_residual = None if backend.spec.residual_dtype is None else gradients.x
-        of_shift = None if backend.spec.shift_dtype is None else dy
-        return (
-            None,
-            gradients.x,
-            of_residual,
-            gradients.weight,
-            gradients.bias,
-            gradients.gate,
-            of_shift,
-            gradients.add,
-        )
+        dx, dw, db, dgate, dadd, dshift = gradients
+        of_residual = None if spec.residual_dtype is None else dx
+        return None, dx, of_residual, dw, db, dgate, dy if shifts_each_element else dshift, dadd
+
+
+# Older versions of torch wrap this in Python, for torch.func, which no eager backend is chosen under.
+_apply_directly = super(torch.autograd.Function, NormFunction).apply  # type: ignore[misc]
 
 
 def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
-    spec, saved, is_watched = ctx.backend.spec, saved_by_norm(ctx), _compat.is_watched()
-    if is_watched and torch.compiler.is_dynamo_compiling():  # compiled autograd
+    spec, saved, is_tracing = ctx.backend.spec, saved_by_norm(ctx), _compat.is_tracing()
+    if is_tracing and torch.compiler.is_dynamo_compiling():  # compiled autograd
         return OnCustomOps(spec, ctx.options.backend).backward(saved, Outputs(dy, of_total))
     is_traced = torch.is_grad_enabled() or (
-        is_watched and (_compat.is_transforming() or _compat.is_under_make_fx())
+        is_tracing and (_compat.is_transforming() or _compat.is_under_make_fx())
     )
-    if not is_traced and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
-        saved = layouts.dense_saved(spec, saved, ctx.addresses)
-        return ctx.backend.backward(saved, layouts.dense_arriving(spec, dy, of_total))
+    if not is_traced and (arriving := _arriving(spec, dy, of_total)) is not None:
+        return ctx.backend.backward(layouts.dense_saved(spec, saved, ctx.addresses), arriving)
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
     # x̂ has what was added already, and a zero then stands in for that, to collect its gradient.
     is_within = saved.add is None and "add" in spec.wanted
     add = saved.rstd.new_zeros(spec.add_shape).requires_grad_() if is_within else saved.add
-    inputs, parameters = Inputs(x, gate=saved.gate, add=add), Parameters(saved.weight, saved.bias)
+    shift = saved.shift if spec.modulates else None
+    if spec.modulates and not spec.backward_reads_shift:  # likewise
+        shift = saved.rstd.new_zeros(spec.gate_shape).requires_grad_()
+    inputs, parameters = (
+        Inputs(x, shift=shift, gate=saved.gate, add=add),
+        Parameters(saved.weight, saved.bias),
+    )
     gradients = _differentiable_gradients(spec, inputs, parameters, dy)
     return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)
+
+
+def _arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs | None:
+    """Return them as a backend reads them, or None if none can."""
+    if layouts.is_ready(dy, spec.out_dtype, spec.layout) and (
+        of_total is None or layouts.is_ready(of_total, spec.in_dtype, torch.contiguous_format)
+    ):
+        return Outputs(dy, of_total)
+    if _is_readable(dy) and (of_total is None or _is_readable(of_total)):
+        return layouts.dense_arriving(spec, dy, of_total)
+    return None
 
 
 def _is_readable(gradient: Tensor) -> bool:
@@ -164,7 +170,9 @@ def _differentiable_gradients(spec: Spec, inputs: Inputs, parameters: Parameters
         inputs, parameters = _aliases(inputs), _aliases(parameters)
         y = operators.composite(spec, inputs, parameters)
     named = inputs._asdict() | parameters._asdict()
-    wanted = {name: named[name] for name in Gradients._fields if name in spec.wanted}
+    wanted = {
+        name: named[name] for name in Gradients._fields if name in spec.wanted and named[name] is not None
+    }
     gradients = torch.autograd.grad(y, [*wanted.values()], dy, create_graph=create_graph) if wanted else ()
     return Gradients(**dict(zip(wanted, gradients)))
 

@@ -1,4 +1,4 @@
-"""A scale and a shift for each sample and channel, which the backends get as a weight and a bias for each sample."""
+"""A scale and a shift for each sample and channel, and how they fold into a weight and a bias."""
 
 from __future__ import annotations
 
@@ -52,7 +52,10 @@ def checked_modulation(
 
 
 def folded(call: Call, inputs: Inputs, parameters: Parameters) -> tuple[Call, Inputs, Parameters]:
-    """Return the same norm with scale and shift in its weight and bias. These are small, and autograd unfolds them."""
+    """Return the same norm with scale and shift in its weight and bias. These are small, and autograd unfolds them.
+
+    It serves a compiler, and a scale that all samples share. Otherwise the kernels fold them.
+    """
     weight, bias, unit_offset = parameters.weight, parameters.bias, call.unit_offset
     scale, shift = inputs.scale, inputs.shift
     # The GroupNorm kernels add no 1 to a weight.

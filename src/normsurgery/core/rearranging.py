@@ -25,11 +25,14 @@ from normsurgery.spec import (
 from normsurgery.spec.geometry import WIDEST_PLANAR_ROW
 
 Route = Callable[[Call, Inputs, Parameters, ComputeOptions], Outputs]
+Plan = Callable[[Inputs, Parameters, ComputeOptions], Outputs]  # a route with its call
 
 
 def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
     """Return the route for a gate or a layout that no kernel takes as it is."""
-    has_modulation = is_per_element(inputs.scale, call) or is_per_element(inputs.shift, call)
+    has_modulation = any([is_per_element(each, call, inputs.x) for each in (inputs.scale, inputs.shift)])
+    if call.modulates:
+        return None
     if inputs.gate is not None or call.row_groups > 1 or has_modulation:
         route = _for_gate(call, inputs, has_kernels)
         if route is not None:
@@ -40,10 +43,14 @@ def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
     return _along_last_dimension if call.channels_first and not _is_planar(x) else None
 
 
-def for_steps(inputs: Inputs, kernel_adds: bool) -> Callable | None:
+def for_steps(inputs: Inputs, has_kernels: bool, kernel_adds: bool) -> Callable | None:
     """Return the route for a modulation or a sum that no kernel takes as it is."""
     if inputs.gate is None and (inputs.scale is not None or inputs.shift is not None):
-        return _with_modulation_folded
+        return (
+            _with_scale_as_gate
+            if has_kernels and _has_row_for_each_sample(inputs)
+            else _with_modulation_folded
+        )
     if inputs.add is not None:
         widens = torch.promote_types(inputs.x.dtype, inputs.add.dtype) is not inputs.x.dtype
         return None if kernel_adds and not widens else _with_added_first
@@ -63,9 +70,21 @@ def _for_gate(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
     if not has_kernels or is_double or call.activation is not None or call.channels_first:
         return unfused
     if inputs.scale is not None:
-        return _with_scale_as_gate if inputs.gate is None and is_per_element(inputs.scale, call) else unfused
-    takes_shift = inputs.shift is None or (inputs.gate is not None and is_per_element(inputs.shift, call))
+        return (
+            _with_scale_as_gate
+            if inputs.gate is None and is_per_element(inputs.scale, call, inputs.x)
+            else unfused
+        )
+    takes_shift = inputs.shift is None or (
+        inputs.gate is not None and is_per_element(inputs.shift, call, inputs.x)
+    )
     return None if takes_shift else unfused
+
+
+def _has_row_for_each_sample(inputs: Inputs) -> bool:
+    given = [each for each in (inputs.scale, inputs.shift) if each is not None]
+    fits = all(len(each) == len(inputs.x) and each.dtype is not torch.float64 for each in given)
+    return fits and inputs.scale is not None
 
 
 def _is_planar(x: Tensor) -> bool:
@@ -121,7 +140,9 @@ def _with_modulation_folded(
 ) -> Outputs:
     for listener in LISTENERS:
         listener.fusing(options)
-    return again(*folded(call, inputs, parameters), options)
+    # Backward may keep them, and stock code leaves the model free to change its own.
+    scale, shift = [each if each is None else each.clone() for each in (inputs.scale, inputs.shift)]
+    return again(*folded(call, replace_fields(inputs, scale=scale, shift=shift), parameters), options)
 
 
 def with_metadata(
@@ -134,7 +155,11 @@ def with_metadata(
 def _with_scale_as_gate(
     again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    call = call._replace(gate_activation="one_plus" if call.scale_offset else "identity", gate_first=False)
+    call = call._replace(
+        gate_activation="one_plus" if call.scale_offset else "identity",
+        gate_first=False,
+        modulates=not is_per_element(inputs.scale, call, inputs.x),
+    )
     return again(call, inputs._replace(gate=inputs.scale, scale=None), parameters, options)
 
 

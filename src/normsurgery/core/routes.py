@@ -15,7 +15,7 @@ from normsurgery.backends.on_fake import OnFake
 from normsurgery.core import changed_inputs, compiled, rearranging, rebuilding
 from normsurgery.core.arguments import describe, refusal
 from normsurgery.core.function import differentiable
-from normsurgery.core.rearranging import Route
+from normsurgery.core.rearranging import Plan, Route
 from normsurgery.core.subclasses import may_carry_metadata
 from normsurgery.listeners import LISTENERS
 from normsurgery.notices import warn_once
@@ -38,13 +38,11 @@ _NOT_PLAIN = (
 _TRACED, _EMPTY = "make_fx is at work", "its input is empty"
 
 
-def choose(
-    call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, again: Route
-) -> Route:
+def choose(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions, again: Route) -> Plan:
     """It depends on no tensor's values. An ordinary call passes every test here, and ends in `on_backend`."""
     route = _for_unusual_arguments(call, inputs, parameters, again)
     if route is not None:
-        return route
+        return functools.partial(route, call)
     obstacle, is_compiling = _why_operators([*inputs, *parameters]), torch.compiler.is_compiling()
     # A compiler fuses the steps around a norm with their neighbours, which a custom operator would prevent.
     has_kernels = not (obstacle or is_compiling)
@@ -54,37 +52,42 @@ def choose(
         spec = describe(call, inputs, parameters, options)
         may_add = (has_kernels and spec.has_residual) or (inputs.add is not None and not obstacle)
         kernel_adds = may_add and _is_on_triton(options, inputs.x, is_fake)
-        rearrange = rearranging.for_steps(inputs, kernel_adds)
+        rearrange = rearranging.for_steps(inputs, has_kernels, kernel_adds)
     if rearrange is not None:
-        return functools.partial(rearrange, again)
+        return functools.partial(rearrange, again, call)
     if obstacle:
-        return _off_kernels(functools.partial(_on_operators, spec), obstacle)
+        return functools.partial(_off_kernels(functools.partial(_on_operators, spec), obstacle), call)
     if is_compiling:
-        return functools.partial(_compiled, spec)
+        return functools.partial(compiled.run, spec)
     if not layouts.are_dense(spec, inputs, parameters):
-        return functools.partial(rearranging.with_dense_copies, spec, again)
+        return functools.partial(rearranging.with_dense_copies, spec, again, call)
     if call.copies_input and changed_inputs.keeps_any(spec):
-        return functools.partial(changed_inputs.with_copies, spec, again)
+        return functools.partial(changed_inputs.with_copies, spec, again, call)
     for listener in LISTENERS:
         if call.activation is not None or spec.has_residual or inputs.gate is not None or spec.add_dtype:
             listener.fusing(options)
         listener.called(options, "")
     backend = OnFake(spec, inputs.x) if is_fake else backends.choose(options.backend, spec, inputs.x.device)
-    return functools.partial(on_backend, backend)
+    return on_backend(backend, options)
 
 
-def on_backend(
-    backend: Backend, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
+def on_backend(backend: Backend, options: ComputeOptions) -> Plan:
+    run = rebuilding.rebuildable if options.recompute_output else differentiable
+    plan = functools.partial(run if backend.spec.wanted else _without_gradients, backend)
+    is_selective = _compat.is_checkpointing_selectively() and not _compat.is_faking()
+    return functools.partial(_outside_any_mode, plan) if is_selective else plan
+
+
+def _without_gradients(
+    backend: Backend, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
-    if _compat.is_checkpointing_selectively() and not _compat.is_faking():
-        # It refuses a tensor that it keeps if that is then filled in or changed, as a backend's are.
-        with _compat.outside_any_mode():
-            return on_backend(backend, call, inputs, parameters, options)
-    if not backend.spec.wanted:
-        return backend.forward(inputs, parameters)[0]
-    if options.recompute_output:
-        return rebuilding.rebuildable(backend, inputs, parameters, options)
-    return differentiable(backend, inputs, parameters, options)
+    return backend.forward(inputs, parameters)[0]
+
+
+def _outside_any_mode(plan: Plan, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    """A selective checkpoint refuses a tensor that it keeps if that is then filled in, as a backend's are."""
+    with _compat.outside_any_mode():
+        return plan(inputs, parameters, options)
 
 
 def is_exporting(x: object) -> bool:
@@ -200,9 +203,3 @@ def _on_operators(
     spec: Spec, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
 ) -> Outputs:
     return Outputs(operators.composite(spec, inputs, parameters))
-
-
-def _compiled(
-    spec: Spec, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
-) -> Outputs:
-    return compiled.run(spec, inputs, parameters, options)

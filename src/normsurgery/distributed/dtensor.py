@@ -32,7 +32,7 @@ def run_on_dtensor(
     # From the global shape, so that every rank raises or none does.
     spec = checked(call, inputs, parameters, options)
     if options.recompute_output:
-        rebuilding.warn_not_applied("to DTensors")
+        rebuilding.warn_not_applied("to DTensors", options)
         options = dataclasses.replace(options, recompute_output=False)
     grouped = call.kind == "groupnorm"
     x = _settled(inputs.x, len(spec.shape) - (0 if grouped else spec.size))

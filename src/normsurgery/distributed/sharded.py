@@ -87,7 +87,7 @@ def run_sharded(
     header = exchange.Header(
         1, len(local), spec.size, spec.eps, activation, bool(spec.wanted), reduced[0] + 2 * reduced[1]
     )
-    return routes.on_backend(_Sharded(stages, group, header), call, inputs, parameters, options).y
+    return routes.on_backend(_Sharded(stages, group, header), options)(inputs, parameters, options).y
 
 
 class _Sharded(Backend):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import warnings
 from typing import TYPE_CHECKING
@@ -47,6 +48,7 @@ class LowPrecisionNorm(Algorithm):
         self.apply_at = Event(self.options.apply_at)
         self._model: nn.Module | None = None  # once it has been applied
         self._first_moved_hook: object = None
+        self._is_asked_for = False  # by the job, or by the run that it resumes; and not just by some weights
 
     def __repr__(self) -> str:
         """Checkpoints hold this, and Composer evaluates it to rebuild the algorithm."""
@@ -58,7 +60,16 @@ class LowPrecisionNorm(Algorithm):
         """The weights load without it, but a run resumes bit for bit only with it."""
         return True
 
+    def load_state_dict(self, state: dict) -> None:
+        """Composer calls it for a full resume, but not with `load_weights_only`."""
+        self._is_asked_for = True
+
     def match(self, event: Event, state: State) -> bool:
+        # Composer adds a checkpoint's algorithms only after BEFORE_LOAD.
+        self._is_asked_for |= event == Event.BEFORE_LOAD
+        if event == Event.AFTER_LOAD and not self._is_asked_for and self.options.save_format != "half":
+            log.warning("Only weights were loaded, so this job does not take over their 8-bit save_format.")
+            self.options, self._model = dataclasses.replace(self.options, save_format="half"), None
         if event == self.apply_at:
             return True
         if event == Event.BEFORE_FORWARD:  # since Composer adds its hooks again between two tries of a batch

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from normsurgery import _compat
 from normsurgery.backends.contract import PLAIN_TYPES
 from normsurgery.core import routes
 from normsurgery.core.arguments import autocast_dtype
-from normsurgery.core.changed_inputs import may_be_changed
-from normsurgery.core.record import record_of
+from normsurgery.core.rearranging import Plan
 from normsurgery.core.subclasses import may_carry_metadata
-from normsurgery.dispatch import dispatch
+from normsurgery.dispatch import dispatch, plan_of
 from normsurgery.options import ComputeOptions
 from normsurgery.outputs import graph
 from normsurgery.outputs.readers import AS_STOCK, OutputForm
@@ -19,28 +20,29 @@ from normsurgery.outputs.stock import Stock
 from normsurgery.spec import Call, Inputs, Outputs, Parameters, replace_fields
 
 
-@_compat.eager_unless_inlined
-def dispatch_like_stock(
+def plan_like_stock(
     stock: Stock,
     form: OutputForm,
     call: Call,
     inputs: Inputs,
     parameters: Parameters,
     options: ComputeOptions,
-) -> Outputs:
-    """Act as `dispatch`, and return what `stock` describes, but for the differences that `form` allows."""
+) -> Plan:
+    """Act as `plan_of`, for the output that `stock` describes, but for the differences that `form` allows."""
     x, narrow = inputs.x, autocast_dtype(inputs.x)
     may_narrow = narrow is not None and stock.dtype is torch.float32 and options.output_dtype == "auto"
     if torch.compiler.is_compiling():
-        return _compiled(stock, may_narrow, call, inputs, parameters, options)
+        return functools.partial(_compiled, stock, may_narrow, call)
     if not (type(x) in (*PLAIN_TYPES, _compat.FakeTensor) or may_carry_metadata(x)):
         form = AS_STOCK
-    if not stock.keeps_input and may_be_changed(record_of(options)):
-        call = call._replace(copies_input=True)
     if not (form.is_narrow and may_narrow):
         call = call._replace(out_dtype=stock.dtype)
-    outputs = dispatch(call, inputs, parameters, options)
-    return Outputs(outputs.y.contiguous()) if stock.drops_layout and not form.keeps_layout else outputs
+    plan = plan_of(call, inputs, parameters, options)
+    return functools.partial(_contiguous, plan) if stock.drops_layout and not form.keeps_layout else plan
+
+
+def _contiguous(plan: Plan, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+    return Outputs(plan(inputs, parameters, options).y.contiguous())
 
 
 def _compiled(

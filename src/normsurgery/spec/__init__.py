@@ -36,6 +36,7 @@ class Call(NamedTuple):
     gate_first: bool = False  # the gate multiplies the input, and not the result
     # Above 1, this is the size of dimension -2, along which the parameters of a row norm vary too.
     row_groups: int = 1
+    modulates: bool = False  # see `Spec`
 
 
 def row_of(call: Call) -> tuple[int, ...]:
@@ -44,9 +45,14 @@ def row_of(call: Call) -> tuple[int, ...]:
     return tuple(over) if isinstance(over, (tuple, list)) or not isinstance(over, INTEGERS) else (over,)
 
 
-def is_per_element(value: Tensor | None, call: Call) -> bool:
-    """Return whether a scale or a shift, which may be None, has a value for every element."""
-    return value is not None and call.kind != "groupnorm" and value.dim() > len(row_of(call)) + 1
+def is_per_element(value: Tensor | None, call: Call, x: Tensor) -> bool:
+    """Return whether a scale or a shift, which may be None, has a value for every element of `x`.
+
+    Where each sample is one row, it also has one for each sample, and only that kind can come before an activation.
+    """
+    if value is None or call.kind == "groupnorm" or value.shape != x.shape:
+        return False
+    return x.dim() > len(row_of(call)) + 1 or (call.activation is None and not call.channels_first)
 
 
 def replace_fields(record: Any, **fields: Any) -> Any:
@@ -57,9 +63,9 @@ def replace_fields(record: Any, **fields: Any) -> Any:
 class Inputs(NamedTuple):
     """The activations of `norm(x + residual) * gate_activation(gate) * (1 + scale) + shift`. An absent one is None.
 
-    A scale or a shift has the shape of `x`, or else is (samples or 1, *parameter shape). Backends get the first kind
-    of scale as a gate, and the second kind of both as parameters. A GroupNorm may have `add` in place of the residual,
-    with one value for each sample and channel, as (N, C, 1, ...). That sum is neither rounded nor returned.
+    A scale or a shift has the shape of `x`, or else is (samples or 1, *parameter shape). Backends get a scale as the
+    gate. A GroupNorm may have `add` in place of the residual, with one value for each sample and channel, as
+    (N, C, 1, ...). That sum is neither rounded nor returned.
     """
 
     x: Any
@@ -83,18 +89,14 @@ class Outputs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Those that `Spec.wanted` names. The residual shares that of `x`, and a shift has that of the output."""
+    """Those that `Spec.wanted` names. The residual shares that of `x`. A shift for every element has the output's."""
 
     x: Any = None
     weight: Any = None
     bias: Any = None
     gate: Any = None
     add: Any = None
-
-    @property
-    def needs_sums(self) -> bool:
-        """Return whether any of them passes through the statistics."""
-        return self.x is not None or self.gate is not None or self.add is not None
+    shift: Any = None
 
 
 class Spec(NamedTuple):
@@ -125,12 +127,27 @@ class Spec(NamedTuple):
     gate_activation: str | None = None  # None where there is no gate
     gate_first: bool = False
     gate_dtype: torch.dtype | None = None
-    shift_dtype: torch.dtype | None = None  # of a shift for every element, which comes only with a gate
+    shift_dtype: torch.dtype | None = None  # a shift comes only with a gate
     # The elements from one row to the next, or from one set of `row_groups` rows to the next.
     gate_stride: int = 0
     shift_stride: int = 0
     is_rebuilt: bool = False  # in a compiled graph, backward is to read a rebuild in place of the output
     add_dtype: torch.dtype | None = None
+    modulates: bool = False  # gate and shift have one row for each sample, and come before the activation
+
+    @property
+    def needs_sums(self) -> bool:
+        """Return whether a wanted gradient passes through the statistics, or has a value for every element."""
+        return "x" in self.wanted or "add" in self.wanted or ("gate" in self.wanted and not self.modulates)
+
+    @property
+    def backward_reads_shift(self) -> bool:
+        return self.modulates and self.activation is not None
+
+    @property
+    def row_dims(self) -> int:
+        """Return how many dimensions of a gate or a shift make one of its rows."""
+        return 1 if self.by_channel else self.size + (self.row_groups > 1)
 
     @property
     def has_residual(self) -> bool:
@@ -156,7 +173,8 @@ class Spec(NamedTuple):
     def backward_reads(self) -> int:
         """Return bytes for each element: of dy, of what was kept, of a gate, and of the gradient of a residual sum."""
         kept = FORMATS[self.keep].stored_as or self.in_dtype
-        read = [self.out_dtype, kept, self.gate_dtype, self.in_dtype if self.has_residual else None]
+        gate = None if self.modulates else self.gate_dtype
+        read = [self.out_dtype, kept, gate, self.in_dtype if self.has_residual else None]
         return sum(dtype.itemsize for dtype in read if dtype is not None)
 
     @property
@@ -172,7 +190,7 @@ class Spec(NamedTuple):
         if self.row_groups > 1:
             return Geometry(math.prod(shape[:-2]), shape[-2], shape[-1], False)
         if self.kind != "groupnorm":
-            samples = shape[0] if self.per_sample else 1
+            samples = shape[0] if self.per_sample or self.modulates else 1
             return Geometry(samples, self.statistics // samples, math.prod(shape[-self.size :]), False)
         length = math.prod(shape[2:])
         return Geometry(shape[0], shape[1], length, self.channels_last or length == 1)
@@ -194,6 +212,10 @@ class Spec(NamedTuple):
     def parameter_shape(self) -> Sequence[int]:
         shape = self.shape[1:2] if self.by_channel else self.shape[-self.size :]
         return (self.parameter_sets, *shape) if self.has_parameter_sets else shape
+
+    @property
+    def gate_shape(self) -> Sequence[int]:
+        return (self.shape[0], *self.parameter_shape) if self.modulates else self.shape
 
     @property
     def add_shape(self) -> Sequence[int]:
@@ -219,5 +241,5 @@ class Saved(NamedTuple):
     weight: Any = None
     bias: Any = None
     gate: Any = None
-    shift: Any = None  # only a rebuild reads it
+    shift: Any = None  # only a rebuild reads it, unless `Spec.backward_reads_shift`
     add: Any = None  # only beside the input itself, since x̂ has it already

@@ -17,6 +17,7 @@ from normsurgery.spec.formats import FORMATS
 from normsurgery.spec.geometry import CHANNELS_LAST
 
 ALIGNMENT = 16  # bytes
+LONGEST_VECTOR = 8  # elements that a kernel reads at once, from each of its operands
 # Freed storage leaves a tensor's offset as its address. Only addresses below this need a closer look.
 LARGEST_OFFSET = 1 << 42
 LONGEST_STRIDE = 1 << 22  # between rows, so that offsets within a tile have 32 bits
@@ -40,7 +41,7 @@ def are_dense(spec: Spec, inputs: Inputs, parameters: Parameters) -> bool:
         return False
     others = [tensor for tensor in (inputs.residual, inputs.add, *parameters) if tensor is not None]
     sliced = [tensor for tensor in (inputs.gate, inputs.shift) if tensor is not None]
-    are_readable = all(_own_stride(tensor, _row_dims(spec.size, spec.row_groups)) for tensor in sliced)
+    are_readable = all(_own_stride(tensor, spec.row_dims) for tensor in sliced)
     return are_readable and is_dense(inputs.x, spec.channels_last) and all(map(is_dense, others))
 
 
@@ -53,11 +54,10 @@ def _is_unsaveable(spec: Spec, tensor: Tensor | None) -> bool:
     return bool(spec.wanted) and tensor is not None and tensor.is_inference()
 
 
-def row_stride(tensor: Tensor | None, dims: int, row_groups: int) -> int:
+def row_stride(tensor: Tensor | None, dims: int) -> int:
     """For a gate or a shift whose rows have `dims` dimensions: its own if it is read in place, or else a copy's."""
     if tensor is None:
         return 0
-    dims = _row_dims(dims, row_groups)
     return _own_stride(tensor, dims) or tensor.shape[-dims:].numel()
 
 
@@ -66,7 +66,7 @@ def in_rows(name: str, tensor: Tensor | None, dtype: torch.dtype | None, stride:
 
     It is often a slice of a projection, which is read in place.
     """
-    dims = _row_dims(spec.size, spec.row_groups)
+    dims = spec.row_dims
     if tensor is None or (tensor.dtype is dtype and _own_stride(tensor, dims) == stride):
         return tensor
     rows = dense(name, tensor, dtype).flatten(-dims)
@@ -74,10 +74,6 @@ def in_rows(name: str, tensor: Tensor | None, dtype: torch.dtype | None, stride:
         return rows.reshape(tensor.shape)
     # A hook has handed back a dense copy of a slice.
     return functional.pad(rows, (0, stride - rows.shape[-1]))[..., : rows.shape[-1]].view(tensor.shape)
-
-
-def _row_dims(dims: int, row_groups: int) -> int:
-    return dims if row_groups == 1 else dims + 1
 
 
 def _own_stride(tensor: Tensor, dims: int) -> int:
@@ -93,7 +89,7 @@ def _own_stride(tensor: Tensor, dims: int) -> int:
         if stride != expected:
             return 0
         expected *= size
-    is_aligned = row * tensor.itemsize % ALIGNMENT == 0 and _is_readable(tensor)
+    is_aligned = row % LONGEST_VECTOR == 0 and _is_readable(tensor)
     return row if is_aligned and width <= row <= LONGEST_STRIDE else 0
 
 
@@ -125,18 +121,30 @@ def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Sa
     )
 
 
-def addresses(saved: Saved) -> tuple:
+def addresses(saved: tuple) -> tuple:
     """Return those of the tensors that the model can reach too, and so may free or replace.
 
     Each comes with its dtype, since the allocator may hand a freed address to a cast of the same tensor.
     """
-    values, weight, bias, add = saved.values, saved.weight, saved.bias, saved.add
+    values, _, _, _, weight, bias, gate, shift, add = saved
     return (
         (values.data_ptr(), values.dtype),
         None if weight is None else (weight.data_ptr(), weight.dtype),
         None if bias is None else (bias.data_ptr(), bias.dtype),
+        None if gate is None else (gate.data_ptr(), gate.dtype),
+        None if shift is None else (shift.data_ptr(), shift.dtype),
         None if add is None else (add.data_ptr(), add.dtype),
     )
+
+
+def is_ready(gradient: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> bool:
+    """Return whether a kernel can read it as it is. This is the quick answer for an ordinary tensor."""
+    try:
+        address = gradient.data_ptr() if type(gradient) is Tensor and gradient.dtype is dtype else 0
+    except RuntimeError:  # it has no storage
+        return False
+    is_readable = address > LARGEST_OFFSET and not address % ALIGNMENT and not gradient.is_neg()
+    return is_readable and gradient.is_contiguous(memory_format=layout)
 
 
 def dense_arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs:
@@ -147,7 +155,7 @@ def dense_arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs:
 def dense(name: str, tensor: Tensor | None, dtype: torch.dtype | None, channels_last: bool = False) -> Any:
     if tensor is None or (tensor.dtype is dtype and is_dense(tensor, channels_last)):
         return tensor
-    if not _is_fake(tensor) and tensor.numel() and not _has_memory(tensor):
+    if not _is_fake(tensor) and tensor.numel() and not has_memory(tensor):
         raise RuntimeError(
             f"a norm's {name}, of shape {tuple(tensor.shape)}, is not allocated: its storage has been freed, as "
             "sharding libraries do to parameters between uses, or it never had any."
@@ -165,13 +173,10 @@ def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
 def _is_readable(tensor: Tensor) -> bool:
     if tensor.is_neg():  # a negated view has the other sign in memory
         return False
-    return (type(tensor) is not FakeTensor and has_readable_address(tensor)) or _is_fake(tensor)
-
-
-def has_readable_address(tensor: Tensor) -> bool:
-    """Return whether its address is one that a kernel can read."""
+    if type(tensor) is FakeTensor:
+        return True
     address = tensor.data_ptr()
-    return not address % ALIGNMENT and (address > LARGEST_OFFSET or _has_memory(tensor))
+    return (not address % ALIGNMENT and (address > LARGEST_OFFSET or has_memory(tensor))) or is_faking()
 
 
 def _is_fake(tensor: Tensor) -> bool:
@@ -179,5 +184,5 @@ def _is_fake(tensor: Tensor) -> bool:
     return type(tensor) is FakeTensor or is_faking()
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     return tensor.is_meta or tensor.data_ptr() > tensor.element_size() * tensor.storage_offset()

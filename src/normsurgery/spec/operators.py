@@ -69,13 +69,17 @@ def unfused(call: Call, inputs: Inputs, parameters: Parameters, norm: PlainNorm)
 
 def composite(spec: Spec, inputs: Inputs, parameters: Parameters) -> Tensor:
     """Compute the norm with the backends' precision and dtypes, differentiably to any order and by any transform."""
+    x = inputs.x if inputs.add is None else inputs.x.float() + inputs.add
     if inputs.gate is None:
-        x = inputs.x if inputs.add is None else inputs.x.float() + inputs.add
         return finish(spec, parameters, normalise(spec, x)[0])
-    x = gated(inputs.x, inputs.gate, spec.gate_activation) if spec.gate_first else inputs.x
+    x = gated(x, inputs.gate, spec.gate_activation) if spec.gate_first else x
     y = affine(spec, parameters, normalise(spec, x)[0])
-    y = y if spec.gate_first else gated(y, inputs.gate, spec.gate_activation)
-    return (y if inputs.shift is None else y + inputs.shift).to(spec.out_dtype)
+    gate, shift = [
+        spread(each, y.dim(), spec.by_channel, True) if spec.modulates and each is not None else each
+        for each in (inputs.gate, inputs.shift)
+    ]
+    y = y if spec.gate_first else gated(y, gate, spec.gate_activation)
+    return activate(y if shift is None else y + shift, spec).to(spec.out_dtype)
 
 
 def normalise(spec: Spec, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from normsurgery._compat import constant_while_compiling, has_hooks, is_compiled_in_place
+from normsurgery._compat import constant_while_compiling, has_hooks, has_hooks_or_wrapper
 from normsurgery.notices import warn_of_a_costly_hook
 from normsurgery.options import ComputeOptions
-from normsurgery.patches import has_own_call, is_forward_of, is_torchs
+from normsurgery.patches import is_forward_of, is_torchs
 from normsurgery.spec.activations import ACTIVATIONS
 
 # Each function's activation, and its parameters after the input with their defaults.
@@ -26,10 +26,7 @@ _FUNCTIONS: list[tuple[Callable, str, dict[str, object]]] = [
     (torch.relu, "relu", {}),
     (torch.relu_, "relu_", {}),
 ]
-_MODULES = tuple(
-    (row.module, name, dict(row.settings).get("approximate")) for name, row in ACTIVATIONS.items()
-)
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_IDENTITIES: tuple[Any, ...] = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 class Activation(NamedTuple):
@@ -38,21 +35,36 @@ class Activation(NamedTuple):
     in_place: bool
 
 
+_MODULES = tuple(
+    (
+        row.module,
+        dict(row.settings).get("approximate"),
+        name.removesuffix("_tanh"),
+        Activation(name, 0.01, False),
+    )
+    for name, row in ACTIVATIONS.items()
+)
+
+
 def activation_of(
     callee: object, args: tuple = (), kwargs: dict[str, object] | None = None
 ) -> Activation | None:
     """Return what `callee(x, *args, **kwargs)` computes. A subclass, or a patched class, may compute anything."""
     if isinstance(callee, nn.Module):
-        for cls, name, approximate in _MODULES:
-            if type(callee) is cls and (approximate is None or callee.approximate == approximate):
-                if args or kwargs or not is_forward_of(cls.forward, cls):
+        cls = type(callee)
+        for module, approximate, function, activation in _MODULES:
+            if cls is module and (approximate is None or callee.approximate == approximate):
+                if (
+                    args
+                    or kwargs
+                    or not (is_forward_of(cls.forward, cls) and is_torchs(getattr(functional, function)))
+                ):
                     return None
-                if not is_torchs(getattr(functional, name.removesuffix("_tanh"))):
-                    return None
-                slope = callee.negative_slope if name == "leaky_relu" else 0.01
-                return _checked(
-                    name, slope, name in ("silu", "relu", "mish", "leaky_relu") and callee.inplace
-                )
+                in_place = callee.__dict__.get("inplace", False)
+                if activation.name == "leaky_relu" or in_place:
+                    slope = callee.negative_slope if activation.name == "leaky_relu" else 0.01
+                    return _checked(activation.name, slope, in_place)
+                return activation
         return None
     index = _function_index(callee)
     if index < 0:
@@ -78,7 +90,7 @@ def _function_index(callee: object) -> int:
 
 def is_sigmoid(callee: object) -> bool:
     if isinstance(callee, nn.Module):
-        return _is_stock(callee, nn.Sigmoid)
+        return type(callee) is nn.Sigmoid and is_forward_of(nn.Sigmoid.forward, nn.Sigmoid)
     return _is_sigmoid_function(callee)
 
 
@@ -95,34 +107,21 @@ def why_unfusible(callee: object, activation: Activation | None, options: Comput
         return "what follows is not a plain SiLU, ReLU, LeakyReLU, GELU or Mish"
     return (
         "its activation has hooks or is wrapped"
-        if isinstance(callee, nn.Module) and is_observed(callee)
+        if isinstance(callee, nn.Module) and has_hooks_or_wrapper(callee)
         else ""
     )
 
 
-def may_be_identity(callee: object) -> bool:
-    return any([_is_stock(callee, cls) for cls in (nn.Identity, *_DROPOUTS)])
+def may_be_identity(callee: Any) -> bool:
+    cls = type(callee)
+    return cls in _IDENTITIES and is_forward_of(cls.forward, cls)
 
 
 def is_identity(callee: Any) -> bool:
     return may_be_identity(callee) and (type(callee) is nn.Identity or callee.p == 0 or not callee.training)
 
 
-def _is_stock(module: Any, cls: type) -> bool:
-    return type(module) is cls and is_forward_of(cls.forward, cls)
-
-
-def is_observed(module: nn.Module) -> bool:
-    """Return whether calling the module does more than run its class's `forward`."""
-    return "forward" in module.__dict__ or is_call_observed(module)
-
-
-def is_call_observed(module: nn.Module) -> bool:
-    """Return whether calling the module does more than run whichever `forward` it has."""
-    return has_hooks(module) or has_own_call(module) or is_compiled_in_place(module)
-
-
 def warn_of_hooks(module: nn.Module) -> None:
-    """Call it where the module would have been fused."""
-    if has_hooks(module) and torch.is_grad_enabled():
+    """Call it where the module would have been fused. A hook that only collects features loses little."""
+    if "forward" in module.__dict__ or (has_hooks(module) and torch.is_grad_enabled()):
         warn_of_a_costly_hook()

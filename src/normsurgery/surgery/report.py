@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,8 +15,7 @@ from torch.jit import ScriptModule
 from normsurgery import modules
 from normsurgery.backends.guard import fallbacks
 from normsurgery.core.arguments import DTYPES
-from normsurgery.core.record import record_of
-from normsurgery.patches import FUNCTION_NAMES, INTERCEPTED, is_intercepted
+from normsurgery.patches import FUNCTION_IS_PATCHED, FUNCTION_NAMES, is_function_patched
 from normsurgery.spec import Spec
 from normsurgery.spec.activations import ACTIVATIONS
 from normsurgery.surgery import wrappers
@@ -48,10 +48,11 @@ class NormEntry(_Fields):
     """It unpacks to five fields. `fused_with` has the name of each step that its kernel takes over, in order.
 
     `output` says whether the result has 16 bits under autocast, or names a reader that needs stock's dtype.
+    `options` has those of its options that are not the default, as keywords.
     """
 
     fused_with: tuple[str, ...] = ()
-    output = ""
+    output = options = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,10 +87,11 @@ class Summary:
         """Norms that fare alike share a row, and the skipped ones come first."""
         alike = defaultdict(list)
         for entry in sorted(self.entries, key=lambda entry: entry.status != "skipped"):
-            alike[entry.type, entry.status, entry.reason, entry.output].append(entry.name)
+            alike[entry.type, entry.status, entry.reason, entry.output, entry.options].append(entry.name)
         rows = [(group_name(names), *shared) for shared, names in alike.items()]
-        columns = 5 if any(entry.output for entry in self.entries) else 4
-        return Table(("norm", "class", "status", "note", "output")[:columns], [row[:columns] for row in rows])
+        header = "norm", "class", "status", "note", "output", "options"
+        shown = [column < 4 or any(row[column] for row in rows) for column in range(len(header))]
+        return Table(list(compress(header, shown)), [list(compress(row, shown)) for row in rows])
 
     def __repr__(self) -> str:
         return f"{self._table()}\n{self.headline()}"
@@ -134,10 +136,9 @@ class _Reader:
         is_function = norm.is_called and norm.names[0].endswith("()")
         name = FUNCTION_NAMES[norm.kind] if is_function else original_class(norm.module).__name__
         entry = NormEntry(norm.names[0], name, norm.kind, status, "; ".join(filter(None, notes)))
-        entry.fused_with, entry.output = (
-            fused_with,
-            "" if status == "skipped" else self._output(module, fused_with),
-        )
+        entry.fused_with = fused_with
+        if status != "skipped":
+            entry.output, entry.options = self._output(module, fused_with), modules.unusual_options(module)
         return entry
 
     def _output(self, norm: Any, fused_with: tuple[str, ...]) -> str:
@@ -171,9 +172,9 @@ class _Reader:
             return Outcome(("gate",), "")
         possible = self.outcomes.get(id(norm), [])
         best = max(possible, key=lambda outcome: len(outcome.fused_with), default=Outcome((), ""))
-        return best if any(best) else Outcome((), self._why_no_site(located))
+        return best if any(best) else Outcome((), self._why_no_chain(located))
 
-    def _why_no_site(self, located: LocatedNorm) -> str:
+    def _why_no_chain(self, located: LocatedNorm) -> str:
         if not located.taken.low_precision.fuse_activation:
             return "fuse_activation is off"
         no_step = "nothing that can be fused is next to it"
@@ -220,7 +221,7 @@ def _why_skipped(norm: LocatedNorm) -> str:
         return reason or norm.recognition.obstacle or "surgery has not selected it"
     if norm.is_called:
         return norm.recognition.obstacle or (
-            INTERCEPTED.partition(";")[0] if is_intercepted(norm.kind) else ""
+            FUNCTION_IS_PATCHED.partition(";")[0] if is_function_patched(norm.kind) else ""
         )
     if "forward" in vars(module) and not wrappers.find(
         norm.module, lambda value: value is type(norm.module).forward
@@ -231,9 +232,9 @@ def _why_skipped(norm: LocatedNorm) -> str:
             return f"{original_class(norm.module).__name__}, or something that it reads, was patched after surgery"
     elif modules.is_patched(module):
         return f"{original_class(norm.module).__name__} was patched after surgery"
-    if is_intercepted(adapted.kind_of_taken(module)):
-        return INTERCEPTED.partition(";")[0]
-    return record_of(module.low_precision).own_code_reason
+    if is_function_patched(adapted.kind_of_taken(module)):
+        return FUNCTION_IS_PATCHED.partition(";")[0]
+    return module.low_precision.record.own_code_reason
 
 
 def _why_parent_does_not_fuse(parent: nn.Module) -> str:

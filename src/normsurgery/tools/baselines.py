@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from normsurgery._compat import has_autocast_rule, tree_map
 from normsurgery.core.arguments import autocast_dtype
-from normsurgery.modules import SWAPS, LowPrecision, call_of
+from normsurgery.modules import LowPrecision, call_of
 from normsurgery.spec import Call, Parameters, operators
+from normsurgery.surgery.recognition import stock_class_of
+from normsurgery.surgery.swap.called import bound_arguments, kind_of_function
 
 _WIDENS_RMS_NORM = has_autocast_rule("rms_norm", "CUDA")
 _WIDENED = ("group_norm", "layer_norm", *["rms_norm"] * _WIDENS_RMS_NORM)
@@ -68,22 +70,17 @@ def _cast_then_stock(call: Call, x: Tensor, parameters: Parameters, dtype: torch
 
 
 @contextlib.contextmanager
-def running_as(model: nn.Module, method: Method) -> Iterator[None]:
-    """Inside, those of torch's norms that surgery has not taken run by `method`."""
+def running_as(model: nn.Module, method: Method) -> Iterator[list[nn.Module]]:
+    """Inside, those of torch's norms and of their subclasses that surgery has not taken run by `method`. Yield them."""
     changed = []
     for module in model.modules():
-        stock = next((cls for cls in SWAPS if isinstance(module, cls)), None)
-        if stock is None or isinstance(module, LowPrecision) or "forward" in vars(module):
-            continue
-        if type(module).forward is stock.forward:  # type: ignore[attr-defined]
-            module.forward = functools.partial(_by_method, module, method)
-        elif method is stock_autocast and stock is not nn.RMSNorm:
-            module.forward = functools.partial(_widened, module)
-        else:
-            continue
-        changed.append(module)
+        stock: Any = stock_class_of(type(module))
+        if stock is not None and not isinstance(module, LowPrecision) and "forward" not in vars(module):
+            run = _by_method if type(module).forward is stock.forward else _own_forward_by_method
+            module.forward = functools.partial(run, module, method)
+            changed.append(module)
     try:
-        yield
+        yield changed
     finally:
         for module in changed:
             del module.forward
@@ -95,15 +92,21 @@ def _by_method(module: nn.Module, method: Method, *args: Tensor, **kwargs: Tenso
     return method(call, x, parameters)
 
 
-def _widened(module: nn.Module, *args: Any, **kwargs: object) -> object:
-    """A subclass is taken to end in torch's norm, unless it manages fp32 itself."""
-    weight = module.weight
-    if (
-        args
-        and not args[0].is_cuda
-        and autocast_dtype(args[0])
-        and "fp32" not in type(module).__name__.lower()
-    ):
-        if weight is None or weight.dtype == torch.float32:
-            args = (args[0].float(), *args[1:])
-    return type(module).forward(module, *args, **kwargs)
+def _own_forward_by_method(module: nn.Module, method: Method, *args: object, **kwargs: object) -> object:
+    with _NormsByMethod(method):
+        return type(module).forward(module, *args, **kwargs)
+
+
+class _NormsByMethod(torch.overrides.TorchFunctionMode):
+    """A subclass may permute or activate around torch's function, so only that call is replaced."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__()
+        self.method = method
+
+    def __torch_function__(
+        self, function: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kind = kind_of_function(function)
+        bound: Any = kind and bound_arguments(kind, args, kwargs or {})
+        return self.method(bound[1], bound[0], bound[2]) if bound else function(*args, **(kwargs or {}))

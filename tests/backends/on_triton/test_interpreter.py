@@ -61,7 +61,7 @@ def test_faults_are_caught(fault, programs, message):
         Workload("groupnorm", (1, 72, 20, 20), 2, "silu", channels_last=True),
         Workload("groupnorm", (1, 72, 40, 40), 6, channels_last=True),
         Workload("groupnorm", (2, 20, 4, 19), 2),
-        Workload("groupnorm", (1, 6, 64, 64), 1),  # packed
+        Workload("groupnorm", (1, 6, 64, 64), 1),
         Workload("layernorm", (70, 96)),
         Workload("layernorm", (2, 20500)),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from helpers import executed_work
+from helpers.launches import LOOPS
 from helpers.processes import ROOT, install, python
 from helpers.selection import long
 from normsurgery.backends.on_triton.building import TRITON_VERSION
@@ -11,8 +12,6 @@ from normsurgery.backends.plans import Tuning
 from normsurgery.kernel_tools.check import CASES, Case
 from normsurgery.kernel_tools.workloads import Workload
 from ptx_machine import Fault
-
-LOOPS = {"group_partial_moments", "group_apply", "group_partial_sums", "group_input_gradient", "row_backward"}
 
 
 @pytest.mark.long_if("1x72x26x38")
@@ -23,7 +22,7 @@ def test_checks_cases(case, uninterpreted):
     if "tuning" in case.planned:
         assert [name for name, *_ in launches][1::3] == ["merge_moments", "merge_sums"]
     if "chip" in case.planned:
-        assert any(trips >= 1.5 * programs for name, programs, trips, _ in launches if name in LOOPS)
+        assert any(trips >= 1.5 * programs for name, programs, trips in launches if name in LOOPS)
 
 
 @pytest.mark.both_stacks("Triton 3.3 has another compiler")
@@ -45,8 +44,8 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     outcome, launches = uninterpreted(executed_work.checked, Case(workload, {}, {}))
     looping = [launch for launch in launches if launch[0] in LOOPS]
     assert not outcome.problems and looping
-    for name, programs, counted_trips, trips in looping:
-        assert counted_trips == trips >= 1.5 * programs, name
+    for name, programs, trips in looping:
+        assert trips >= 1.5 * programs, name
 
 
 @pytest.mark.long_if("channels-last")
@@ -54,7 +53,7 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
     ("workload", "kernels"),
     [
         (
-            Workload("groupnorm", (1, 10, 40, 50), 1, "silu"),
+            Workload("groupnorm", (1, 80, 10, 12), 1, "silu"),
             {"group_forward", "group_partial_moments", "group_apply"},
         ),
         (
@@ -88,34 +87,38 @@ def test_what_is_kept_changes_no_bit_of_the_output(workload, uninterpreted):
     assert launches >= 2 and torch.equal(*outputs)
 
 
-PACKED = Workload("groupnorm", (1, 20, 64, 64), 2, "silu", added=True)
-PADDED = PACKED.but(shape=(1, 60, 28, 36))
-PACKED_LAST = PACKED.but(shape=(1, 80, 15, 16), channels_last=True)
+SPLIT = Workload("groupnorm", (2, 20, 64, 64), 2, "silu", added=True)
+SHORT_SPLIT = SPLIT.but(shape=(2, 80, 14, 18), added=False, modulated=True)
+SPLIT_LAST = SPLIT.but(shape=(2, 80, 15, 16), channels_last=True)
+ON_CHIP = SHORT_SPLIT.but(shape=(2, 80, 7, 9))
+EACH_PLAN = (SPLIT, SHORT_SPLIT, SPLIT_LAST, ON_CHIP, SPLIT_LAST.but(shape=(2, 80, 8, 8)))
 
 
-@pytest.mark.both_stacks("each Triton passes packed operands to assembly in its own way")
 @pytest.mark.parametrize(
     ("workload", "moments", "options"),
     [
-        (PADDED, (100, 1), {}),
-        (PACKED_LAST.but(dtype=torch.float16), (3000, 5000), {"save_format": "int8"}),
+        (SHORT_SPLIT, (100, 1), {}),
+        (SPLIT_LAST.but(dtype=torch.float16), (3000, 5000), {"save_format": "int8"}),
         *long(
-            *((each, (0, 0.5), {"save_format": "half"}) for each in (PACKED, PADDED, PACKED_LAST)),
-            (PACKED.but(added=False, activation=None), (7, 0), {}),
-            (PACKED.but(dtype=torch.float16), (3000, 5000), {}),
-            (PADDED.but(activation="relu"), (0, 1), {"save_format": "fp8"}),
-            (PACKED.but(shape=(1, 40, 64, 64)), (100, 1), {}),
+            *((each, (0, 0.5), {}) for each in EACH_PLAN),
+            *((each.but(dtype=torch.float32), (100, 0.01), {}) for each in EACH_PLAN),
+            *((each.but(dtype=torch.float16), (3000, 5000), {}) for each in EACH_PLAN),
+            (SPLIT.but(added=False, activation=None), (7, 0), {}),
+            (SHORT_SPLIT.but(activation="relu"), (0, 1), {"save_format": "fp8"}),
         ),
     ],
     ids=str,
 )
-def test_packed_groups_on_hard_inputs(workload, moments, options, uninterpreted):
-    wrong, packed = uninterpreted(executed_work.on_hard_input, workload, moments, options)
-    assert not wrong and packed and all(packed)
+def test_each_plan_of_a_group_norm_on_hard_inputs(workload, moments, options, uninterpreted):
+    wrong, kernels = uninterpreted(executed_work.on_hard_input, workload, moments, options)
+    assert not wrong and ("group_backward" if workload.shape[2] <= 8 else "group_input_gradient") in kernels
 
 
-def test_nan_stays_in_its_packed_group(uninterpreted):
-    assert uninterpreted(executed_work.groups_with_nan, PADDED) == [[True, False]] * 2
+def test_nan_stays_in_its_group(uninterpreted):
+    assert (
+        uninterpreted(executed_work.groups_with_nan, SHORT_SPLIT.but(shape=(1, 80, 14, 18)))
+        == [[True, False]] * 2
+    )
 
 
 def test_the_machine_traps_what_a_gpu_would(uninterpreted):

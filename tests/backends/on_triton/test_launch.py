@@ -13,18 +13,22 @@ def image(*shape, channels_last=False):
 
 
 @pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="an older Triton compiles one kernel at a time")
-def test_a_calls_kernels_are_compiled_together_and_not_in_silence(uninterpreted):
-    names, printed = uninterpreted(compiled_work.compiled_in_threads, image(2, 14, 4, 4).but(groups=2))
-    assert names == ["group_backward", "group_forward", "merge_sums"]
-    assert "normsurgery is compiling kernels" in printed
+def test_forward_waits_only_for_its_own_kernel_and_not_in_silence(uninterpreted):
+    workload = image(2, 14, 4, 4).but(groups=2)
+    in_forward, in_the_end, printed = uninterpreted(compiled_work.forward_while_backward_compiles, workload)
+    assert in_forward == ["group_forward"] and "normsurgery is compiling kernels" in printed
+    assert in_the_end == ["group_backward in the background", "group_forward", "merge_sums in the background"]
 
 
-@pytest.mark.parametrize(("batch", "most"), [(1, 58), (8, 58), (32, 58)])
-def test_a_unets_first_step_compiles_few_variants(batch, most, uninterpreted):
-    """Of those, six are for fused residual sums, and eight or more for fused time embeddings."""
-    built = uninterpreted(compiled_work.unet_variants, batch)
-    assert built.count("row_forward") == built.count("row_backward") == 2 * 3
-    assert 20 < len(built) <= most
+@pytest.mark.both_stacks("only the newer Triton compiles in the background")
+def test_threads_wait_for_a_cold_kernel(uninterpreted):
+    assert uninterpreted(compiled_work.threads_on_a_cold_kernel) == (4, 1)
+
+
+def test_a_unet_compiles_few_kernels_and_none_for_another_batch(uninterpreted):
+    shapes = [(8, 64, 64), (1, 64, 64), (3, 64, 64), (32, 64, 64), (8, 56, 72), (8, 48, 80)]
+    first, *batches, uneven, wide = uninterpreted(compiled_work.unet_variants, shapes)
+    assert 20 < len(first) <= 36 and batches == [[]] * 3 and len(first + uneven + wide) <= 55
 
 
 @pytest.mark.both_stacks("each Triton's launcher takes other arguments")
@@ -40,7 +44,7 @@ def test_new_batch_sizes_and_lengths_compile_nothing(uninterpreted):
 @pytest.mark.skipif(TRITON_VERSION < (3, 6), reason="a target of the current stack")
 def test_amd_does_not_reuse_32_bit_addressing_beyond_2_gib(uninterpreted):
     sizes = [Workload("layernorm", (rows, 256)) for rows in (1024, 2**23 + 16)]
-    assert uninterpreted(compiled_work.distinct_kernels, sizes, "gfx942") == 5
+    assert uninterpreted(compiled_work.distinct_kernels, sizes, "gfx942") == 6
 
 
 @pytest.mark.both_stacks("each Triton's launcher takes other arguments")

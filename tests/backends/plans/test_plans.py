@@ -23,7 +23,7 @@ def assert_legal(plan):
     tile = plan.tile
     assert 1 <= plan.programs < 2**31
     assert all(n >= 1 and n & (n - 1) == 0 for n in (tile.lines, tile.positions, tile.warps, tile.vector))
-    assert tile.chunks * tile.lines * tile.positions <= (81920 if tile.packed else 32768) and tile.warps <= 16
+    assert tile.chunks * tile.lines * tile.positions <= 32768 and tile.warps <= 16
 
 
 @settings(max_examples=500)
@@ -35,7 +35,7 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
     shape = Geometry(samples, groups * group, length, interleaved)
     if samples * shape.lines * length > 2**38:
         return
-    on_chip = group_plans.plan_on_chip(shape, groups, itemsize, itemsize, H100, tuning)
+    on_chip = group_plans.plan_on_chip(shape, groups, itemsize, H100, tuning)
     plan = on_chip or group_plans.plan_split(shape, groups, itemsize, H100, tuning)
     assert_legal(plan)
     assert (plan.splits - 1) * plan.span < length <= plan.splits * plan.span
@@ -45,11 +45,8 @@ def test_group_plans(samples, groups, group, length, interleaved, itemsize, tuni
     if plan.tile.snapped:
         assert group * length % plan.tile.vector == plan.tile.positions % plan.tile.vector == 0
     if plan.resident:
-        assert (
-            plan.tile.chunks * plan.tile.lines >= plan.groups_per_tile * group
-            and plan.tile.positions >= length
-        )
-        assert plan.programs * plan.groups_per_tile == samples * groups
+        assert plan.tile.chunks * plan.tile.lines >= plan.slots * group and plan.tile.positions >= length
+        assert plan.programs * plan.slots == samples * groups
     else:
         assert plan.span % (plan.tile.chunks * plan.tile.positions) == 0
     if plan.merges_itself:
@@ -74,27 +71,26 @@ def test_one_large_image_gives_every_sm_work(interleaved):
     )
 
 
-@pytest.mark.parametrize(
-    ("channels", "side", "interleaved", "forward", "backward", "switch"),
-    [
-        (320, 64, False, True, True, "packed_bytes"),
-        (640, 64, False, True, False, "packed_bytes"),
-        (960, 64, False, False, False, "packed_bytes"),
-        (1280, 16, True, True, True, "interleaved_bytes"),
-        (2560, 16, True, True, True, "interleaved_bytes"),
-    ],
-)
-def test_packed_groups_stay_on_chip_unless_tuned_off(channels, side, interleaved, forward, backward, switch):
-    def on_chip(chip, tuning):
-        shape = Geometry(8, channels, side * side, interleaved)
-        return [bool(group_plans.plan_on_chip(shape, 32, 2, read, chip, tuning)) for read in (2, 4)]
+@settings(max_examples=300)
+@given(sizes, st.integers(1, 64), st.integers(1, 700), sizes, st.booleans(), st.sampled_from([2, 4]), tunings)
+@example(64, 32, 4, 1024 * 1024, False, 2, TUNING)
+def test_one_sample_decides_the_kernels(samples, groups, group, length, interleaved, itemsize, tuning):
+    def compiled_for(samples):
+        shape = Geometry(samples, groups * group, length, interleaved)
+        arguments = shape, groups, itemsize, H100, tuning
+        plan = group_plans.plan_on_chip(*arguments) or group_plans.plan_split(*arguments)
+        rows = row_plans.plan_backward(shape._replace(samples=1, lines=samples), itemsize, 4, H100, tuning)
+        return (
+            plan.tile,
+            plan.resident,
+            plan.slots,
+            plan.merged,
+            plan.merges_itself,
+            rows.splits,
+            interleaved or rows.tile,
+        )
 
-    assert on_chip(H100, TUNING) == [forward, backward]
-    assert (
-        on_chip(H100, TUNING._replace(**{switch: 0}))
-        == on_chip(H100._replace(runs_ptx=False), TUNING)
-        == [False] * 2
-    )
+    assert compiled_for(samples) == compiled_for(1)
 
 
 def test_the_last_wave_is_nearly_full_unless_tuned_off():

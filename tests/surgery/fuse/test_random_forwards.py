@@ -11,7 +11,6 @@ from helpers.models import DEVICE, randomised
 from helpers.results import assert_same, flat
 from helpers.selection import long
 from normsurgery import apply_low_precision_norm, backends, dispatch
-from normsurgery.backends.on_cpu import norms as on_cpu
 from normsurgery.core import routes
 from normsurgery.surgery.fuse import waiting
 
@@ -314,8 +313,7 @@ def observed(model, inputs, flag):
 def test_nothing_observable_changes(seed, count, name, tmp_path, monkeypatch):
     if adds := name == "adding":  # the torch backend can too, and is quicker than the interpreter
         monkeypatch.setattr(routes, "_is_on_triton", lambda *_: True)
-        monkeypatch.setattr(dispatch, "known_routes", {})
-        monkeypatch.setattr(on_cpu, "find_kernel", lambda spec: None)
+        monkeypatch.setattr(dispatch, "known_plans", {})
         monkeypatch.setattr(backends, "_chosen", backends._chosen.__wrapped__)
         name = "torch"
     writer, path = Writer(seed, adds), tmp_path / f"random_{seed}.py"

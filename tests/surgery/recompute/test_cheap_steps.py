@@ -15,8 +15,6 @@ from normsurgery import apply_low_precision_norm
 from normsurgery.kernel_tools.accuracy import relative_error
 from normsurgery.tools.memory import live_bytes
 
-pytestmark = pytest.mark.on_operators_too
-
 BF16 = torch.bfloat16
 WIDTHS = (1, 1, 1, 1, 2, 0)
 # On CUDA their backward adds with atomics, so no gradient that has come through one repeats to the bit.
@@ -54,10 +52,7 @@ STEPS = {
     "a constant": lambda y, x: functional.pad(y, (0, 2, 1, 0), value=-2.5),
     "nothing": lambda y, x: functional.pad(y, (0, 0)),
     "cropping": lambda y, x: functional.pad(y, (-1, 0)),
-    **{
-        mode: lambda y, x, mode=mode: functional.pad(y, WIDTHS, mode)
-        for mode in ("replicate", "reflect", "circular")
-    },
+    **{mode: lambda y, x, mode=mode: functional.pad(y, WIDTHS, mode) for mode in ("replicate", "reflect")},
     "casts": lambda y, x: functional.pad(y.float(), WIDTHS, value=0.3).to(y.dtype),
     "layout": lambda y, x: y.transpose(-1, 2).contiguous(memory_format=torch.channels_last_3d),
     "dropout": lambda y, x: functional.pad(functional.dropout(y, 0.0), WIDTHS),
@@ -89,23 +84,6 @@ def test_it_is_freed_and_gradients_are_the_same_to_the_bit(name, dtype, backend)
     assert_identical(found, expected)
 
 
-def assigned(y, x):
-    """Shaped like circular padding, but it replicates."""
-    padded = y.new_empty(*y.shape[:-1], y.shape[-1] + 2)
-    padded[..., 1:-1] = y
-    padded[..., :1] = padded[..., 1:2]
-    padded[..., -1:] = padded[..., -2:-1]
-    return padded
-
-
-def added(y, x):
-    padded = y.new_ones(*y.shape[:-1], y.shape[-1] + 2)
-    padded[..., 1:-1].add_(y)
-    padded[..., :1] = padded[..., -2:-1]
-    padded[..., -1:] = padded[..., 1:2]
-    return padded
-
-
 def changed_without_autograd(which):
     def between(y, x):
         if which == "output":
@@ -119,8 +97,7 @@ def changed_without_autograd(which):
 
 
 NOT_CHEAP = {
-    "assignments": assigned,
-    "a sum in place": added,
+    "circular": lambda y, x: functional.pad(y, WIDTHS, "circular"),
     "output changed": changed_without_autograd("output"),
     "padded changed": changed_without_autograd("padded"),
     "changed in place": lambda y, x: functional.pad(y, WIDTHS).mul_(2),
@@ -142,7 +119,7 @@ def test_anything_else_is_kept(name):
     assert_identical(*results)
 
 
-@pytest.mark.parametrize("name", ["replicate", "circular", "cached frames"])
+@pytest.mark.parametrize("name", ["replicate", "cached frames"])
 def test_second_derivatives_retained_graphs_and_no_leak(name):
     def penalty(model):
         loss = model(video()).square().sum()
@@ -210,7 +187,7 @@ def padded_conv(mode):
 @pytest.mark.parametrize(
     ("build", "shapes"),
     [
-        *((lambda mode=mode: padded_conv(mode), [(1, 8, 4, 8, 8)]) for mode in ("replicate", "circular")),
+        (lambda: padded_conv("replicate"), [(1, 8, 4, 8, 8)]),
         (
             lambda: nn.Sequential(
                 nn.GroupNorm(2, 8), nn.SiLU(), nn.ConstantPad3d(WIDTHS, 0), nn.Conv3d(8, 8, 3)

@@ -36,8 +36,6 @@ from normsurgery._compat import has_saved_tensor_hooks
 from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.tools.memory import live_bytes
 
-pytestmark = pytest.mark.on_operators_too
-
 BF16 = torch.bfloat16
 
 

@@ -39,10 +39,12 @@ class OnOperators(GroupStages):
 
     def backward(self, saved: Saved, arriving: Outputs) -> Gradients:
         sums, gradients = self.sums(saved, arriving.y)
-        gradients = gradients._replace(x=self.new.dx(), gate=self.new.dgate(), add=self.new.dadd())
-        if gradients.needs_sums:
-            self._fill_input_gradients(saved, arriving, sums / self.count, gradients)
-        return gradients
+        new = Gradients(
+            self.new.dx(), gate=None if self.spec.modulates else self.new.dgate(), add=self.new.dadd()
+        )
+        if self.spec.needs_sums:
+            self._fill_input_gradients(saved, arriving, sums / self.count, new)
+        return Gradients._make(summed if filled is None else filled for summed, filled in zip(gradients, new))
 
     def rebuild(self, saved: Saved) -> Tensor:
         return self._output(Reader(self.spec, saved, self.spec.keeps_input))
@@ -85,12 +87,19 @@ class OnOperators(GroupStages):
 
     def sums(self, saved: Saved, dy: Tensor) -> tuple[Tensor, Gradients]:
         reader = Reader(self.spec, saved, self.spec.keeps_input)
-        return self.add_up(reader, reader.weight, lambda piece: reader.gradient(dy, piece))
+        return self.add_up(reader, lambda piece: reader.gradient(dy, piece))
 
     def add_up(
-        self, reader: Reader, weight: Tensor, factors: Callable[[Piece], tuple[Tensor, Tensor]]
+        self,
+        reader: Reader,
+        factors: Callable[[Piece], tuple[Tensor, Tensor]],
+        of_parameter: Callable[[Tensor], Tensor] = lambda parameter: parameter,
     ) -> tuple[Tensor, Gradients]:
-        """Return the results of `sums`, where `factors` gives the gradient before the activation and x̂."""
+        """Return the results of `sums`, where `factors` gives the gradient before the activation and x̂.
+
+        Each parameter is read through `of_parameter`.
+        """
+        weight = of_parameter(reader.weight)
         spec, saved, (samples, lines, _, _) = self.spec, reader.saved, self.spec.geometry
         by_line = saved.rstd.new_zeros(2, samples, lines)
         db, dw = saved.rstd.new_zeros(2, lines if spec.row_groups > 1 else samples, reader.parameters)
@@ -105,10 +114,16 @@ class OnOperators(GroupStages):
                 else:
                     total[piece[0]] += terms.sum(1)
                 line_sums[piece[:2]] += terms.mul_(weight[piece[:2]]).sum(2)
-        gradients = Gradients(None, self.new.dw(), self.new.db())
-        for gradient, total in ((gradients.weight, dw), (gradients.bias, db)):
+        gradients, filled = Gradients(None, self.new.dw(), self.new.db()), []
+        if spec.modulates:
+            own_weight, own_bias, gain = map(of_parameter, reader.unfolded)
+            gradients = gradients._replace(gate=self.new.dgate(), shift=self.new.dshift())
+            filled = [(gradients.gate, dw * own_weight + db * own_bias), (gradients.shift, db)]
+            dw, db = dw * gain, db * gain
+        totals = [total if spec.has_parameter_sets else total.sum(0) for total in (dw, db)]
+        for gradient, total in [*filled, *zip((gradients.weight, gradients.bias), totals)]:
             if gradient is not None:
-                gradient.copy_((total if spec.has_parameter_sets else total.sum(0)).view(gradient.shape))
+                gradient.copy_(total.view(gradient.shape))
         return by_line.view(2, spec.statistics, -1).sum(2).T.contiguous(), gradients
 
     def input_gradient(self, saved: Saved, dy: Tensor, means: Tensor) -> Tensor:
@@ -146,9 +161,18 @@ class Reader:
 
     def __init__(self, spec: Spec, saved: Saved, is_input: bool, piece: int | None = None) -> None:
         self.spec, self.saved, self.normalised = spec, saved, Normalised(spec, saved, is_input, piece)
-        self.is_gated_after = saved.gate is not None and not spec.gate_first
+        # These two have a value for every element.
+        self.gate: Any = None if spec.modulates else saved.gate
+        self.shift: Any = None if spec.modulates else saved.shift
+        self.is_gated_after = self.gate is not None and not spec.gate_first
         self.parameters = spec.geometry.lines if spec.kind == "groupnorm" else spec.geometry.length
-        self.weight, self.bias = self._spread(saved.weight, 1.0), self._spread(saved.bias, 0.0)
+        weight, bias = self._in_sets(saved.weight, 1.0), self._in_sets(saved.bias, 0.0)
+        weight = weight + 1 if spec.unit_offset else weight
+        if spec.modulates:
+            gain = GATES[str(spec.gate_activation)].function(self._in_sets(saved.gate, 0.0))
+            self.unfolded = weight, bias, gain
+            weight, bias = weight * gain, bias * gain + self._in_sets(saved.shift, 0.0)
+        self.weight, self.bias = self._spread(weight), self._spread(bias)
 
     def affine(self, normalised: Tensor, piece: Piece) -> Tensor:
         return (normalised * self.weight[piece[:2]]).add_(self.bias[piece[:2]])
@@ -164,8 +188,8 @@ class Reader:
         y = activate(self.affine(normalised, piece), self.spec)
         if self.is_gated_after:
             y = self.gated(y, piece)
-        if self.saved.shift is not None:
-            y += self.normalised.of_rows(self.saved.shift, piece)
+        if self.shift is not None:
+            y += self.normalised.of_rows(self.shift, piece)
         return y
 
     def input_gradients(
@@ -201,12 +225,13 @@ class Reader:
         gate = GATES[str(self.spec.gate_activation)]
         return gate.gradient(terms, self.normalised.of_rows(self.saved.gate, piece))
 
-    def _spread(self, parameter: Tensor | None, absent: float) -> Tensor:
+    def _in_sets(self, parameter: Tensor | None, absent: float) -> Tensor:
+        if parameter is None:
+            return self.normalised.rstd.new_full((1, 1), absent)
+        return parameter.float().reshape(-1, self.parameters)
+
+    def _spread(self, values: Tensor) -> Tensor:
         """Return it as (samples, lines, 1), or (samples, rows, width) for rows, which pieces never cut."""
-        values = self.normalised.rstd.new_full((1,), absent) if parameter is None else parameter.float()
-        if self.spec.unit_offset and absent:
-            values = values + 1
-        values = values.view(-1, 1 if parameter is None else self.parameters)
         if self.spec.kind == "groupnorm":
             values = values[:, :, None]
         else:

@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,33 +28,58 @@ from normsurgery.backends.plans import Tile
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 MOST_THREADS = 16
+PARSES_IN_THREADS = not (3, 11) <= sys.version_info < (3, 11, 8)  # see CPython's issue 106905
 SECONDS_BETWEEN_REPORTS = 5
 # Without Python's headers no kernel can be loaded, and each attempt would print the C compiler's complaint again.
 _without_headers: list[KernelError] = []
 
 
 class Order(NamedTuple):
-    """One variant of a kernel. Its tensors serve only to give their dtypes."""
+    """One variant of a kernel. Its operands serve only to give their dtypes."""
 
     kernel: JITFunction
     arguments: tuple
     tile: Tile
+    gpu: int | None
 
 
-def compile_together(orders: Sequence[Order], gpu: int | None) -> None:
-    """Fill Triton's cache on several cores. `build` then finds each kernel there, or reports why it failed."""
+_in_background: weakref.WeakSet[Future] = weakref.WeakSet()
 
-    def compile_one(order: Order) -> None:
-        with (
-            contextlib.suppress(Exception),
-            contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu),
-        ):
-            _compile(order.kernel, order.arguments, order.tile.warps, order.tile.registers)
+
+def compile_in_background(order: Order) -> Future | None:
+    """Fill Triton's cache on another core. `build` then finds the kernel there, or reports why it failed."""
+
+    def compile_it() -> None:
+        with _on_device(order.gpu):
+            _compile(order, order.tile.registers)
 
     # An older compiler holds the GIL, and is not safe in threads.
-    if len(orders) > 1 and TRITON_VERSION >= (3, 6) and not _without_headers:
-        with _with_a_cache_folder(), ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
-            list(pool.map(compile_one, orders))
+    if TRITON_VERSION < (3, 6) or _without_headers or not _has_cache_folder():
+        return None
+    future = _pool(os.getpid()).submit(compile_it)
+    _in_background.add(future)
+    return future
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A fork has none of its parent's threads, so each process gets its own."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS), "normsurgery-compiler")
+
+
+def leave_background(*futures: Future | None) -> None:
+    """Wait for those that have begun, and cancel the others. Without arguments, it is all of them."""
+    wait([future for future in futures or list(_in_background) if future and not future.cancel()])
+
+
+def wait_unless_threads_are_safe() -> None:
+    """On these Pythons, our threads could make the user's own `ast.parse` raise, and so any other Triton kernel."""
+    if not PARSES_IN_THREADS:
+        wait(list(_in_background))
+
+
+def _on_device(gpu: int | None) -> contextlib.AbstractContextManager:
+    return contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu)
 
 
 class _Reporter:
@@ -85,19 +111,20 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def build(kernel: JITFunction, arguments: tuple, tile: Tile) -> CompiledKernel:
+def build(order: Order, in_background: Future | None) -> CompiledKernel:
     """Return the compiled and loaded kernel, or raise a `KernelError`."""
     if _without_headers:
         raise _without_headers[0].without_traceback()
     try:
         # Without a limit, ptxas aims at an occupancy that the plan has no programs for, and saves registers
         # by moving each load down to its use. A variant that spills at the limit gets more.
-        most, allowed = tile._replace(occupancy=1).registers, tile.registers
-        with _with_a_cache_folder():
-            compiled = _load(kernel, arguments, tile.warps, allowed)
+        most, allowed = order.tile._replace(occupancy=1).registers, order.tile.registers
+        with reporter.building(), _with_a_cache_folder(), _on_device(order.gpu):
+            leave_background(in_background)
+            compiled = _load(order, allowed)
             while compiled.n_spills and allowed < most and not settings.current.on_amd:
                 allowed = min(most, allowed + 16)
-                compiled = _load(kernel, arguments, tile.warps, allowed)
+                compiled = _load(order, allowed)
     except Exception as error:
         raise_if_out_of_memory(error)
         raise _explained(error) from error
@@ -114,15 +141,15 @@ def raise_if_out_of_memory(error: Exception) -> None:
         ) from error
 
 
-def _compile(kernel: JITFunction, arguments: tuple, warps: int, registers: int) -> CompiledKernel:
-    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}  # see `arithmetic`
+def _compile(order: Order, registers: int) -> CompiledKernel:
+    options = {"num_warps": order.tile.warps, "num_stages": 1, "enable_fp_fusion": False}  # see `arithmetic`
     if not settings.current.on_amd:
         options["maxnreg"] = registers
-    return kernel.run(*arguments, grid=(1,), warmup=True, **options)
+    return order.kernel.run(*order.arguments, grid=(1,), warmup=True, **options)
 
 
-def _load(kernel: JITFunction, arguments: tuple, warps: int, registers: int) -> CompiledKernel:
-    compiled = _compile(kernel, arguments, warps, registers)
+def _load(order: Order, registers: int) -> CompiledKernel:
+    compiled = _compile(order, registers)
     compiled[1, 1, 1]  # loads it, and checks that it fits the device
     return compiled
 
@@ -147,10 +174,14 @@ def _lacks_python_headers(command: list[str]) -> bool:
     return bool(folders) and not any((folder / "Python.h").exists() for folder in folders)
 
 
+def _has_cache_folder() -> bool:
+    return home_folder() is not None or bool({"TRITON_HOME", "TRITON_CACHE_DIR"} & os.environ.keys())
+
+
 @contextlib.contextmanager
 def _with_a_cache_folder() -> Iterator[None]:
     """For a user without a home, Triton would make a folder named ~ in the working directory."""
-    if home_folder() is not None or {"TRITON_HOME", "TRITON_CACHE_DIR"} & os.environ.keys():
+    if _has_cache_folder():
         yield
         return
     os.environ["TRITON_CACHE_DIR"] = _temporary_cache().name

@@ -36,18 +36,34 @@ def _next_channel(channel: tl.tensor, place: Place) -> tl.tensor:
 
 
 @triton.jit
-def load_parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
-    if K.value.per_sample and ptr is not None:
-        ptr += place.sample * place.channels
-    return _load_channels(ptr, place, ABSENT, K)
+def load_affine(
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
+    gate_stride: tl.tensor,
+    shift_stride: tl.tensor,
+    place: Place,
+    K: tl.constexpr,
+) -> tuple:
+    """Return the weight and the bias, with the sample's scale and shift folded in."""
+    stride = place.channels if K.value.per_sample else 0
+    weight = _load_channels(weight_ptr, stride, place, 1.0, K)
+    bias = _load_channels(bias_ptr, stride, place, 0.0, K)
+    if K.value.modulates:
+        gain = _load_channels(gate_ptr, gate_stride, place, 0.0, K)
+        if K.value.scale_offset:
+            gain = ByChannel(gain.own + 1.0, gain.next + 1.0)
+        shift = _load_channels(shift_ptr, shift_stride, place, 0.0, K)
+        weight = ByChannel(weight.own * gain.own, weight.next * gain.next)
+        bias = ByChannel(bias.own * gain.own + shift.own, bias.next * gain.next + shift.next)
+    return weight, bias
 
 
 @triton.jit
 def load_added(ptr: Pointer, place: Place, K: tl.constexpr) -> ByChannel:
     """Load what is added to each of the sample's channels before the norm."""
-    if ptr is not None:
-        ptr += place.sample * place.channels
-    return _load_channels(ptr, place, 0.0, K)
+    return _load_channels(ptr, place.channels, place, 0.0, K)
 
 
 @triton.jit
@@ -59,7 +75,12 @@ def centre(mean: tl.tensor, added: ByChannel, place: Place, K: tl.constexpr) -> 
 
 
 @triton.jit
-def _load_channels(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> ByChannel:
+def _load_channels(
+    ptr: Pointer, stride: tl.tensor, place: Place, ABSENT: tl.constexpr, K: tl.constexpr
+) -> ByChannel:
+    """Each sample's values lie `stride` after the last one's."""
+    if ptr is not None:
+        ptr += place.sample * stride
     channel, real = lines_of(place, K)
     own = load_vector(ptr, channel, real, ABSENT)
     following = own

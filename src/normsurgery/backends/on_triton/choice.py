@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from normsurgery.backends import settings
 from normsurgery.backends.contract import KernelError
 from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.on_triton.groups import Groups
+from normsurgery.backends.on_triton.program import Program
 from normsurgery.backends.on_triton.rows import Rows
 from normsurgery.backends.on_triton.tuned import tuning_for
 from normsurgery.backends.plans import Chip
@@ -22,7 +24,8 @@ ACTIVATIONS = (None, "silu", "relu", "gelu", "gelu_tanh", "mish", "leaky_relu")
 FORMATS = ("input", "half", "int8", "fp8")
 
 
-def backend_for(spec: Spec, device: torch.device) -> Groups | Rows:
+def planner_for(spec: Spec, device: torch.device) -> Callable[[Spec, str], Program]:
+    """Return a function that plans one stage of that call, or of the same call on another batch."""
     if device.type != "cuda" and not _has_stand_in(device):
         raise RuntimeError(
             f"backend='triton' needs a GPU tensor, but the input is on {device}. To interpret the kernels "
@@ -32,7 +35,8 @@ def backend_for(spec: Spec, device: torch.device) -> Groups | Rows:
         raise KernelError("there is no Triton kernel for this activation or format", str(spec))
     chip = chip_of(device)
     tuning = settings.current.tuning or tuning_for(spec, chip)
-    return (Groups if spec.kind == "groupnorm" else Rows)(spec, device, chip, tuning)
+    planner = Groups if spec.kind == "groupnorm" else Rows
+    return lambda call, stage: planner(call, device, chip, tuning).program(stage)
 
 
 def chip_of(device: torch.device) -> Chip:
@@ -43,13 +47,7 @@ def chip_of(device: torch.device) -> Chip:
 def _real_chip(index: int) -> Chip:
     properties: Any = torch.cuda.get_device_properties(index)
     prefetches = torch.version.hip is None and properties.major >= 8
-    chip = Chip(
-        properties.multi_processor_count,
-        prefetches,
-        properties.warp_size,
-        properties.name,
-        runs_ptx=torch.version.hip is None,
-    )
+    chip = Chip(properties.multi_processor_count, prefetches, properties.warp_size, properties.name)
     # Only prefetching needs more shared memory than every GPU has, and ROCm does not report this figure.
     return chip._replace(shared_bytes=properties.shared_memory_per_block_optin) if prefetches else chip
 

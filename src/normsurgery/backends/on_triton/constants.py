@@ -11,6 +11,7 @@ from triton.runtime import JITFunction
 
 from normsurgery.backends.on_triton.tiles import locate
 from normsurgery.backends.plans import Tile
+from normsurgery.backends.variants import Variant
 from normsurgery.spec import Spec
 from normsurgery.spec.formats import EIGHT_BIT, FORMATS, scale_block, smallest_scale
 
@@ -31,6 +32,8 @@ class Fields(NamedTuple):
     activation: str = "none"
     negative_slope: float = 0.0
     per_sample: bool = False  # of weight and bias
+    modulates: bool = False  # gate and shift have a row for each sample, and fold into weight and bias
+    scale_offset: bool = False  # that gate counts as 1 + gate
     adds: bool = False  # a value for each sample and channel is added to the input as it is read
     evicts: int = 0  # 1 if the activations are read for the last time, and so should leave L2 first
 
@@ -42,10 +45,9 @@ class Fields(NamedTuple):
     row_groups: int = 1  # rows that take turns, each with its own parameters
     gate_activation: str = "none"
     gate_first: bool = False
-    gate_stride: int = 0
-    shift_stride: int = 0
+    shifts: bool = False  # each element
+    stride_multiple: int = 0  # that the rows of a gate and of a shift lie apart
 
-    parameters: int = 0  # elements of the weight
     sums_dw: int = 0  # 1 if dW is wanted
     sums_db: int = 0
     summed_columns: int = 0  # of the partial dW and dB, by each program that adds them up
@@ -66,7 +68,7 @@ class Constants:
 
     def __init__(self, tile: Tile, fields: Fields) -> None:
         self.tile, self.fields = tile, fields
-        self.variants: dict[tuple, dict] = {}  # by kernel and device, and then by the dtypes of the pointers
+        self.variants: dict[tuple, Variant] = {}  # by kernel, device and the dtypes of the pointers
         self._named = tile._asdict() | fields._asdict()
         if INTERPRETED:
             self.value = types.SimpleNamespace(**self._named)
@@ -93,6 +95,8 @@ def epilogue_fields(spec: Spec) -> dict[str, object]:
         "activation": spec.activation or "none",
         "negative_slope": spec.negative_slope,
         "per_sample": spec.has_parameter_sets,
+        "modulates": spec.modulates,
+        "scale_offset": spec.modulates and spec.gate_activation == "one_plus",
     }
 
 

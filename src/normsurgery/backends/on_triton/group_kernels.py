@@ -6,7 +6,7 @@ Activations are (N, C, length) in either layout, and statistics (N, G).
 import triton
 import triton.language as tl
 
-from normsurgery.backends.on_triton.activation_io import afresh, load_chunk, store_chunk, widen
+from normsurgery.backends.on_triton.activation_io import load_chunk, store_chunk, widen
 from normsurgery.backends.on_triton.arithmetic import activate, divide, through_activation
 from normsurgery.backends.on_triton.channels import (
     ByChannel,
@@ -14,7 +14,7 @@ from normsurgery.backends.on_triton.channels import (
     centre,
     line_sums,
     load_added,
-    load_parameter,
+    load_affine,
     over_chunk,
     store_added_gradient,
     store_line_sums,
@@ -22,21 +22,25 @@ from normsurgery.backends.on_triton.channels import (
 )
 from normsurgery.backends.on_triton.slots import Slots, by_slot, per_line, slots_of
 from normsurgery.backends.on_triton.storage import keep, normalise, read_normalised
-from normsurgery.backends.on_triton.tiles import Place, Pointer, below, inside, load_vector, opaque_zero
+from normsurgery.backends.on_triton.tiles import Place, Pointer, below, inside, load_vector
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "gate_stride", "shift_stride"])
 def group_forward(
     x_ptr: Pointer,
     add_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     y_ptr: Pointer,
     kept_ptr: Pointer,
     scale_ptr: Pointer,
     mean_ptr: Pointer,
     rstd_ptr: Pointer,
     length: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
@@ -57,15 +61,17 @@ def group_forward(
     for chunk in tl.static_range(K.value.chunks):
         place = below(tile, chunk * K.value.lines)
         normalised = normalise(
-            afresh(xs[chunk], rstd, K),
+            xs[chunk],
             _centre(add_ptr, mean, tile, slots, chunk, K),
             per_line(rstd, slots, chunk * K.value.lines, K),
         )
-        weight, bias = load_parameter(weight_ptr, place, 1.0, K), load_parameter(bias_ptr, place, 0.0, K)
+        weight, bias = load_affine(
+            weight_ptr, bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, place, K
+        )
         write_output(y_ptr, kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "gate_stride", "shift_stride"])
 def group_backward(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -75,69 +81,64 @@ def group_backward(
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     dx_ptr: Pointer,
     parts_ptr: Pointer,
     add_parts_ptr: Pointer,
     length: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     K: tl.constexpr,
 ) -> None:
-    """Make the gradients with two reads and one write.
-
-    The sums and dx share each chunk's fp32 values. A packed tile has no registers for them, and makes them twice.
-    """
+    """Make the gradients with two reads and one write. The sums and dx share each chunk's fp32 values."""
     tile, slots = _whole_groups(length, K)
     mean, rstd = load_vector(mean_ptr, slots.group, slots.real, 0.0), tl.load(rstd_ptr + slots.group)
     dys, stored = _load_groups(dy_ptr, tile, K), _load_groups(values_ptr, tile, K)
-    loaded: tl.tuple = ()
     read: tl.tuple = ()
-    for chunk in tl.static_range(0 if K.value.packed else K.value.chunks):
+    for chunk in tl.static_range(K.value.chunks):
         place = below(tile, chunk * K.value.lines)
-        loaded += (_load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K),)
-        read += (_read_chunk(dys[chunk], stored[chunk], values_scale_ptr, loaded[chunk], rstd, place, K),)
+        weight, bias = load_affine(
+            weight_ptr, bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, place, K
+        )
+        centres = _centre(add_ptr, mean, tile, slots, chunk, K)
+        rstds = per_line(rstd, slots, chunk * K.value.lines, K)
+        dz, normalised = read_gradient(
+            dys[chunk], stored[chunk], values_scale_ptr, centres, rstds, weight, bias, place, K
+        )
+        read += (
+            (dz, normalised, weight.own, weight.next),
+        )  # flat, since Triton 3.6 drops a nested tuple's names
 
     g_term = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     g_xhat_term = tl.zeros((K.value.slots, K.value.lines), tl.float32)
     for chunk in tl.static_range(K.value.chunks):
-        # This always holds. Without a branch, ptxas works on all packed chunks at once, and spills.
-        if not K.value.packed or opaque_zero() != chunk + 1:
-            place = below(tile, chunk * K.value.lines)
-            if K.value.packed:
-                own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
-                dz, normalised = _read_chunk(dys[chunk], stored[chunk], values_scale_ptr, own, rstd, place, K)
-            else:
-                own, dz, normalised = loaded[chunk], read[chunk][0], read[chunk][1]
-            terms, weight = by_channel(dz, place, K), ByChannel(own[2], own[3])
-            dw, db = line_sums(ByChannel(terms.own * normalised, terms.next * normalised), terms, K)
-            store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
-            g_term += by_slot(weighted(db, weight, K), slots, chunk * K.value.lines, K)
-            g_xhat_term += by_slot(weighted(dw, weight, K), slots, chunk * K.value.lines, K)
+        place = below(tile, chunk * K.value.lines)
+        dz, normalised, weight = read[chunk][0], read[chunk][1], ByChannel(read[chunk][2], read[chunk][3])
+        terms = by_channel(dz, place, K)
+        dw, db = line_sums(ByChannel(terms.own * normalised, terms.next * normalised), terms, K)
+        store_line_sums(parts_ptr, tile.sample, dw, db, place, K)
+        g_term += by_slot(weighted(db, weight, K), slots, chunk * K.value.lines, K)
+        g_xhat_term += by_slot(weighted(dw, weight, K), slots, chunk * K.value.lines, K)
 
     if dx_ptr is not None or add_parts_ptr is not None:
         share = -1.0 / (length.to(tl.float32) * K.value.group)
         g_terms, g_xhat_terms = tl.sum(g_term, 1) * share, tl.sum(g_xhat_term, 1) * share
         for chunk in tl.static_range(K.value.chunks):
-            if not K.value.packed or opaque_zero() != chunk + 1:
-                place = below(tile, chunk * K.value.lines)
-                if K.value.packed:
-                    own = _load_for_chunk(weight_ptr, bias_ptr, add_ptr, mean, rstd, tile, slots, chunk, K)
-                    dz, normalised = _read_chunk(
-                        dys[chunk], stored[chunk], values_scale_ptr, own, g_xhat_terms, place, K
-                    )
-                else:
-                    own, dz, normalised = loaded[chunk], read[chunk][0], read[chunk][1]
-                dx = write_input_gradient(
-                    dx_ptr,
-                    dz,
-                    normalised,
-                    ByChannel(own[2], own[3]),
-                    per_line(g_terms, slots, chunk * K.value.lines, K),
-                    per_line(g_xhat_terms, slots, chunk * K.value.lines, K),
-                    per_line(rstd, slots, chunk * K.value.lines, K),
-                    place,
-                    K,
-                )
-                if add_parts_ptr is not None:
-                    store_added_gradient(add_parts_ptr, tile.sample, dx, place, K)
+            place = below(tile, chunk * K.value.lines)
+            dx = write_input_gradient(
+                dx_ptr,
+                read[chunk][0],
+                read[chunk][1],
+                ByChannel(read[chunk][2], read[chunk][3]),
+                per_line(g_terms, slots, chunk * K.value.lines, K),
+                per_line(g_xhat_terms, slots, chunk * K.value.lines, K),
+                per_line(rstd, slots, chunk * K.value.lines, K),
+                place,
+                K,
+            )
+            if add_parts_ptr is not None:
+                store_added_gradient(add_parts_ptr, tile.sample, dx, place, K)
 
 
 @triton.jit
@@ -227,44 +228,6 @@ def _load_groups(ptr: Pointer, tile: Place, K: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load_for_chunk(
-    weight_ptr: Pointer,
-    bias_ptr: Pointer,
-    add_ptr: Pointer,
-    mean: tl.tensor,
-    rstd: tl.tensor,
-    tile: Place,
-    slots: Slots,
-    CHUNK: tl.constexpr,
-    K: tl.constexpr,
-) -> tuple:
-    """Return the chunk's centres, rstds, weights and biases, flat, since Triton 3.6 drops a nested tuple's names."""
-    place = below(tile, CHUNK * K.value.lines)
-    weight, bias = load_parameter(weight_ptr, place, 1.0, K), load_parameter(bias_ptr, place, 0.0, K)
-    centres, rstds = (
-        _centre(add_ptr, mean, tile, slots, CHUNK, K),
-        per_line(rstd, slots, CHUNK * K.value.lines, K),
-    )
-    return centres, rstds, weight.own, weight.next, bias.own, bias.next
-
-
-@triton.jit
-def _read_chunk(
-    dy: tl.tensor,
-    stored: tl.tensor,
-    scale_ptr: Pointer,
-    loaded: tl.tuple,
-    after: tl.tensor,
-    place: Place,
-    K: tl.constexpr,
-) -> tuple:
-    """Act as `read_gradient`, with what `_load_for_chunk` has returned."""
-    weight, bias = ByChannel(loaded[2], loaded[3]), ByChannel(loaded[4], loaded[5])
-    dy, stored = afresh(dy, after, K), afresh(stored, after, K)
-    return read_gradient(dy, stored, scale_ptr, loaded[0], loaded[1], weight, bias, place, K)
-
-
-@triton.jit
 def _centre(
     add_ptr: Pointer, mean: tl.tensor, tile: Place, slots: Slots, CHUNK: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:
@@ -293,7 +256,7 @@ def _deviations(
 ) -> tuple:
     deviations: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
-        deviation = widen(afresh(xs[chunk], mean, K)) - _centre(add_ptr, mean, tile, slots, chunk, K)
+        deviation = widen(xs[chunk]) - _centre(add_ptr, mean, tile, slots, chunk, K)
         if SQUARED:
             deviation *= deviation
         deviations += (tl.where(inside(below(tile, chunk * K.value.lines), K), deviation, 0.0),)

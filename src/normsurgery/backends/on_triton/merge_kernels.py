@@ -4,14 +4,15 @@ import triton
 import triton.language as tl
 
 from normsurgery.backends.on_triton.arithmetic import merge_lanes
-from normsurgery.backends.on_triton.parameter_sums import sum_columns
+from normsurgery.backends.on_triton.parameter_sums import sum_columns, sum_modulated
 from normsurgery.backends.on_triton.slots import Slots, load_group_partials
 from normsurgery.backends.on_triton.tiles import Pointer, store_vector
 
 LANES = tl.constexpr(256)
+SIZES = ["splits", "channels", "group", "reach"]
 
 
-@triton.jit(do_not_specialize=["splits", "channels", "group", "reach"])
+@triton.jit(do_not_specialize=SIZES)
 def merge_moments(
     moments_ptr: Pointer,  # group partials: count, mean and M2
     mean_ptr: Pointer,  # (N, G), or None to take the second moment about zero
@@ -48,14 +49,21 @@ def merge_moments(
     store_vector(rstd_ptr, slot.group, tl.rsqrt(variance + eps), None)
 
 
-@triton.jit(do_not_specialize=["part_rows", "parameters", "splits", "channels", "group", "reach", "groups"])
+@triton.jit(do_not_specialize=[*SIZES, "part_rows", "part_samples", "parameters", "gate_stride", "groups"])
 def merge_sums(
     parts_ptr: Pointer,  # partial dW and dB
     dw_ptr: Pointer,
     db_ptr: Pointer,
+    dgate_ptr: Pointer,  # these five only for a scale and a shift for each sample
+    dshift_ptr: Pointer,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    gate_ptr: Pointer,
     group_parts_ptr: Pointer,  # group partials: Σg and Σg·x̂
     sums_ptr: Pointer,  # (N, G, 2)
     part_rows: tl.int32,
+    part_samples: tl.int32,
+    gate_stride: tl.int32,
     parameters: tl.int64,  # not a constant, so that norms of all widths share this kernel
     splits: tl.int32,
     channels: tl.int32,
@@ -67,7 +75,25 @@ def merge_sums(
     """The first `groups` programs add up a group each, and the others add up columns into dW and dB."""
     program = tl.program_id(0)
     if program >= groups:
-        sum_columns(parts_ptr, dw_ptr, db_ptr, program - groups, part_rows, parameters, K)
+        if K.value.modulates:
+            sum_modulated(
+                parts_ptr,
+                dw_ptr,
+                db_ptr,
+                dgate_ptr,
+                dshift_ptr,
+                weight_ptr,
+                bias_ptr,
+                gate_ptr,
+                gate_stride,
+                program - groups,
+                part_rows,
+                part_samples,
+                parameters,
+                K,
+            )
+        else:
+            sum_columns(parts_ptr, dw_ptr, db_ptr, program - groups, part_rows, parameters, K)
     elif sums_ptr is not None:
         slot = _one_group(program, channels, group)
         g_term = tl.zeros((1, LANES), tl.float32)

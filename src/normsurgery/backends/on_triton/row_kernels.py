@@ -18,10 +18,12 @@ from normsurgery.backends.on_triton.arithmetic import (
 )
 from normsurgery.backends.on_triton.parameter_sums import store_partials
 from normsurgery.backends.on_triton.storage import keep, normalise, read_normalised
-from normsurgery.backends.on_triton.tiles import Place, Pointer, along, lines_of, load_vector
+from normsurgery.backends.on_triton.tiles import Place, Pointer, along, lines_of, load_vector, whole_vectors
+
+SIZES = ["rows", "samples", "gate_stride", "shift_stride"]
 
 
-@triton.jit(do_not_specialize=["rows", "samples"])
+@triton.jit(do_not_specialize=SIZES)
 def row_forward(
     x_ptr: Pointer,
     weight_ptr: Pointer,
@@ -37,6 +39,8 @@ def row_forward(
     shift_ptr: Pointer,
     rows: tl.int64,
     samples: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
@@ -45,8 +49,8 @@ def row_forward(
     tile = _tile(sample, program, 0, rows, K)
     row, real = lines_of(tile, K)
     xs = load_trip(x_ptr, tile, K)
-    gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
-    shifts = load_slice(shift_ptr, tile, K.value.shift_stride, K)
+    gates = load_slice(gate_ptr, tile, gate_stride, K)
+    shifts = load_slice(shift_ptr, tile, shift_stride, K)
     xs = _gated_first(xs, gates, K)
     if residual_ptr is not None:
         residuals = load_trip(residual_ptr, tile, K)
@@ -78,14 +82,15 @@ def row_forward(
     for chunk in tl.static_range(K.value.chunks):
         normalised = normalise(xs[chunk], mean[:, None], rstd[:, None])
         place = along(tile, chunk * K.value.positions)
-        weight, bias = _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)
+        weight = _weight(weight_ptr, gate_ptr, gate_stride, place, K)
+        bias = _bias(bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, place, K)
         store_chunk(
             y_ptr, _output(tl.fma(normalised, weight, bias), gates[chunk], shifts[chunk], K), place, K
         )
         keep(kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
-@triton.jit(do_not_specialize=["rows", "samples"])
+@triton.jit(do_not_specialize=SIZES)
 def row_apply(
     values_ptr: Pointer,
     values_scale_ptr: Pointer,
@@ -100,6 +105,8 @@ def row_apply(
     shift_ptr: Pointer,
     rows: tl.int64,
     samples: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """Retrace the first pass from its end, which is the part still in L2."""
@@ -107,20 +114,21 @@ def row_apply(
     tile = _tile(sample, program // K.value.column_tiles, program % K.value.column_tiles, rows, K)
     mean, rstd = _statistics(mean_ptr, rstd_ptr, tile, K)
     stored = load_trip(values_ptr, tile, K)
-    gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
-    shifts = load_slice(shift_ptr, tile, K.value.shift_stride, K)
+    gates = load_slice(gate_ptr, tile, gate_stride, K)
+    shifts = load_slice(shift_ptr, tile, shift_stride, K)
     stored = _gated_first(stored, gates, K)
     for chunk in tl.static_range(K.value.chunks):
         place = along(tile, chunk * K.value.positions)
         normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
-        weight, bias = _weight(weight_ptr, place, K), _parameter(bias_ptr, place, 0.0, K)
+        weight = _weight(weight_ptr, gate_ptr, gate_stride, place, K)
+        bias = _bias(bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, place, K)
         store_chunk(
             y_ptr, _output(tl.fma(normalised, weight, bias), gates[chunk], shifts[chunk], K), place, K
         )
         keep(kept_ptr, scale_ptr, normalised, weight, bias, place, K)
 
 
-@triton.jit(do_not_specialize=["rows", "samples"])
+@triton.jit(do_not_specialize=SIZES)
 def row_partial_sums(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -130,9 +138,12 @@ def row_partial_sums(
     weight_ptr: Pointer,
     bias_ptr: Pointer,
     gate_ptr: Pointer,
+    shift_ptr: Pointer,
     sums_ptr: Pointer,  # (2, samples, rows, splits)
     rows: tl.int64,
     samples: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """Make the sums that dx needs, over every `splits`-th tile of rows that are too wide for `row_backward`."""
@@ -145,13 +156,13 @@ def row_partial_sums(
     for column_tile in range(split, K.value.column_tiles, K.value.splits):
         tile = _tile(sample, row_tile, column_tile, rows, K)
         dys, stored = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
-        gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
+        gates = load_slice(gate_ptr, tile, gate_stride, K)
         stored = _gated_first(stored, gates, K)
         for chunk in tl.static_range(K.value.chunks):
             place = along(tile, chunk * K.value.positions)
-            weight = _weight(weight_ptr, place, K)
+            weight = _weight(weight_ptr, gate_ptr, gate_stride, place, K)
             normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
-            bias = _parameter(bias_ptr, place, 0.0, K)
+            bias = _bias(bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, place, K)
             dz = _before_activation(dys[chunk], gates[chunk], normalised, weight, bias, K)
             gradient = widen(dz) * weight
             shift += gradient
@@ -162,7 +173,7 @@ def row_partial_sums(
         tl.store(sums_ptr + (samples * rows + row) * K.value.splits + split, tl.sum(shift, 1), real)
 
 
-@triton.jit(do_not_specialize=["rows", "samples"])
+@triton.jit(do_not_specialize=SIZES)
 def row_backward(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -172,6 +183,7 @@ def row_backward(
     weight_ptr: Pointer,
     bias_ptr: Pointer,  # only with an activation, or a gate after the norm
     gate_ptr: Pointer,
+    shift_ptr: Pointer,  # only for each sample, before an activation
     onto_ptr: Pointer,  # added to dx
     sums_ptr: Pointer,  # from `row_partial_sums`, or None where a tile holds whole rows
     dx_ptr: Pointer,
@@ -179,6 +191,8 @@ def row_backward(
     parts_ptr: Pointer,  # partial dW and dB, a row for each stripe
     rows: tl.int64,
     samples: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     K: tl.constexpr,
 ) -> None:
     """Each program walks its stripe of rows from the end, adding up dW and dB in registers."""
@@ -189,7 +203,7 @@ def row_backward(
     first = _tile(sample, 0, column_tile, rows, K)
     weights: tl.tuple = ()
     for chunk in tl.static_range(K.value.chunks):
-        weights += (_weight(weight_ptr, along(first, chunk * K.value.positions), K),)
+        weights += (_weight(weight_ptr, gate_ptr, gate_stride, along(first, chunk * K.value.positions), K),)
     dws: tl.tuple = ()
     for _ in tl.static_range(K.value.chunks):
         dws += (_within_thread(tl.zeros((K.value.lines, K.value.positions), tl.float32), K),)
@@ -200,7 +214,7 @@ def row_backward(
         shift = tl.zeros((K.value.lines, K.value.positions), tl.float32)
         slope = shift
         dys, inputs = load_trip(dy_ptr, tile, K), load_trip(values_ptr, tile, K)
-        gates = load_slice(gate_ptr, tile, K.value.gate_stride, K)
+        gates = load_slice(gate_ptr, tile, gate_stride, K)
         stored = _gated_first(inputs, gates, K)
         dzs: tl.tuple = ()
         normaliseds: tl.tuple = ()
@@ -211,7 +225,7 @@ def row_backward(
             place = along(tile, chunk * K.value.positions)
             normalised = read_normalised(stored[chunk], values_scale_ptr, mean, rstd, place, K)
             # Held in registers like the weight, the bias would spill. So each stage prefetches it again.
-            bias = _parameter(bias_ptr, place, 0.0, K)
+            bias = _bias(bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, place, K)
             dzs += (_before_activation(dys[chunk], gates[chunk], normalised, weights[chunk], bias, K),)
             if K.value.gate_first:
                 by_gate += (through_gate(widen(inputs[chunk]), widen(gates[chunk]), K),)
@@ -247,8 +261,8 @@ def row_backward(
     for chunk in tl.static_range(K.value.chunks):
         column, real = _columns(along(first, chunk * K.value.positions), K)
         part = sample * stripes + stripe
-        dw, db = tl.sum(dws[chunk], 0), tl.sum(dbs[chunk], 0)
-        store_partials(parts_ptr, part, column, dw, db, real, K.value.parameters, K)
+        dw, db = _column_sums(dws[chunk]), _column_sums(dbs[chunk])
+        store_partials(parts_ptr, part, column, dw, db, real, K.value.width, K)
 
 
 @triton.jit
@@ -278,6 +292,20 @@ def _before_activation(
 
 
 @triton.jit
+def _column_sums(terms: tl.tensor) -> tl.tensor:
+    """Add up the lines in pairs, so that each thread gets whole columns in one exchange.
+
+    `tl.sum` would go across warps, with five times the instructions and barriers, at the end of every program.
+    """
+    terms = tl.trans(terms)
+    for _ in tl.static_range(9):  # enough for the 512 lines of the narrowest rows
+        if terms.shape[1] > 1:
+            even, odd = tl.split(tl.reshape(terms, (terms.shape[0], terms.shape[1] // 2, 2)))
+            terms = even + odd
+    return tl.reshape(terms, (terms.shape[0],))
+
+
+@triton.jit
 def _within_thread(terms: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """Where rows are interleaved, a thread holds a vector of them, and needs only one sum for it."""
     if K.value.interleaved:
@@ -291,7 +319,7 @@ def _within_thread(terms: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def _in_sample(program: tl.tensor, samples: tl.tensor, K: tl.constexpr) -> tuple:
     """Return the program's sample, its number among that sample's programs, and how many those are."""
     sample, programs = tl.full((), 0, tl.int64), tl.num_programs(0)
-    if K.value.per_sample or K.value.interleaved:
+    if (K.value.per_sample or K.value.modulates) or K.value.interleaved:  # Triton 3.3 takes no chain of three
         # Unsigned division takes fewer instructions.
         programs = (programs.to(tl.uint32) // samples.to(tl.uint32)).to(tl.int32)
         index = (program.to(tl.uint32) // programs.to(tl.uint32)).to(tl.int32)
@@ -347,22 +375,52 @@ def _statistics(mean_ptr: Pointer, rstd_ptr: Pointer, place: Place, K: tl.conste
 
 
 @triton.jit
-def _parameter(ptr: Pointer, place: Place, ABSENT: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+def _parameter(
+    ptr: Pointer, stride: tl.tensor, place: Place, ABSENT: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """Each sample's values lie `stride` after the last one's."""
     # Loaded in the chunk's shape, parameters arrive in its thread layout and skip shared memory.
     column, real = _columns(place, K)
-    if K.value.per_sample and ptr is not None:
-        ptr += place.sample * K.value.width
+    if ptr is not None:
+        ptr += whole_vectors(place.sample * stride, K.value.stride_multiple)
     return load_vector(
         ptr, tl.broadcast_to(column[None, :], (K.value.lines, K.value.positions)), real[None, :], ABSENT
     )
 
 
 @triton.jit
-def _weight(weight_ptr: Pointer, place: Place, K: tl.constexpr) -> tl.tensor:
-    weight = _parameter(weight_ptr, place, 1.0, K)
+def _gain(gate_ptr: Pointer, gate_stride: tl.tensor, place: Place, K: tl.constexpr) -> tl.tensor:
+    gain = _parameter(gate_ptr, gate_stride, place, 0.0, K)
+    return gain + 1.0 if K.value.scale_offset else gain
+
+
+@triton.jit
+def _weight(
+    weight_ptr: Pointer, gate_ptr: Pointer, gate_stride: tl.tensor, place: Place, K: tl.constexpr
+) -> tl.tensor:
+    weight = _parameter(weight_ptr, K.value.width if K.value.per_sample else 0, place, 1.0, K)
     if K.value.unit_offset:
         weight += 1.0
+    if K.value.modulates:
+        weight *= _gain(gate_ptr, gate_stride, place, K)
     return weight
+
+
+@triton.jit
+def _bias(
+    bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
+    gate_stride: tl.tensor,
+    shift_stride: tl.tensor,
+    place: Place,
+    K: tl.constexpr,
+) -> tl.tensor:
+    bias = _parameter(bias_ptr, K.value.width if K.value.per_sample else 0, place, 0.0, K)
+    if K.value.modulates:
+        shift = _parameter(shift_ptr, shift_stride, place, 0.0, K)
+        bias = shift if bias_ptr is None else bias * _gain(gate_ptr, gate_stride, place, K) + shift
+    return bias
 
 
 @triton.jit
@@ -370,6 +428,6 @@ def _output(z: tl.tensor, gate: tl.tensor, shift: tl.tensor, K: tl.constexpr) ->
     y = activate(z, K)
     if K.value.gate_activation != "none" and not K.value.gate_first:
         y *= gate_factor(widen(gate), K)
-    if K.value.shift_stride > 0:
+    if K.value.shifts:
         y += widen(shift)
     return y

@@ -17,14 +17,14 @@ from normsurgery.backends.on_triton.channels import (
     centre,
     line_sums,
     load_added,
-    load_parameter,
+    load_affine,
     over_chunk,
     store_added_gradient,
     store_line_sums,
     weighted,
 )
 from normsurgery.backends.on_triton.group_kernels import read_gradient, write_input_gradient, write_output
-from normsurgery.backends.on_triton.parameter_sums import sum_columns
+from normsurgery.backends.on_triton.parameter_sums import sum_columns, sum_modulated
 from normsurgery.backends.on_triton.slots import (
     by_slot,
     first_group,
@@ -47,7 +47,7 @@ from normsurgery.backends.on_triton.tiles import (
 )
 
 # These are arguments, so that all shapes share a few variants.
-SIZES = ["length", "span_length", "splits", "channels", "group", "reach"]
+SIZES = ["length", "span_length", "splits", "channels", "group", "reach", "gate_stride", "shift_stride"]
 
 
 class Span(NamedTuple):
@@ -113,6 +113,8 @@ def group_apply(
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     y_ptr: Pointer,
     kept_ptr: Pointer,
     scale_ptr: Pointer,
@@ -123,14 +125,15 @@ def group_apply(
     channels: tl.int32,
     group: tl.int32,
     reach: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     eps: tl.float32,
     K: tl.constexpr,
 ) -> None:
     """Retrace the first pass from its end, which is the part still in L2."""
     span = _span(tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, channels, group, K)
-    weight, bias = (
-        load_parameter(weight_ptr, span.place, 1.0, K),
-        load_parameter(bias_ptr, span.place, 0.0, K),
+    weight, bias = load_affine(
+        weight_ptr, bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, span.place, K
     )
     added = load_added(add_ptr, span.place, K)
     if moments_ptr is None:
@@ -168,6 +171,8 @@ def group_partial_sums(
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     parts_ptr: Pointer,  # partial dW and dB
     group_parts_ptr: Pointer,  # group partials: Σg and Σg·x̂
     length: tl.int64,
@@ -176,13 +181,14 @@ def group_partial_sums(
     channels: tl.int32,
     group: tl.int32,
     reach: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     K: tl.constexpr,
 ) -> None:
     span = _span(tl.program_id(0), length, span_length, splits, channels, group, K)
     mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
-    weight, bias = (
-        load_parameter(weight_ptr, span.place, 1.0, K),
-        load_parameter(bias_ptr, span.place, 0.0, K),
+    weight, bias = load_affine(
+        weight_ptr, bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, span.place, K
     )
     added = load_added(add_ptr, span.place, K)
     dw = tl.zeros((K.value.lines, K.value.positions), tl.float32)
@@ -218,7 +224,7 @@ def group_partial_sums(
         )
 
 
-@triton.jit(do_not_specialize=[*SIZES, "summers", "part_rows"])
+@triton.jit(do_not_specialize=[*SIZES, "summers", "part_rows", "part_samples"])
 def group_input_gradient(
     dy_ptr: Pointer,
     values_ptr: Pointer,
@@ -228,12 +234,16 @@ def group_input_gradient(
     rstd_ptr: Pointer,
     weight_ptr: Pointer,
     bias_ptr: Pointer,
+    gate_ptr: Pointer,
+    shift_ptr: Pointer,
     dx_ptr: Pointer,
     sums_ptr: Pointer,  # (N, G, 2), or None to merge `group_parts_ptr`
     group_parts_ptr: Pointer,
     parts_ptr: Pointer,
     dw_ptr: Pointer,
     db_ptr: Pointer,
+    dgate_ptr: Pointer,
+    dshift_ptr: Pointer,
     add_parts_ptr: Pointer,
     length: tl.int64,
     span_length: tl.int32,
@@ -243,19 +253,41 @@ def group_input_gradient(
     reach: tl.int32,
     summers: tl.int32,
     part_rows: tl.int32,
+    part_samples: tl.int32,
+    gate_stride: tl.int32,
+    shift_stride: tl.int32,
     share: tl.float32,  # one over the size of a group
     K: tl.constexpr,
 ) -> None:
     """Retrace the first pass from its end. The first `summers` programs add up dW and dB, to save a launch."""
     if tl.program_id(0) < summers:
-        sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, channels, K)
+        if K.value.modulates:
+            sum_modulated(
+                parts_ptr,
+                dw_ptr,
+                db_ptr,
+                dgate_ptr,
+                dshift_ptr,
+                weight_ptr,
+                bias_ptr,
+                gate_ptr,
+                gate_stride,
+                tl.program_id(0),
+                part_rows,
+                part_samples,
+                channels,
+                K,
+            )
+        else:
+            sum_columns(parts_ptr, dw_ptr, db_ptr, tl.program_id(0), part_rows, channels, K)
     else:
         span = _span(
             tl.num_programs(0) - 1 - tl.program_id(0), length, span_length, splits, channels, group, K
         )
         mean, rstd = _gather(mean_ptr, span.place, K), _gather(rstd_ptr, span.place, K)
-        weight = load_parameter(weight_ptr, span.place, 1.0, K)
-        bias = load_parameter(bias_ptr, span.place, 0.0, K)
+        weight, bias = load_affine(
+            weight_ptr, bias_ptr, gate_ptr, shift_ptr, gate_stride, shift_stride, span.place, K
+        )
         added, slots = load_added(add_ptr, span.place, K), slots_of(span.place, K)
         if sums_ptr is None:
             g_terms, g_xhat_terms = load_group_partials(

@@ -119,11 +119,12 @@ def locate(place: Place, POSITIONS: tl.constexpr, VECTOR: tl.constexpr, K: tl.co
 
 
 @triton.jit
-def locate_in_slice(place: Place, STRIDE: tl.constexpr, K: tl.constexpr) -> tuple:
-    """Act as `locate`, for rows that lie `STRIDE` apart. The groups of one row lie together."""
+def locate_in_slice(place: Place, stride: tl.tensor, K: tl.constexpr) -> tuple:
+    """Act as `locate`, for rows that lie `stride` apart. The groups of one row lie together."""
+    stride = whole_vectors(stride, K.value.stride_multiple)
     row, group = place.first_line // K.value.row_groups, place.first_line % K.value.row_groups
-    base = whole_vectors(row * STRIDE + group * K.value.width + place.start, K.value.vector)
-    offsets = tl.arange(0, K.value.lines)[:, None] * STRIDE + tl.arange(0, K.value.positions)[None, :]
+    base = whole_vectors(row * stride + group * K.value.width + place.start, K.value.vector)
+    offsets = tl.arange(0, K.value.lines)[:, None] * stride + tl.arange(0, K.value.positions)[None, :]
     return base + opaque_zero() * K.value.vector, offsets, inside(place, K)
 
 

@@ -20,6 +20,10 @@ from normsurgery.spec import Spec
 
 FORMAT = 1
 SWITCH = "NORMSURGERY_TUNING"
+DROPPED = (
+    "packed_bytes",
+    "interleaved_bytes",
+)  # files of 0.3 may turn off these plans, which no longer exist
 SHIPPED = Path(__file__).parent / "tunings"  # a file here serves users who have not tuned that GPU
 
 
@@ -118,8 +122,11 @@ def _loaded(gpu: str) -> dict[Case, Tuning]:
 
 def _entry(plan: Json) -> tuple[Case, Tuning]:
     try:
-        case, tuning = Case(*(plan[name] for name in Case._fields)), Tuning(**plan["tuning"])
-    except (KeyError, TypeError) as error:
+        case, tuning = (
+            Case(*(plan[name] for name in Case._fields)),
+            Tuning(**{name: value for name, value in plan["tuning"].items() if name not in DROPPED}),
+        )
+    except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"a plan has a missing or unknown field: {error}") from None
     if list(map(type, case)) != [str, int, int, int, bool, int, int] or case.batch < 1:
         raise ValueError(f"a plan is for no possible norm: {case}")

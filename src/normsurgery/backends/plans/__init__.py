@@ -1,6 +1,6 @@
 """Launch planning for the Triton kernels, as pure functions of shape, chip and tuning.
 
-A `Tile` is compiled into a kernel, so it depends on the batch and the image size only in coarse steps.
+A `Tile` is compiled into a kernel, so it never depends on the batch, and on the image size only in coarse steps.
 Everything else in a plan is a runtime argument.
 """
 
@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-# A launch that moves this much is long enough for idle SMs to cost more than a second pass.
-STREAMING_BYTES = 4 << 20
 REGISTERS_PER_SM, MOST_REGISTERS = 65536, 255
 # Chunks wait in registers, and backward holds five values for each of their elements.
 MOST_CHUNKS = 5
+SUMMED_COLUMNS = (
+    8  # of partial dW and dB, by one program: a sector of memory, so that the work reaches many SMs
+)
 
 
 class Chip(NamedTuple):
@@ -21,20 +22,19 @@ class Chip(NamedTuple):
     lanes: int = 32  # threads in a warp
     name: str = ""  # of a real GPU, which finds its tuning file
     shared_bytes: int = 232448  # the most that one program may use, which is about all that an SM has
-    runs_ptx: bool = True
 
 
 class Tuning(NamedTuple):
-    """The choices that only timing can settle. `normsurgery tune` and `bench --sweep` vary each."""
+    """The choices that only timing can settle. `normsurgery tune` varies each."""
 
     resident_elements: int = 20480  # the largest padded group or forward row held in registers
     tile_elements: int = 1024  # in one chunk of rows or of a split group; twice that in the rows' backward
     thread_elements: int = 64  # that a thread of a split group loads before it waits for any
     programs_per_sm: int = 4  # the most that a looping kernel is planned with, in programs of four warps
     prefetch_tiles: int = 3  # how many trips the rows' backward loads ahead
-    merge_launch_bytes: int = 32 << 20  # from this size, a split GroupNorm may merge in launches of its own
-    packed_bytes: int = 160 << 10  # the most of a larger group that a program holds as it was loaded
-    interleaved_bytes: int = 96 << 10  # the same for channels-last groups of up to 256 positions
+    merge_launch_bytes: int = (
+        32 << 20
+    )  # from this size of a sample, a split GroupNorm may merge in launches of its own
     evicts: int = 1  # whether a split group's second pass tells L2 that it will not read again
     fills_waves: int = 1  # whether a split group gets more programs if its last wave would be far from full
 
@@ -47,8 +47,6 @@ ALTERNATIVES = {
     "programs_per_sm": (2, 8),
     "prefetch_tiles": (0, 1, 2),
     "merge_launch_bytes": (0, 1 << 40),
-    "packed_bytes": (0,),
-    "interleaved_bytes": (0,),
     "evicts": (0,),
     "fills_waves": (0,),
 }
@@ -65,7 +63,6 @@ class Tile(NamedTuple):
     snapped: bool = False  # see `geometry.vector_size`
     stages: int = 1  # one more than the trips that a loop loads ahead
     occupancy: int = 1  # programs that the plan counts on each SM holding
-    packed: bool = False  # groups on chip wait as they were loaded, and each pass widens them again
 
     @property
     def registers(self) -> int:
@@ -96,8 +93,3 @@ def cut_into_chunks(size: int, smallest: int, most: int = MOST_CHUNKS) -> tuple[
 
 def warps_for(elements: int, per_thread: int, chip: Chip) -> int:
     return floor_pow2(min(elements // per_thread, 512) // chip.lanes)
-
-
-def summed_columns(columns: int, chip: Chip) -> int:
-    """Return how many columns of partial dW and dB one program adds up: few, so that the work reaches every SM."""
-    return 4 if columns < 8 * chip.sms else 16

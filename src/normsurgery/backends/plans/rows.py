@@ -82,7 +82,7 @@ def plan_backward(
     per_sm = max(1, min(occupancy, samples * rows * column_tiles // (ROWS_PER_PROGRAM * chip.sms)))
     # Rounded down, because a program more than the chip holds would run alone, after all the others.
     stripes = min(max(1, per_sm * chip.sms // (samples * column_tiles)), row_tiles)
-    splits = min(ceil_pow2(ceil_div(chip.sms * occupancy, samples * row_tiles)), ceil_pow2(column_tiles), 32)
+    splits = min(ceil_pow2(column_tiles), 32)
     held = occupancy * tile.lines * columns  # elements, in one stage of an SM's programs
     room = (chip.shared_bytes - EXCHANGE_BYTES) // (held * (read_bytes + bias_bytes))
     ahead = min(tuning.prefetch_tiles, PREFETCH_BYTES // (held * read_bytes), room)

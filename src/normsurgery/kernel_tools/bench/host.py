@@ -69,11 +69,38 @@ def _qwen3() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
     return Qwen3Model(config), lambda model: model(tokens, use_cache=False).last_hidden_state
 
 
+def _vit_block() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    from timm.models.vision_transformer import Block
+
+    x = torch.randn(1, 4, 16, requires_grad=True)
+    return Block(16, 2, mlp_ratio=1), lambda block: block(x)
+
+
+def _dit_block() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    from diffusers.models.attention import BasicTransformerBlock
+
+    x, labels = torch.randn(2, 4, 16, requires_grad=True), torch.arange(2)
+    norms = {"norm_type": "ada_norm_zero", "num_embeds_ada_norm": 4, "norm_elementwise_affine": False}
+    return BasicTransformerBlock(16, 2, 8, **norms), lambda block: block(
+        x, timestep=labels, class_labels=labels
+    )
+
+
+def _wan_block() -> tuple[nn.Module, Callable[[nn.Module], Tensor]]:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import WanResidualBlock
+
+    x = torch.randn(1, 8, 1, 2, 4, requires_grad=True)
+    return WanResidualBlock(8, 8), lambda block: block(x)
+
+
 # So small that their arithmetic takes no time to speak of.
 BLOCKS = {
     "ResnetBlock2D": _resnet_block,
     "BasicTransformerBlock": _transformer_block,
     "Qwen3, two layers": _qwen3,
+    "timm's ViT block": _vit_block,
+    "DiT block": _dit_block,
+    "WanResidualBlock": _wan_block,
 }
 
 
@@ -83,8 +110,8 @@ def time_block(name: str, rounds: int = 200) -> Json:
     blocks = {peers.EAGER: stock}
     for method, options in SURGERY.items():
         blocks[method] = apply_low_precision_norm(copy.deepcopy(stock), backend="triton", **options)
-    if not peers.why_no_liger("cuda"):
-        blocks[peers.LIGER] = _with_liger(copy.deepcopy(stock))
+    if not peers.why_no_liger("cuda") and (with_liger := _with_liger(copy.deepcopy(stock))) is not None:
+        blocks[peers.LIGER] = with_liger
     dy = torch.ones_like(call(stock))
 
     def step(block: nn.Module, parameters: list[Tensor]) -> None:
@@ -150,9 +177,12 @@ def _kernels(run: Run) -> int:
     )
 
 
-def _with_liger(block: nn.Module) -> nn.Module:
+def _with_liger(block: nn.Module) -> nn.Module | None:
+    """Return None if Liger has no kernel for its norms."""
     for located in find_norms(block):
         norm: nn.Module = located.module
+        if getattr(norm, "weight", None) is None:
+            return None
         over = getattr(norm, "num_groups", norm.weight.shape)
         call = Call(located.kind, over, getattr(norm, "eps", None) or norm.variance_epsilon)
         parameters = Parameters(norm.weight, getattr(norm, "bias", None))

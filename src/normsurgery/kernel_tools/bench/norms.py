@@ -8,8 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from normsurgery.backends.plans import ALTERNATIVES, Tuning
-from normsurgery.backends.settings import override
 from normsurgery.files import Json
 from normsurgery.kernel_tools.accuracy import reference, relative_error
 from normsurgery.kernel_tools.bench import peers
@@ -123,33 +121,6 @@ def time_norm(workload: Workload, clock: Clock, compiled: bool) -> Json:
         "floor_bytes": workload.floor_bytes(),
         "methods": results,
     }
-
-
-def sweep_norm(workload: Workload, clock: Clock) -> Json:
-    """Time forward, and forward with backward, under each change of one `Tuning` field."""
-
-    def tuned(tuning: Tuning, step: Callable[..., object]) -> object:
-        with override(tuning=tuning):
-            return step(method, tensors)
-
-    method, tensors = peers.ours(workload, clock.device), workload.random_tensors(clock.device)
-    right = reference(workload, tensors, torch.float32)
-    tunings = {"default": Tuning()} | {
-        f"{k}={v}": Tuning()._replace(**{k: v}) for k, values in ALTERNATIVES.items() for v in values
-    }
-    results: dict[str, Json] = {}
-    for name, tuning in tunings.items():
-        with override(tuning=tuning):
-            results[name] = _verify(name, method, tensors, right)
-    for phase, step in (("forward_ms", _forward), ("total_ms", _step)):
-        runs = {
-            name: functools.partial(tuned, tunings[name], step)
-            for name in results
-            if "skipped" not in results[name]
-        }
-        for name, milliseconds in clock.compare(runs).items():
-            results[name][phase] = milliseconds
-    return {"workload": str(workload), "plans": results}
 
 
 def _verify(name: str, method: peers.Method, tensors: Tensors, right: list[Tensor]) -> Json:

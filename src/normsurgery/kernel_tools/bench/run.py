@@ -13,26 +13,22 @@ from pathlib import Path
 import torch
 
 from normsurgery._version import __version__
-from normsurgery.backends.on_cpu import build
 from normsurgery.files import Json
-from normsurgery.kernel_tools.bench import norms, peers, report, training
+from normsurgery.kernel_tools.bench import norms, peers, report
 from normsurgery.kernel_tools.bench.clock import Clock
 from normsurgery.tools.progress import Progress
 from normsurgery.tools.reports import json_text
 
 # A quick run starts no case after this, which leaves a minute of its six for the last one.
 QUICK_SECONDS = 290
+INTERRUPTED = "the run was interrupted"
 
 Case = tuple[str, str, Callable[[], Json]]  # section, label, measurement
 
 
-def run(
-    out: Path, *, device: str, quick: bool, sweep: bool, host: bool, compiled: bool, only: str | None
-) -> str:
+def run(out: Path, *, device: str, quick: bool, host: bool, compiled: bool, only: str | None) -> str:
     """Write results.json, results.md and results.png under `out`, and return the report."""
-    if sweep and (device == "cpu" or host):
-        raise ValueError("--sweep times the Triton kernels, so it needs a GPU and cannot go with --host.")
-    cases = _host_cases() if host else _cases(device, quick, sweep, compiled)
+    cases = _host_cases() if host else _cases(device, quick, compiled)
     cases = [case for case in cases if only is None or only.lower() in case[1].lower()]
     if not cases:
         raise ValueError(f"no case has {only!r} in its name.")
@@ -48,8 +44,6 @@ def run(
     )
     if reason := peers.why_no_liger("cuda" if host else device):
         results["skipped"][peers.LIGER] = reason
-    if device == "cpu" and not host and (reason := build.why_not()):
-        results["skipped"]["the torch backend's C++ kernels"] = reason
     if not compiled and not host:
         results["skipped"]["torch.compile"] = "--no-compile"
 
@@ -58,17 +52,14 @@ def run(
     is_interrupted = False
     for section, label, measure in cases:
         if is_interrupted or (quick and progress.seconds > QUICK_SECONDS):
-            results["skipped"][label] = training.INTERRUPTED if is_interrupted else "--quick ran out of time"
+            results["skipped"][label] = INTERRUPTED if is_interrupted else "--quick ran out of time"
             continue
         progress.step(label)
         try:
             result = measure()
             results.setdefault(section, []).append(result)
-        except training.Interrupted as interruption:
-            results.setdefault(section, []).append(interruption.args[0])
-            results.setdefault("failed", {})[label], is_interrupted = training.INTERRUPTED, True
         except KeyboardInterrupt:
-            results.setdefault("failed", {})[label], is_interrupted = training.INTERRUPTED, True
+            results.setdefault("failed", {})[label], is_interrupted = INTERRUPTED, True
         except ModuleNotFoundError as error:
             results["skipped"][label] = f"{error.name} is not installed"
         except torch.OutOfMemoryError:
@@ -81,24 +72,10 @@ def run(
     return report.write(results, out)
 
 
-def _cases(device: str, quick: bool, sweep: bool, compiled: bool) -> list[Case]:
+def _cases(device: str, quick: bool, compiled: bool) -> list[Case]:
     torch.manual_seed(0)
     clock, workloads = Clock(device, 0.05 if quick else 0.3), norms.workloads(device, quick)
-    if sweep:
-        return [("sweep", str(w), functools.partial(norms.sweep_norm, w, clock)) for w in workloads]
-
-    def time_job(build: Callable[[str], training.Job]) -> Json:
-        return training.time_step(build(device), clock, compiled and not quick)
-
-    jobs = {"UNet step": training.unet_job, "transformer step": training.transformer_job}
-    whole: list[Case] = [
-        ("steps", label, functools.partial(time_job, build)) for label, build in jobs.items()
-    ]
-    single: list[Case] = [
-        ("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads
-    ]
-    # The UNet's step is the main result, and the single norms wait for many cold runs of torch.compile.
-    return [whole[0], *single, *whole[1:]]
+    return [("norms", str(w), functools.partial(norms.time_norm, w, clock, compiled)) for w in workloads]
 
 
 def _host_cases() -> list[Case]:

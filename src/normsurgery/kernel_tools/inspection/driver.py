@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from normsurgery.backends.on_triton.building import TRITON_VERSION
+from normsurgery.backends.on_triton.building import TRITON_VERSION, leave_background
 from normsurgery.backends.on_triton.constants import INTERPRETED
 from normsurgery.backends.plans import Chip
 from normsurgery.backends.settings import override
@@ -44,7 +44,7 @@ TARGETS = {
     # An MI300X.
     "gfx942": Target(
         GPUTarget("hip", "gfx942", 64),
-        Chip(304, False, 64, shared_bytes=65536, runs_ptx=False),
+        Chip(304, False, 64, shared_bytes=65536),
         oldest_triton=(3, 6),
     ),
 }
@@ -117,7 +117,10 @@ def standing_in(driver: Driver) -> Iterator[None]:
             driver=driver.get_current_device(),
             on_amd=driver.target.gpu.backend == "hip",
         ):
-            yield
+            try:
+                yield
+            finally:
+                leave_background()
     finally:
         vars(triton.runtime.driver).update(before)
 

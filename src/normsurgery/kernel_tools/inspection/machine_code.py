@@ -14,8 +14,6 @@ import triton
 from triton.compiler import CompiledKernel
 
 from normsurgery.backends.on_triton import activation_io
-from normsurgery.files import Json
-from normsurgery.kernel_tools.inspection import sass
 
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _AMD_BITS = {"dwordx4": 128, "dwordx3": 96, "dwordx2": 64, "dword": 32, "short": 16, "byte": 8}
@@ -28,10 +26,6 @@ class MachineCode(NamedTuple):
     fp64_instructions: int
     atomics: int
     access_bits: list[int]  # the distinct widths of the loads and stores of activations and 8-bit codes
-    issue: sass.Issue | None = None  # NVIDIA only
-
-    def to_dict(self) -> Json:
-        return {**self._asdict(), "issue": self.issue and self.issue._asdict()}
 
 
 @functools.cache
@@ -45,15 +39,15 @@ def registers_and_spills(cubin: bytes) -> tuple[int, int]:
 
 
 def _read_nvidia(compiled: CompiledKernel) -> MachineCode:
-    listing = sass.parse(_run("nvdisasm", "-c", compiled.asm["cubin"]))
-    code = [instruction.opcode for instruction in listing.instructions]
+    code = re.findall(
+        r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*).*;", _run("nvdisasm", "-c", compiled.asm["cubin"])
+    )
     return MachineCode(
         *registers_and_spills(compiled.asm["cubin"]),
         compiled.metadata.shared,
         sum(bool(re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", op)) for op in code),
         sum(bool(re.match(r"ATOM|RED(G|\.)", op)) for op in code),
         sorted(set(_ptx_access_bits(compiled.asm["ptx"]))),
-        sass.issue(listing),
     )
 
 

@@ -1,11 +1,8 @@
-"""What a launch does, worked out from its arguments. Tests check both counts against real runs."""
+"""The bytes that a launch moves, worked out from its arguments. Tests check them against real runs."""
 
 from __future__ import annotations
 
 from normsurgery.backends.on_triton.launch import Launch
-from normsurgery.backends.on_triton.merge_kernels import LANES
-from normsurgery.backends.on_triton.parameter_sums import SUMMED_AT_ONCE
-from normsurgery.backends.plans import ceil_div
 from normsurgery.backends.plans.groups import overlap
 
 
@@ -23,26 +20,6 @@ def traffic(launch: Launch) -> dict[str, int]:
         merges_itself = launch.name in ("group_apply", "group_input_gradient")
         accesses = met.read * launch.scalars["splits"] if merges_itself else met.written
         moved[name] = moved[name] * accesses // (channels // group * met.reach)
-    if launch.name == "group_backward" and launch.constants.tile.packed and "values_scale_ptr" in moved:
-        moved["values_scale_ptr"] *= 2
     if launch.name == "row_backward" and "sums_ptr" in moved:
         moved["sums_ptr"] *= fields.column_tiles
     return moved
-
-
-def trips(launch: Launch) -> int:
-    """Round the kernel's main loop, over all programs. A kernel without one has no use for the answer."""
-    scalars, tile, fields = launch.scalars, launch.constants.tile, launch.constants.fields
-    if "span_length" in scalars:
-        whole_lines = (launch.programs - scalars.get("summers", 0)) // scalars["splits"]
-        return whole_lines * ceil_div(scalars["length"], tile.chunks * tile.positions)
-    if "rows" in scalars:
-        return scalars["samples"] * ceil_div(scalars["rows"], tile.lines) * fields.column_tiles
-    if launch.name.startswith("merge"):
-        groups = scalars.get("groups", launch.programs)
-        total = groups * ceil_div(scalars["reach"] * scalars["splits"], LANES.value)
-        if groups < launch.programs:
-            rows_at_once = SUMMED_AT_ONCE.value // fields.summed_columns
-            total += (launch.programs - groups) * ceil_div(scalars["part_rows"], rows_at_once)
-        return total
-    return launch.programs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
 import torch
@@ -38,7 +37,7 @@ def tune(workloads: list[Workload], out: Path | None, seconds: float) -> str:
         ) from None
 
     progress, rows, notes = Progress(len(workloads)), [], []
-    with contextlib.closing(Worker()) as worker:
+    with Worker() as worker:
         for index, (workload, case) in enumerate(zip(workloads, cases)):
             if progress.seconds > seconds:
                 notes.append(f"- Time ran out with {len(workloads) - index} workloads left.")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import multiprocessing
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -19,43 +17,31 @@ from normsurgery.kernel_tools.bench.norms import cause
 from normsurgery.kernel_tools.check import Case, check_case
 from normsurgery.kernel_tools.tuning.search import Rejected
 from normsurgery.kernel_tools.workloads import Workload, with_gradients
+from normsurgery.tools.process import in_another_process
 
 PATIENCE_SECONDS = 180
 ROUNDS = 25
 
 
-class Worker:
+class Worker(contextlib.ExitStack):
     """Calls functions in a process that is replaced after any failure."""
 
-    def __init__(self) -> None:
-        self._running: tuple[BaseProcess, Connection] | None = None
+    _remote: Any = None
 
     def call(self, function: Callable[..., object], *arguments: object) -> Any:
-        if self._running is None:
-            context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            self._running = context.Process(target=_serve, args=(theirs,), daemon=True), ours
-            self._running[0].start()
-            theirs.close()
-        connection = self._running[1]
         try:
-            connection.send((function, arguments))
-            hung = f"it took over {PATIENCE_SECONDS} s", None
-            failure, result = connection.recv() if connection.poll(PATIENCE_SECONDS) else hung
-        except (EOFError, ConnectionError):
-            failure = "it crashed the process"
-        if failure:
+            if self._remote is None:
+                self._remote = self.enter_context(in_another_process(_Caller, patience=PATIENCE_SECONDS))
+            return self._remote.call(function, arguments)
+        except Exception as error:
+            self._remote = None
             self.close()
-            raise Rejected(failure)
-        return result
+            raise Rejected(cause(error)) from None
 
-    def close(self) -> None:
-        if self._running is not None:
-            process, connection = self._running
-            self._running = None
-            process.kill()
-            process.join()
-            connection.close()
+
+class _Caller:
+    def call(self, function: Callable[..., object], arguments: tuple) -> object:
+        return function(*arguments)
 
 
 class DeviceTrials:
@@ -64,15 +50,6 @@ class DeviceTrials:
     def __init__(self, worker: Worker, workload: Workload, device: str) -> None:
         self.verify = functools.partial(worker.call, _verify, workload, device)
         self.time = functools.partial(worker.call, _time, workload, device)
-
-
-def _serve(connection: Connection) -> None:
-    while True:
-        function, arguments = connection.recv()
-        try:
-            connection.send(("", function(*arguments)))
-        except Exception as error:
-            connection.send((cause(error), None))
 
 
 def _verify(workload: Workload, device: str, tuning: Tuning) -> str:

@@ -20,7 +20,7 @@ from normsurgery.surgery.fuse.readers import Place
 from normsurgery.surgery.fuse.run import Run
 from normsurgery.surgery.fuse.source import source_of
 from normsurgery.surgery.swap import parents
-from normsurgery.surgery.swap.called import called_norms
+from normsurgery.surgery.swap.called import CALLED_NORMS
 
 # Equal blocks share one, or torch.compile would compile each anew. It lives as long as a parent holds it.
 _shared: weakref.WeakValueDictionary[tuple, FusedForward] = weakref.WeakValueDictionary()
@@ -39,7 +39,7 @@ class FusedForward:
         self.body = outermost_body(class_forward, edits, self.places)
 
     def start(self, module: nn.Module) -> Run:
-        return Run(self.functions, self.places, called_norms(module))
+        return Run(self.functions, self.places, module.__dict__.get(CALLED_NORMS) or {})
 
     def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         run = self.start(module)

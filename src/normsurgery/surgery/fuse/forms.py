@@ -30,10 +30,6 @@ class Form:
         parameters, body = ", ".join(self.names), text.replace("...", "*args, **kwargs")
         self.as_written: Callable[..., object] = eval(f"lambda {parameters}, /, *args, **kwargs: {body}")
 
-    def takes(self, args: tuple, kwargs: dict[str, object]) -> bool:
-        """Return whether a form that `is_call` fits a call with those arguments."""
-        return self.is_open_ended or (len(args) + 1 == len(self.names) and not kwargs)
-
     def match(self, node: ast.AST) -> Match | None:
         bound: dict[str, list[Any]] = {"args": [], "keywords": []}
         if not _unify(self.tree, node, bound):

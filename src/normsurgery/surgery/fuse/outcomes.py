@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from normsurgery.core.record import Record, record_of
+from normsurgery.record import Record
 from normsurgery.surgery.activations import is_identity, may_be_identity
 from normsurgery.surgery.fuse.chains import Chain, Edit, is_setting
 from normsurgery.surgery.fuse.patterns import WORDS
@@ -77,7 +77,7 @@ def _named(chain: Chain) -> tuple[str, ...]:
 
 
 def _may_run(chain: Chain) -> bool:
-    is_unconfirmed = "add" in chain.names and not record_of(chain.norm.low_precision).has_added
+    is_unconfirmed = "add" in chain.names and not chain.norm.low_precision.record.has_added
     return chain.is_reachable() and not is_unconfirmed
 
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normsurgery._compat import FakeTensor
+from normsurgery._compat import FakeTensor, has_hooks_or_wrapper
 from normsurgery.modules import LowPrecision
 from normsurgery.patches import is_unedited
-from normsurgery.surgery.activations import is_call_observed, is_observed, warn_of_hooks
+from normsurgery.surgery.activations import warn_of_hooks
 from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
 from normsurgery.surgery.fuse.patterns import ANYWHERE, BEFORE, may_follow
 from normsurgery.surgery.fuse.readers import FIRST_ARGUMENT, Place
@@ -93,14 +93,17 @@ class Run:
 
     def step(self, index: int, /, *operands: object, **keywords: object) -> object:
         """Evaluate the expression `FORMS[index]`."""
-        form = FORMS[index]
-        subject = operands[form.subject]
-        others = [self.read(operand) for position, operand in enumerate(operands) if position != form.subject]
-        if form.step.order != BEFORE and _takes(subject, form, others, keywords):
-            return subject
-        if isinstance(subject, Waiting) and subject.value is None:
-            self.flush()  # a norm may be about to compute it
-        subject = self.read(subject)
+        form, others = FORMS[index], list(operands)
+        subject = others.pop(form.subject)
+        for position, operand in enumerate(others):
+            if isinstance(operand, Waiting):
+                others[position] = operand.result()
+        if isinstance(subject, Waiting):
+            if form.step.order != BEFORE and _takes(subject, form, others, keywords):
+                return subject
+            if subject.value is None:
+                self.flush()  # a norm may be about to compute it
+            subject = subject.result()
         if form.step.order == BEFORE and (started := form.step.take(subject, *others)) is not None:
             self.waiting.append(started)
             return started
@@ -109,9 +112,10 @@ class Run:
 
     def call(self, callee: Any, /, *args: object, **kwargs: object) -> object:
         """It may be a norm, a step, a function that was rewritten too, or anything else."""
+        first = args[0] if args else None
         if isinstance(callee, LowPrecision):
-            rest = [self.read(value) for value in args[1:]]
-            if args and not kwargs and (norm := start_norm(callee, args[0], rest)) is not None:
+            rest = [self.read(value) for value in args[1:]] if len(args) > 1 else []
+            if args and not kwargs and (norm := start_norm(callee, first, rest)) is not None:
                 self.waiting.append(norm)
                 return norm
         elif self.called and (kind := kind_of_function(callee) or "") in self.called:
@@ -120,14 +124,15 @@ class Run:
             if bound is not None and (norm := start_called_norm(self.called[kind], *bound)) is not None:
                 self.waiting.append(norm)
                 return norm
-        elif args and isinstance(args[0], WaitingNorm):
+        elif isinstance(first, WaitingNorm):
             others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
-                if form.takes(args, kwargs) and _takes(args[0], form, others, kwargs):
-                    return args[0]
-        if args and isinstance(args[0], Waiting) and isinstance(callee, nn.Module):
-            if args[0].place is None or args[0].place is FIRST_ARGUMENT:
-                args[0].place, args[0].root = FIRST_ARGUMENT, callee
+                fits = form.is_open_ended or (len(args) + 1 == len(form.names) and not kwargs)
+                if fits and _takes(first, form, others, kwargs):
+                    return first
+        if isinstance(first, Waiting) and isinstance(callee, nn.Module):
+            if first.place is None or first.place is FIRST_ARGUMENT:
+                first.place, first.root = FIRST_ARGUMENT, callee
         function, owner = function_of(callee)
         for each in self.functions:
             if each.original is function and _may_enter(each, callee):
@@ -137,7 +142,7 @@ class Run:
                         given[index] = self.read(value)
                 return each.copy(*given, **kwargs, _normsurgery=self)
         self.flush()
-        return callee(*[self.read(value) for value in args], **kwargs)
+        return callee(*[value.result() if isinstance(value, Waiting) else value for value in args], **kwargs)
 
 
 def function_of(callee: object) -> tuple[object, object]:
@@ -158,18 +163,22 @@ def can_enter(module: nn.Module) -> bool:
     A Sequential's own fusions are its parent's too. Dynamo cannot tell our `forward` from another library's.
     """
     if type(module).forward is nn.Sequential.forward and not torch.compiler.is_compiling():
-        return not (is_call_observed(module) or parents.has_foreign_forward(module))
-    return not is_observed(module)
+        return not (
+            has_hooks_or_wrapper(module, own_forward_counts=False) or parents.has_foreign_forward(module)
+        )
+    return not has_hooks_or_wrapper(module)
 
 
 def _takes(norm: object, form: Form, others: list[object], keywords: dict[str, object]) -> bool:
     step = form.step
-    if not (isinstance(norm, WaitingNorm) and norm.value is None and may_follow(step, norm.order)):
+    if not (isinstance(norm, WaitingNorm) and norm.value is None and step.order > norm.order):
         return False
-    if not norm.norm.low_precision.fuse_activation:
+    if not norm.norm.low_precision.fuse_activation or not (
+        step.only_after is None or may_follow(step, norm.order)
+    ):
         return False
     for callee in others[: len(form.callees)]:
-        if isinstance(callee, nn.Module) and is_observed(callee):
+        if isinstance(callee, nn.Module) and has_hooks_or_wrapper(callee):
             if len(form.callees) == 1 and step.recognise is not None and step.recognise(callee) is not None:
                 warn_of_hooks(callee)
             return False

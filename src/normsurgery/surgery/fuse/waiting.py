@@ -8,24 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import modules
-from normsurgery._compat import FakeTensor, version_if_known
-from normsurgery.core import routes
-from normsurgery.core.arguments import autocast_dtype, channels_of, refusal
-from normsurgery.core.changed_inputs import may_be_changed
+from normsurgery._compat import FakeTensor, has_hooks_or_wrapper, is_tracing, version_if_known
+from normsurgery.core import kept, routes
+from normsurgery.core.arguments import channels_of, refusal
 from normsurgery.core.modulation import by_sample
-from normsurgery.core.record import record_of
 from normsurgery.core.subclasses import may_carry_metadata
-from normsurgery.dispatch import dispatch
 from normsurgery.modules import LowPrecision
-from normsurgery.outputs import dispatch_like_stock
 from normsurgery.outputs.readers import AS_STOCK, OutputForm
-from normsurgery.outputs.stock import Stock
-from normsurgery.patches import INTERCEPTED, is_forward_of, is_intercepted
-from normsurgery.spec import Call, Inputs, Parameters, is_per_element, replace_fields
-from normsurgery.surgery.activations import is_observed, warn_of_hooks
+from normsurgery.patches import FUNCTION_IS_PATCHED, is_forward_of, is_function_patched
+from normsurgery.spec import Call, Inputs, Parameters, is_per_element
+from normsurgery.steady import KnownCall
+from normsurgery.surgery.activations import warn_of_hooks
 from normsurgery.surgery.fuse.readers import form_at
-from normsurgery.surgery.recognition.description import NormSpec, needs_laying_out, prepare
-from normsurgery.surgery.recognition.real_call import confirmed_call
+from normsurgery.surgery.recognition.description import NormSpec, needs_laying_out
+from normsurgery.surgery.recognition.real_call import ConfirmedCall, confirmed_call, prepared
 from normsurgery.surgery.swap import adapted
 from normsurgery.surgery.swap.called import CalledNorm
 
@@ -35,12 +31,17 @@ _NO_KERNEL = "no kernel takes its arguments; pass plain tensors of bfloat16, flo
 
 
 def is_fusible_tensor(value: Any) -> TypeGuard[Tensor]:
-    is_plain = type(value) in _TYPES and value.layout == torch.strided and not value.is_nested
-    return is_plain and value.dtype in _DTYPES
+    return (
+        type(value) in _TYPES
+        and value.dtype in _DTYPES
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
 
 
-def _is_fusible_subclass(value: Any) -> bool:
-    return (routes.is_dtensor(value) or may_carry_metadata(value)) and value.dtype in _DTYPES
+def _is_fusible(x: Any) -> bool:
+    """A norm's input may also be of a subclass that dispatch knows."""
+    return is_fusible_tensor(x) or ((routes.is_dtensor(x) or may_carry_metadata(x)) and x.dtype in _DTYPES)
 
 
 class Waiting:
@@ -62,7 +63,7 @@ class Waiting:
                     "a property or an operator changed a norm's input in place, between the norm and a step that is "
                     "fused with it. Move that change, or set fuse_activation=False."
                 )
-            self.settle(self.compute())
+            self.value, self.x, self.other = self.compute(), None, None
         return self.value
 
     def settle(self, value: Tensor) -> None:
@@ -71,10 +72,10 @@ class Waiting:
     def compute(self) -> Tensor:
         raise NotImplementedError
 
-    def form(self, norm: LowPrecision) -> OutputForm:
-        if self.place is None or torch.compiler.is_compiling():
+    def form(self, norm: LowPrecision, known: KnownCall) -> OutputForm:
+        if self.place is None or not known.has_choice or torch.compiler.is_compiling():
             return AS_STOCK
-        return form_at(self.place, self.root, record_of(norm.low_precision), autocast_dtype(self.x))
+        return form_at(self.place, self.root, norm.low_precision.record, known.narrow)
 
 
 class Sum(Waiting):
@@ -120,7 +121,7 @@ class WaitingNorm(Waiting):
     order = 0  # of the last step that it took
     total: Any = None  # the `Sum` that it normalises
     added: Tensor | None = None  # to a GroupNorm's input, in a sum that nothing else reads
-    scale: Tensor | None = None
+    scale: Any = None
     shift: Tensor | None = None
     activation: str | None = None
     negative_slope: float = 0.01
@@ -129,46 +130,34 @@ class WaitingNorm(Waiting):
     def __init__(
         self,
         norm: Any,
-        stock: Stock | None,
+        known: Any,
         call: Call,
         x: Tensor,
         parameters: Parameters,
         dims: tuple[int, ...] | None = None,
     ) -> None:
-        """Without `stock`, the output has the autocast dtype until a step changes that."""
-        super().__init__(x, None if stock is None else stock.dtype)
-        self.norm, self.stock, self.call, self.dims = norm, stock, call, dims
+        """Without `known.stock`, the output has the autocast dtype until a step changes that."""
+        self.x, self.version = x, version_if_known(x)
+        self.dtype = None if known.stock is None else known.stock.dtype
+        self.norm, self.known, self.call, self.dims = norm, known, call, dims
         self.parameters: Any = parameters
-        self.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
+        if known.channels is None:
+            are_plain = all([tensor is None or type(tensor) in _TYPES for tensor in [x, *parameters]])
+            # Without kernels it goes to torch's own norm or to the sharded stages, with nothing but an activation.
+            known.has_kernels = are_plain and refusal(call, x, parameters) is None
+            known.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
 
     def compute(self) -> Tensor:
         x, residual = self.x, None
         if self.total is not None:
             x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
-        call = replace_fields(
-            self.call,
-            activation=self.activation,
-            negative_slope=self.negative_slope,
-            scale_offset=self.scale_offset,
-            out_dtype=self.dtype if self.stock is None else None,
+        inputs = Inputs(x, residual, self.scale, self.shift, None, self.added)
+        steps = self.activation, self.negative_slope, self.scale_offset, self.dtype
+        form = self.form(self.norm, self.known) if self.known.has_choice else AS_STOCK
+        has_others = self.total is not None or self.scale is not None or self.added is not None
+        y, total = self.known.run(
+            steps, form, self.call, inputs, self.parameters, self.norm.low_precision, has_others
         )
-        inputs, options = (
-            Inputs(x, residual, self.scale, self.shift, None, self.added),
-            self.norm.low_precision,
-        )
-        if self.added is not None and not torch.compiler.is_compiling():
-            # Stock keeps the sum, so the model is free to change its terms afterwards.
-            record = record_of(options)
-            call, record.has_added = call._replace(copies_input=may_be_changed(record)), True
-        if self.stock is None:
-            y, total = dispatch(call, inputs, self.parameters, options)
-        else:
-            stock = Stock(
-                self._dtype(), self.stock.drops_layout, self.stock.keeps_input and self.scale is None
-            )
-            y, total = dispatch_like_stock(
-                stock, self.form(self.norm), call, inputs, self.parameters, options
-            )
         if residual is not None:
             self.total.settle(total)
         self.total = self.added = self.scale = self.shift = self.parameters = None
@@ -180,22 +169,19 @@ class WaitingNorm(Waiting):
         return True
 
     def multiply(self, value: object) -> bool:
-        self.scale = value if self._takes_every_element(value) else self._modulation(value)
+        self._has_scale_for_every_element = self._takes_every_element(value)
+        self.scale = value if self._has_scale_for_every_element else self._modulation(value)
         return self.scale is not None
 
     def multiply_by_one_plus(self, value: object) -> bool:
-        """With a value for every element, that sum would be as large as the input."""
-        if self._takes_every_element(value):
-            self.scale, self.scale_offset = value, True
-            return True
-        return is_fusible_tensor(value) and value.numel() < self.x.numel() and self.multiply(1 + value)
+        self.scale_offset = self.multiply(value)
+        return self.scale_offset
 
     def add(self, value: object) -> bool:
-        if is_per_element(self.scale, self.call):
+        if self._has_scale_for_every_element:
             self.shift = value if self._takes_every_element(value) else None
-        elif (shift := self._modulation(value)) is not None:
-            # A copy, because a stock sum saves nothing, and so the model is free to change its tensor afterwards.
-            self.shift = shift.clone(memory_format=torch.contiguous_format)
+        else:
+            self.shift = self._modulation(value)
         return self.shift is not None
 
     def multiply_and_add(self, gain: object, shift: object) -> bool:
@@ -209,7 +195,7 @@ class WaitingNorm(Waiting):
         self, target: object = None, /, *others: object, dtype: object = None, **keywords: object
     ) -> bool:
         """Take over a cast that has the arguments of `Tensor.to`."""
-        if others or keywords or (target is not None and dtype is not None) or not self.has_kernels():
+        if others or keywords or (target is not None and dtype is not None) or not self.known.has_kernels:
             return False
         if is_fusible_tensor(target) and target.device == self.x.device:
             target = target.dtype
@@ -251,34 +237,37 @@ class WaitingNorm(Waiting):
 
     def _takes_every_element(self, value: object) -> TypeGuard[Tensor]:
         """A compiler fuses such a scale or shift by itself."""
-        x, is_over_rows = self.x, self.dims is None and not self.call.channels_first and self.has_kernels()
+        x, is_over_rows = (
+            self.x,
+            self.dims is None and not self.call.channels_first and self.known.has_kernels,
+        )
         if torch.compiler.is_compiling() or not (is_over_rows and is_fusible_tensor(value)):
             return False
         # The product would take the layout of a permuted operand.
-        fits = value.shape == x.shape and value.device == x.device and is_per_element(value, self.call)
+        fits = value.shape == x.shape and value.device == x.device and is_per_element(value, self.call, x)
         return fits and _is_in_order(value) and self._become(torch.promote_types(self._dtype(), value.dtype))
 
     def _modulation(self, value: object) -> Tensor | None:
         x = self.x
-        if not self.has_kernels() or not is_fusible_tensor(value) or value.device != x.device:
+        if not self.known.has_kernels or not is_fusible_tensor(value) or value.device != x.device:
             return None
-        if not 0 < value.dim() <= x.dim() or value.numel() >= x.numel():
+        if not 0 < value.dim() <= x.dim() or value.numel() > x.numel():
+            return None
+        # Where each sample is one row or one position, a value for each sample has the input's size.
+        if value.numel() == x.numel() and (
+            torch.compiler.is_compiling() or not _is_in_order(value) or not x.is_contiguous()
+        ):
             return None
         if self.dims is not None:
             order = [self.dims.index(dim) for dim in range(x.dim())]
             value = value[(None,) * (x.dim() - value.dim())].permute(order)
-        compact = by_sample(value, self.call, x.shape, self.channels)
+        compact = by_sample(value, self.call, x.shape, self.known.channels)
         is_taken = compact is not None and self._become(torch.promote_types(self._dtype(), value.dtype))
         return compact if is_taken else None
 
-    def has_kernels(self) -> bool:
-        """Otherwise it goes to torch's own norm or to the sharded kernels, with nothing but an activation."""
-        are_plain = all([tensor is None or type(tensor) in _TYPES for tensor in [self.x, *self.parameters]])
-        return are_plain and refusal(self.call, self.x, self.parameters) is None
-
     def _dtype(self) -> torch.dtype:
         in_dtype = self.x.dtype if self.total is None else self.total.dtype
-        return self.dtype or autocast_dtype(self.x) or in_dtype
+        return self.dtype or self.known.narrow or in_dtype
 
     def _become(self, dtype: torch.dtype) -> bool:
         """A model that rounds to 16 bits and then widens again gets that rounding."""
@@ -291,13 +280,15 @@ class WaitingNorm(Waiting):
 class WholeNorm(Waiting):
     """A norm that takes no step. It waits only to learn who reads it."""
 
-    def __init__(self, norm: Any, confirmed: Any, x: Tensor, gate: Any) -> None:
+    def __init__(self, norm: Any, confirmed: tuple[ConfirmedCall, NormSpec], x: Tensor, gate: Any) -> None:
         super().__init__(x, None)
         self.norm, self.confirmed, self.other = norm, confirmed, gate
 
     def compute(self) -> Tensor:
         inputs = Inputs(self.x, gate=self.other)
-        return adapted.run_confirmed(self.confirmed, self.form(self.norm), inputs, self.norm.low_precision)
+        return adapted.run_confirmed(
+            *self.confirmed, self.form(self.norm, self.confirmed[0]), inputs, self.norm.low_precision
+        )
 
 
 def _is_in_order(x: Tensor) -> bool:
@@ -314,10 +305,10 @@ def why_unfusible(spec: NormSpec) -> str:
 
 def obstacle(norm: Any) -> str:
     """Return why this taken norm has to be called as a module right now, or nothing."""
-    if is_observed(norm):
+    if has_hooks_or_wrapper(norm):
         return "it has hooks or is wrapped"
-    if is_intercepted(adapted.kind_of_taken(norm)):
-        return INTERCEPTED.partition(";")[0]
+    if is_function_patched(adapted.kind_of_taken(norm)):
+        return FUNCTION_IS_PATCHED.partition(";")[0]
     if isinstance(norm, CalledNorm):
         return ""
     if isinstance(norm, adapted.Adapted):
@@ -328,33 +319,46 @@ def obstacle(norm: Any) -> str:
     return "" if is_ours else "its class has a forward of its own"
 
 
-def start_norm(norm: Any, source: object, others: Any = ()) -> Waiting | None:
+def start_norm(norm: Any, source: Any, others: Any = ()) -> Waiting | None:
     """Return the call `norm(source, *others)`, not yet run, or None if it has to run as it is."""
-    x, dtype, before = _input_of(source)
-    if x is None or obstacle(norm):
+    x, dtype, before = (source, None, None) if type(source) is Tensor else _input_of(source)
+    if x is None or has_hooks_or_wrapper(norm):
         warn_of_hooks(norm)
         return None
-    waiting: Any
-    if not isinstance(norm, adapted.Adapted):
-        if others:
-            return None
-        waiting = _as_torchs_norm(norm, x, dtype, *modules.call_of(norm))
+    if isinstance(norm, adapted.Adapted):
+        waiting = _start_adapted(norm, x, dtype or x.dtype, others)
     else:
-        may_wait = not (routes.is_dtensor(x) or routes.is_exporting(x))
-        confirmed = confirmed_call(norm, x, dtype, others) if may_wait else ""
-        if isinstance(confirmed, str):
+        known, parameters = modules.known_call(norm, x, dtype)
+        if others or isinstance(known, str) or (known.channels is None and not _may_wait(norm, x)):
             return None
-        if why_unfusible(confirmed.spec) or needs_laying_out(confirmed.spec, confirmed.order):
-            if before is not None:
-                return start_norm(norm, before.result(), others)
-            is_hooked = any([is_observed(module) for module in confirmed.spec.then])
-            return None if is_hooked else WholeNorm(norm, confirmed, x, others[0] if others else None)
-        waiting = WaitingNorm(norm, confirmed.stock, *prepare(confirmed.spec, x, confirmed.order))
-    return (
-        waiting
-        if before is None or _takes_step_before(waiting, before)
-        else start_norm(norm, before.result())
-    )
+        waiting = WaitingNorm(norm, known, known.call, x, parameters)
+    if (
+        waiting is None
+        or before is None
+        or (isinstance(waiting, WaitingNorm) and _takes_step_before(waiting, before))
+    ):
+        return waiting
+    return start_norm(norm, before.result(), others)
+
+
+def _start_adapted(norm: Any, x: Tensor, dtype: torch.dtype, others: Any) -> Waiting | None:
+    if (type(x) is not Tensor or is_tracing()) and (routes.is_dtensor(x) or routes.is_exporting(x)):
+        return None
+    confirmed = confirmed_call(norm, x, dtype, others)
+    if isinstance(confirmed, str):
+        return None
+    known, spec = confirmed
+    if known.channels is None:
+        if not _may_wait(norm, x) or any([has_hooks_or_wrapper(module) for module in spec.then]):
+            return None
+        if why_unfusible(spec) or needs_laying_out(spec, known.order):
+            return WholeNorm(norm, confirmed, x, others[0] if others else None)
+    return WaitingNorm(norm, known, *prepared(known, spec, x))
+
+
+def _may_wait(norm: Any, x: Tensor) -> bool:
+    """The first call of each kind asks this."""
+    return _is_fusible(x) and not obstacle(norm)
 
 
 def start_called_norm(
@@ -362,32 +366,30 @@ def start_called_norm(
 ) -> WaitingNorm | None:
     """Act as `start_norm`, for a call of torch's function."""
     x, dtype, before = _input_of(source)
-    if x is None or is_intercepted(call.kind) or refusal(call, x, parameters) is not None:
-        reason = INTERCEPTED if is_intercepted(call.kind) else _NO_KERNEL
-        routes.note_fallback(norm.low_precision, reason, [source, *parameters])
+    options, is_patched = norm.low_precision, is_function_patched(call.kind)
+    if x is None or is_patched or refusal(call, x, parameters) is not None:
+        routes.note_fallback(
+            options, FUNCTION_IS_PATCHED if is_patched else _NO_KERNEL, [source, *parameters]
+        )
         return None
-    waiting = _as_torchs_norm(norm, x, dtype, call, parameters)
+    is_traced = torch.compiler.is_dynamo_compiling()
+    known, keep = (
+        (None, None) if is_traced else kept.find(options.record.calls, (dtype, call), x, *parameters)
+    )
+    waiting = WaitingNorm(
+        norm, known or modules.new_call(keep, call, x, dtype, parameters, options), call, x, parameters
+    )
     if before is None or _takes_step_before(waiting, before):
         return waiting
     return start_called_norm(norm, before.result(), call, parameters)
 
 
 def _input_of(source: Any) -> tuple[Any, Any, Waiting | None]:
-    """Return the tensor that a norm is to read, the dtype that stock would get, and any step that is still to run."""
+    """Return the tensor that a norm is to read, and for a step that is still to run, its dtype and that step."""
     if type(source) in (Sum, Widened) and source.value is None:
         return source.x, source.dtype, source
     x = source.result() if isinstance(source, Waiting) else source
-    return (x, x.dtype, None) if is_fusible_tensor(x) or _is_fusible_subclass(x) else (None, None, None)
-
-
-def _as_torchs_norm(
-    norm: LowPrecision, x: Tensor, dtype: torch.dtype, call: Call, parameters: Parameters
-) -> WaitingNorm:
-    options = norm.low_precision
-    stock = (
-        modules.stock_of(options, call, parameters, x, dtype) if modules.follows_stock(options, x) else None
-    )
-    return WaitingNorm(norm, stock, call, x, parameters)
+    return x if _is_fusible(x) else None, None, None
 
 
 def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
@@ -397,13 +399,13 @@ def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
     is_sum, is_grouped = type(before) is Sum and waiting.x is x, waiting.call.kind == "groupnorm"
     if is_sum and not is_grouped and before.other.shape == x.shape:
         waiting.total, waiting.version = before, before.version
-    elif is_sum and is_grouped and _may_be_added(before) and waiting.has_kernels():
+    elif is_sum and is_grouped and _may_be_added(before) and waiting.known.has_kernels:
         added = before.other
         waiting.added = added if added.shape[0] == x.shape[0] else added.expand(x.shape[0], *added.shape[1:])
         before.settle(x)  # a placeholder that nothing reads, so that `flush` does not compute the sum
-    elif type(before) is Widened and waiting.has_kernels():
+    elif type(before) is Widened and waiting.known.has_kernels:
         before.settle(x)  # likewise, for the widened input
-        waiting.dtype = waiting.dtype or autocast_dtype(x) or torch.float32
+        waiting.dtype = waiting.dtype or waiting.known.narrow or torch.float32
     else:
         return False
     return True

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normsurgery._compat import has_hooks_or_wrapper
 from normsurgery.dispatch import in_groups
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Call, Inputs, Parameters, replace_fields
@@ -16,7 +17,6 @@ from normsurgery.surgery.activations import (
     Activation,
     activation_of,
     is_identity,
-    is_observed,
     warn_of_hooks,
     why_unfusible,
 )
@@ -57,11 +57,10 @@ class NormSpec(NamedTuple):
 
 
 Describe = Callable[[Any], NormSpec]
+Prepared = tuple[Call, Tensor, Parameters, tuple[int, ...] | None]
 
 
-def prepare(
-    spec: NormSpec, x: Tensor, order: tuple[int, ...] | None
-) -> tuple[Call, Tensor, Parameters, tuple[int, ...] | None]:
+def prepare(spec: NormSpec, x: Tensor, order: tuple[int, ...] | None) -> Prepared:
     """Return the call in our terms, without what follows the norm, and the permutation that the result still needs.
 
     Where the kernels can, they write the output's dimensions in that `order` in memory.
@@ -146,10 +145,15 @@ def has_heads(spec: NormSpec) -> bool:
 
 
 def run_spec(
-    spec: NormSpec, inputs: Inputs, order: tuple[int, ...] | None, options: ComputeOptions, run: Callable
+    spec: NormSpec,
+    inputs: Inputs,
+    prepared: Prepared,
+    order: tuple[int, ...] | None,
+    options: ComputeOptions,
+    run: Callable,
 ) -> Tensor:
     """`run` is `dispatch`, or something that stands in for it."""
-    call, rows, parameters, dims = prepare(spec, inputs.x, order)
+    call, rows, parameters, dims = prepared
     activation = fused_activation(spec, options)[0] if spec.then else None
     if activation is not None:
         call = replace_fields(call, activation=activation.name, negative_slope=activation.negative_slope)
@@ -194,7 +198,7 @@ def fixed_dims(spec: NormSpec, rank: int) -> Sequence[int]:
 
 def fused_activation(spec: NormSpec, options: ComputeOptions) -> tuple[Activation | None, str]:
     """Return the activation that `spec.then` amounts to if it can run in the norm's kernel, or else why not."""
-    acting = [module for module in spec.then if not is_identity(module) or is_observed(module)]
+    acting = [module for module in spec.then if not is_identity(module) or has_hooks_or_wrapper(module)]
     if len(acting) != 1:
         return None, "its output does not go straight to an activation"
     activation = activation_of(acting[0])

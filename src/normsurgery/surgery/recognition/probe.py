@@ -23,6 +23,7 @@ from normsurgery.surgery.recognition.description import (
     Describe,
     NormSpec,
     has_heads,
+    prepare,
     row_shape,
     run_spec,
 )
@@ -201,7 +202,7 @@ def reference(spec: NormSpec, inputs: Inputs) -> Tensor:
         described = checked(call._replace(out_dtype=torch.float32), inputs, parameters, options)
         return Outputs(operators.composite(described, inputs, parameters))
 
-    return run_spec(spec, inputs, None, ComputeOptions(), run)
+    return run_spec(spec, inputs, prepare(spec, inputs.x, None), None, ComputeOptions(), run)
 
 
 def agree(own: object, ours: Tensor, tolerance: float = TOLERANCE) -> bool:

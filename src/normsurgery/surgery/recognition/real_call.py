@@ -7,29 +7,34 @@ That also shows the dtype and the layout that the class returns. A part of the u
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from normsurgery import _compat
 from normsurgery.backends import settings
+from normsurgery.core import kept
 from normsurgery.core.arguments import DTYPES, autocast_dtype
-from normsurgery.core.record import record_of
 from normsurgery.core.subclasses import bare, may_carry_metadata
 from normsurgery.notices import warn_once
 from normsurgery.outputs.stock import Stock, quietly
-from normsurgery.patches import INTERCEPTED, is_intercepted
-from normsurgery.spec import Inputs
+from normsurgery.patches import FUNCTION_IS_PATCHED, FUNCTION_NAMES, is_function_patched
+from normsurgery.spec import Inputs, Parameters
 from normsurgery.spec.geometry import is_channels_last
+from normsurgery.steady import KnownCall
 from normsurgery.surgery.recognition.description import (
     INSTANCE_NORMS,
     Describe,
     NormSpec,
+    Prepared,
     fits_shape,
     fixed_dims,
     memory_order,
+    prepare,
 )
 from normsurgery.surgery.recognition.probe import (
     ROUGHLY,
@@ -52,22 +57,55 @@ _IN_CAPTURE = "its class was first called while a CUDA graph was captured; run o
 _DIFFERS = "its output differs from a norm's on its real input"
 
 
-class Confirmed(NamedTuple):
-    spec: NormSpec
-    stock: Stock | None  # None where the output has the autocast dtype
+class ConfirmedCall(KnownCall):
     order: tuple[int, ...]  # of the output's dimensions in memory
+    takes_tensors_as_they_are = False  # so that `call` is all that `prepare` would add
 
 
 def confirmed_call(
     norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[object] | None
-) -> Confirmed | str:
+) -> tuple[ConfirmedCall, NormSpec] | str:
     """Confirm a call on `x` in that dtype, with those further arguments, or say why the class's own code has to run."""
-    found, is_compiling = norm.low_precision_recognition, torch.compiler.is_compiling()
+    found, options = norm.low_precision_recognition, norm.low_precision
     if not found.reads.hold_for(norm):
         return CHANGED
     spec = found.describe(norm)
-    if is_intercepted(spec.kind):
-        return INTERCEPTED
+    bias = spec.bias if isinstance(spec.bias, Tensor) else None
+    keep = None
+    if others is not None and not torch.compiler.is_dynamo_compiling():
+        name, record = FUNCTION_NAMES[spec.kind], options.record
+        code = type(norm).forward, getattr(functional, name), getattr(torch, name)
+        key = dtype, spec[:2], spec[4:], norm.training, code, record.own_code_reason
+        known, keep = kept.find(record.calls, key, x, spec.weight, bias, *others)
+        if known is not None:
+            return known, spec
+    known = _confirmed(norm, spec, x, dtype, others)
+    if isinstance(known, str):
+        return known
+    if keep is not None and isinstance(spec.eps, int | float | None):
+        known.call, rows, parameters, _ = prepare(spec, x, known.order)
+        known.takes_tensors_as_they_are = all(map(operator.is_, (rows, *parameters), (x, spec.weight, bias)))
+        known.be_kept(keep)
+    return known, spec
+
+
+def prepared(known: ConfirmedCall, spec: NormSpec, x: Tensor) -> Prepared:
+    if known.takes_tensors_as_they_are:
+        return (
+            known.call,
+            x,
+            Parameters(spec.weight, spec.bias if isinstance(spec.bias, Tensor) else None),
+            None,
+        )
+    return prepare(spec, x, known.order)
+
+
+def _confirmed(
+    norm: Any, spec: NormSpec, x: Tensor, dtype: torch.dtype, others: Sequence[object] | None
+) -> ConfirmedCall | str:
+    found, is_compiling = norm.low_precision_recognition, torch.compiler.is_compiling()
+    if is_function_patched(spec.kind):
+        return FUNCTION_IS_PATCHED
     if others is None or len(others) > (spec.gate_activation is not None):
         return _OTHER_ARGUMENTS
     gate = others[0] if others else None
@@ -87,7 +125,9 @@ def confirmed_call(
         return answer
     keeps_own = norm.low_precision.output_dtype == "auto" or found.has_own_dtype or spec.casts_back
     stock = Stock(answer[0], answer[1]) if keeps_own or autocast_dtype(x) is None else None
-    return Confirmed(spec, stock, (*answer[2],))  # Dynamo 2.7 cannot compare the constant itself
+    known = ConfirmedCall(stock, x)
+    known.order = (*answer[2],)  # Dynamo 2.7 cannot compare the constant itself
+    return known
 
 
 def _has_confirmed_shape(norm: nn.Module, spec: NormSpec, x: Tensor) -> bool:
@@ -100,7 +140,7 @@ def _has_confirmed_shape(norm: nn.Module, spec: NormSpec, x: Tensor) -> bool:
 
 
 def _on_real_input(norm: Any, spec: NormSpec, x: Tensor, gate: Tensor | None, kind_of_call: tuple) -> Any:
-    record, shape, fixed = record_of(norm.low_precision), x.shape, fixed_dims(spec, x.dim())
+    record, shape, fixed = norm.low_precision.record, x.shape, fixed_dims(spec, x.dim())
     normalised = shape[1:] if spec.kind == "groupnorm" else shape[fixed[0] : fixed[-1] + 1]
     # Dimensions of size 1 hide a layout.
     key = (*kind_of_call, normalised, autocast_dtype(x), 1 in shape and tuple([size == 1 for size in shape]))

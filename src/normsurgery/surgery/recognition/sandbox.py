@@ -56,16 +56,20 @@ class Reads:
         Dynamo traces this, and so guards each value.
         """
         for name, value in self.attributes.items():
-            if not _is_same(getattr(module, name, MISSING), value):
+            now = getattr(module, name, MISSING)
+            if not (now is value or _is_same(now, value)):
                 return False
         for holder, name, value in self.others:
-            if not _is_same(getattr(holder, name, MISSING), value):
+            now = getattr(holder, name, MISSING)
+            if not (now is value or _is_same(now, value)):
                 return False
         for function, code, defaults in self.functions:
             if not is_unedited(function, code, defaults):
                 return False
-        are_tensors = all([isinstance(getattr(module, name, None), Tensor) for name in self.tensors])
-        return are_tensors and not any([name in module.__dict__ for name in self.methods])
+        for name in self.tensors:
+            if not isinstance(getattr(module, name, None), Tensor):
+                return False
+        return not (self.methods and any([name in module.__dict__ for name in self.methods]))
 
 
 def _is_same(now: object, before: object) -> bool:

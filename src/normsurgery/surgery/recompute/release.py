@@ -140,7 +140,7 @@ def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
         marks = node.metadata
         if SOURCE_KEY in marks:
             if (source := marks[SOURCE_KEY]) is not None and not source.is_output_unchanged:
-                warn_not_applied("to an output that is changed in place")
+                warn_not_applied("to an output that is changed in place", source.options)
             _follow(trail, consumers)
         if _VISITED not in marks:
             marks[_VISITED] = True
@@ -200,19 +200,24 @@ def _checked_rebuild(
         return None
     if reads_only_the_shape(consumer):
         return replays.blank_like(tensor)
+    options = replay.kept_by[0].source.options
     if not (may_round or replay.is_exact):
-        warn_not_applied("where a layer such as attention or a maximum needs the output's exact values")
+        warn_not_applied(
+            "where a layer such as attention or a maximum needs the output's exact values", options
+        )
         return None
     verdict = checks.verdict(replay, tensor, consumer)
     if verdict is False:
         warn_not_applied(
-            "where a rebuilt tensor differs from the real one, which has been changed behind autograd's back"
+            "where a rebuilt tensor differs from the real one, which has been changed behind autograd's back",
+            options,
         )
     if not verdict or not is_output:
         return replay.make if verdict else None
     (kept,) = replay.kept_by
     kept.consumers += 1
-    return lambda: kept.shared_output().as_strided(*layout)
+    is_whole = layout[0] == kept.source.spec.shape and layout[1:] == (kept.source.strides, 0)
+    return kept.shared_output if is_whole else lambda: kept.shared_output().as_strided(*layout)
 
 
 def _view_of(source: Source, dtype: torch.dtype, layout: tuple) -> Replay | None:

@@ -16,14 +16,13 @@ from torch.nn import functional
 
 from normsurgery._compat import NODE_KINDS, output_of_node, saved_attribute
 from normsurgery.spec.geometry import CHANNELS_LAST, is_channels_last
-from normsurgery.surgery.recompute.circular import circular_padding
 from normsurgery.surgery.recompute.consumers import PADDING_MODES, has_weight, reads_only_the_shape
 from normsurgery.surgery.recompute.sources import SOURCE_KEY, Replay, Source, source_of_input
 
 MOST_STEPS = 12
 MOST_REBUILT = 8  # elements that norms rebuild, for each element that is freed
 MOST_COPIED = 0.7  # of a joined tensor's bytes, in pieces that cannot be rebuilt
-_PADS = {"ConstantPadNd", "CopySlices", *PADDING_MODES}
+_PADS = {"ConstantPadNd", *PADDING_MODES}
 # No step replays these. What is saved of their results lies in the output's own storage, and is known by that.
 _OTHER_VIEWS = {"Split", "SplitWithSizes", "Unbind", "AsStrided", "Unfold", "Diagonal"}
 
@@ -101,21 +100,14 @@ class _Reader:
         return before.then(kind, lambda t: step(t, shape, dtype, *values), is_view)
 
     def _padded(self, kind: str, node: Node, actual: Tensor | None, depth: int) -> Replay | None:
-        edge, mode, version = node.next_functions[0], PADDING_MODES.get(kind), 0
-        if kind == "CopySlices":
-            if (circular := circular_padding(node)) is None:
-                return None
-            (edge, widths, version), mode = circular, "circular"
-        else:
-            widths = saved_attribute(node, "padding" if mode else "pad")
+        edge, mode = node.next_functions[0], PADDING_MODES.get(kind)
+        widths = saved_attribute(node, "padding" if mode else "pad")
         padded = actual if min(widths, default=0) >= 0 else None
         before = self.replay(edge, None if padded is None else _inside(padded, widths), depth)
         if before is None:
             return None
         if mode is not None or max(widths, default=0) <= 0:
-            return before.then(kind, lambda t: functional.pad(t, widths, mode or "constant"), False)._replace(
-                version=version
-            )
+            return before.then(kind, lambda t: functional.pad(t, widths, mode or "constant"), False)
         if padded is None:
             return None
         # Autograd does not keep the value. The first element has it, or else the last one does.

@@ -15,7 +15,6 @@ from normsurgery.backends import settings
 from normsurgery.backends.on_fake import OnFake
 from normsurgery.core.function import saved_by_norm
 from normsurgery.core.placeholders import version_counter
-from normsurgery.core.record import record_of
 from normsurgery.spec import Inputs, Parameters, Saved, layouts, operators
 from normsurgery.spec.formats import EIGHT_BIT
 
@@ -58,7 +57,7 @@ class Source:
         node: Any = y.grad_fn
         node.metadata[SOURCE_KEY], x = self, inputs.x
         self.backend, self.options, self.addresses = node.backend, node.options, node.addresses
-        self.spec, self.device = self.backend.spec, y.device
+        self.spec, self.device, self.strides = self.backend.spec, y.device, y.stride()
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
         is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.weight, self.bias = _alias(parameters.weight, is_sharded), _alias(parameters.bias, is_sharded)
@@ -66,12 +65,14 @@ class Source:
         self.version, self._watched = version_of(y), version_counter(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: weakref.ref[Kept] | None = None
-        is_alone = inputs.residual is None and inputs.gate is None and inputs.add is None
+        is_alone = (
+            inputs.residual is None and inputs.add is None and (inputs.gate is None or self.spec.modulates)
+        )
         offers_input = self.spec.keep in EIGHT_BIT and is_alone and x.grad_fn is not None
         if offers_input:
             self.mean, self.input_version, self._watched_input = node.mean, version_of(x), version_counter(x)
             self._offer_input(node.next_functions[0], None)
-        rebuilds, key = record_of(self.options).rebuilds, (turn, self.spec.keep, self.spec.out_dtype)
+        rebuilds, key = self.options.record.rebuilds, (turn, self.spec.keep, self.spec.out_dtype)
         self.history = rebuilds.get(key) or rebuilds.setdefault(key, History())
         # Where the input itself is kept, a rebuild is exact.
         self.is_measured = self.spec.keeps_input
@@ -175,10 +176,17 @@ class Kept:
     def input(self) -> Tensor:
         """Return x̂ / rstd + mean."""
         spec, mean = self.source.spec, self.source.mean
-        plain = spec._replace(
-            activation=None, unit_offset=False, weight_dtype=None, bias_dtype=None, out_dtype=spec.in_dtype
+        absent: Any = dict.fromkeys(
+            ("activation", "weight_dtype", "bias_dtype", "gate_activation", "gate_dtype", "shift_dtype")
         )
-        codes = layouts.dense_saved(spec, self.saved)._replace(weight=None, bias=None)
+        plain = spec._replace(
+            **absent,
+            unit_offset=False,
+            modulates=False,
+            per_sample=spec.per_sample or spec.modulates,
+            out_dtype=spec.in_dtype,
+        )
+        codes = Saved(*layouts.dense_saved(spec, self.saved)[:4])
         if isinstance(codes.values, FakeTensor):
             x = OnFake(plain, codes.values).rebuild(codes)
         else:

@@ -30,16 +30,15 @@ def swap_norms(model: nn.Module, norms: list[LocatedNorm], options: Options) -> 
 
     restore_norms(model)
     for norm, obstacle in zip(norms, obstacles):
+        own = options.compute()  # each norm gets a copy, since that holds its record
+        own.record.name = norm.names[0]
         if obstacle:
             skip_reasons.setdefault(norm.module, {})[norm.kind] = obstacle
         elif norm.is_called:
-            vars(norm.module).setdefault(CALLED_NORMS, {})[norm.kind] = CalledNorm(
-                norm.kind, options.compute()
-            )
+            vars(norm.module).setdefault(CALLED_NORMS, {})[norm.kind] = CalledNorm(norm.kind, own)
         else:
             set_class(norm.module, swapped_class(original_class(norm.module)))
-            # Each norm gets a copy, since that holds its own record.
-            vars(norm.module)["low_precision"] = options.compute()
+            vars(norm.module)["low_precision"] = own
             if norm.recognition.describe is not None:
                 vars(norm.module)["low_precision_recognition"] = norm.recognition
 

@@ -10,18 +10,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from normsurgery.core.routes import is_exporting, note_fallback
-from normsurgery.dispatch import dispatch
 from normsurgery.modules import SWAPS, LowPrecision, ready_to_script
 from normsurgery.notices import warn_once
 from normsurgery.options import ComputeOptions
-from normsurgery.outputs import dispatch_like_stock
 from normsurgery.outputs.readers import AS_STOCK, OutputForm
 from normsurgery.patches import is_forward_of
 from normsurgery.spec import Inputs
 from normsurgery.surgery.classes import original_class, scripting_as, set_class, subclass
 from normsurgery.surgery.recognition import has_stock_forward, recognise, stock_class_of
 from normsurgery.surgery.recognition.description import NormSpec, fused_activation, run_spec
-from normsurgery.surgery.recognition.real_call import Confirmed, confirmed_call
+from normsurgery.surgery.recognition.real_call import ConfirmedCall, confirmed_call, prepared
 from normsurgery.surgery.recognition.registry import forward_owner
 
 # Weak, so that a class that was defined in a function can be freed.
@@ -109,12 +107,19 @@ def _run(norm: nn.Module, args: tuple, kwargs: dict[str, object], names: tuple[s
     if isinstance(confirmed, str):
         note_fallback(options, confirmed, [x, *norm.parameters()])
         return None
-    return run_confirmed(confirmed, AS_STOCK, Inputs(x, gate=given[1] if len(given) > 1 else None), options)
+    return run_confirmed(*confirmed, AS_STOCK, Inputs(x, gate=given[1] if len(given) > 1 else None), options)
 
 
-def run_confirmed(confirmed: Confirmed, form: OutputForm, inputs: Inputs, options: ComputeOptions) -> Tensor:
-    spec, stock, order = confirmed
+def run_confirmed(
+    known: ConfirmedCall, spec: NormSpec, form: OutputForm, inputs: Inputs, options: ComputeOptions
+) -> Tensor:
     if spec.then and fused_activation(spec, options)[0] is None:
         form = AS_STOCK  # those modules are the readers
-    run = dispatch if stock is None else functools.partial(dispatch_like_stock, stock, form)
-    return run_spec(spec, inputs, order, options, run)
+    return run_spec(
+        spec,
+        inputs,
+        prepared(known, spec, inputs.x),
+        known.order,
+        options,
+        functools.partial(known.run, None, form),
+    )

@@ -57,16 +57,16 @@ class ParentForward:
 
     def start(self, module: nn.Module) -> Any:
         """Return the `Run` for the edited code in `function` itself, or None if this call needs `enter`."""
-        if not self.is_current(module):
+        is_tracing = _compat.is_tracing()
+        if not self.is_current(module) or (is_tracing and is_exporting(None)):
             return None
-        if _compat.is_watched() and is_exporting(None):
-            return None
-        called = module if torch.compiler.is_dynamo_compiling() else _compat.module_being_called(depth=2)
+        is_traced = is_tracing and torch.compiler.is_dynamo_compiling()
+        called = module if is_traced else _compat.module_being_called(depth=2)
         return self.fused.start(module) if called is module or called is None else None
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
-        is_watched = _compat.is_watched()
-        is_traced = is_watched and torch.compiler.is_dynamo_compiling()
+        is_tracing = _compat.is_tracing()
+        is_traced = is_tracing and torch.compiler.is_dynamo_compiling()
         called = module if is_traced else _compat.module_being_called(depth=2)
         if called is not module and called is not None and _has_attributes_of(called, module):
             remove_forward(called)
@@ -74,7 +74,7 @@ class ParentForward:
         is_current = self.is_current(module)
         if not is_current and self.is_set_on(module):
             return _renewed(module)(*args, **kwargs)
-        if exports := is_watched and is_exporting(None):
+        if exports := is_tracing and is_exporting(None):
             _compat.pin_tensors_of_exported_root()
         # A wrapper may hold this method from before a change. Then it runs what a stock method would: its own function.
         if not is_current or self.fused is None or exports:

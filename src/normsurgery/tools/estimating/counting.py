@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import _compat
-from normsurgery.core.changed_inputs import may_be_changed
-from normsurgery.core.record import record_of
+from normsurgery.core.changed_inputs import look_for_changes
 from normsurgery.core.subclasses import only_carries_metadata
 from normsurgery.notices import collected
 from normsurgery.options import OptionValues
@@ -25,8 +24,8 @@ from normsurgery.tools.estimating.cuda_rules import treat_cuda_autocast_as_the_c
 from normsurgery.tools.estimating.faking import Faking, naming_the_line
 from normsurgery.tools.estimating.optimizers import OptimizerBytes, count_optimizer
 from normsurgery.tools.estimating.packing import Packed
-from normsurgery.tools.estimating.process import in_another_process
 from normsurgery.tools.estimating.tally import StepCount, Tally
+from normsurgery.tools.process import in_another_process
 from normsurgery.tools.snapshot import RandomState
 
 
@@ -110,7 +109,7 @@ class StepCounter:
         restore_torch_norms(model)
         if options is not None:
             apply_low_precision_norm(model, **options)
-        records = [record_of(norm.low_precision) for norm in taken_norms(model)]
+        records = [norm.low_precision.record for norm in taken_norms(model)]
         for record, is_changed in zip(records, changed):
             record.input_is_changed = is_changed
         own = set(map(id, (*model.parameters(), *model.buffers())))
@@ -134,7 +133,7 @@ class StepCounter:
         given = list(faking.originals.values())
         self._opaque_class = min(_opaque_classes(given), default="")
         count.outside_bytes = sum(tensor.nbytes for tensor in given if id(tensor) not in own)
-        count.changed_inputs = list(map(may_be_changed, records))
+        count.changed_inputs = [look_for_changes(record) is not False for record in records]
         return count
 
 

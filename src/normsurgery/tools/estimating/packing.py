@@ -10,12 +10,14 @@ import functools
 import inspect
 import io
 import linecache
+import logging
 import marshal
 import pickle
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -81,14 +83,19 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: object) -> object:
         if isinstance(thing, Tensor) and _is_dense(thing):
             return self._reduce_tensor(thing)
-        if (reduced := _reduce_unpicklable(thing)) is not None:
-            return reduced
+        if (special := _reduce_unpicklable(thing)) is not None:
+            return special
         if isinstance(thing, type | FunctionType) or type(thing) in self.dispatch_table:
             return super().reducer_override(thing)
         try:
-            return thing.__reduce_ex__(self.proto)
+            reduced = thing.__reduce_ex__(self.proto)
         except Exception:  # a model may hold a trainer or a data loader that the step never uses
             return _LeftBehind, (type(thing).__qualname__,)
+        # pickle would ask the empty object for `__setstate__`, on which many a `__getattr__` recurses without end.
+        would_ask = hasattr(type(thing), "__getattr__") and not hasattr(type(thing), "__setstate__")
+        if would_ask and isinstance(reduced, tuple) and len(reduced) == 5 and isinstance(reduced[2], dict):
+            return *reduced, _fill
+        return reduced
 
     def _reduce_tensor(self, tensor: Tensor) -> tuple:
         is_fake, values = isinstance(tensor, _compat.FakeTensor), None
@@ -132,7 +139,9 @@ def _changes_to(holder: object) -> list[tuple[object, str, object]]:
         return isinstance(value, FunctionType) and value.__module__ != holder.__module__
 
     def is_variable(value: object) -> bool:
-        return not (callable(value) or isinstance(value, ModuleType) or type(value) is object)
+        return not (
+            callable(value) or isinstance(value, ModuleType | logging.Handler) or type(value) is object
+        )
 
     is_sent = is_patch if isinstance(holder, type) else is_variable
     return [
@@ -208,7 +217,17 @@ class _LeftBehind:
 
 def _is_programs_own(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None) or ""
-    return bool(file) and "-packages" not in file and not file.startswith(sysconfig.get_path("stdlib"))
+    if not file or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")):
+        return False
+    top = module.__name__.partition(".")[0]
+    return not any(folder.name == top and _is_installed(folder) for folder in Path(file).parents)
+
+
+@functools.cache
+def _is_installed(package: Path) -> bool:
+    """Return whether pip has put it there, as with `--target`. An editable project's files are in no such record."""
+    records = package.parent.glob("*.dist-info/RECORD")
+    return any(f"\n{package.name}/".encode() in b"\n" + record.read_bytes() for record in records)
 
 
 def _is_on_path(package: str) -> bool:

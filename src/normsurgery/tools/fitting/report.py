@@ -79,13 +79,15 @@ class FitReport(Report):
         return min((method for method, size in self.largest.items() if size == self.size), key=preference)
 
     @property
-    def options(self) -> OptionValues | None:
-        """Return the keywords for `apply_low_precision_norm` with which `size` fits."""
-        return None if self.method is None else self.given_options | added_options(self.method)
+    def options(self) -> OptionValues:
+        """Return the keywords for `apply_low_precision_norm` with which `size` fits. Raise if nothing does."""
+        if self.method is None:
+            raise ValueError(self.verdict)
+        return self.given_options | added_options(self.method)
 
     @property
     def verdict(self) -> str:
-        if self.method is None or self.options is None:
+        if self.method is None:
             return " ".join(["Nothing fits.", self._obstacle(), *self._hint_on_segments()])
         call = f"apply_low_precision_norm({', '.join(['model', *as_keywords(self.options)])})"
         with_stock = "nothing fits" if self.stock_size is None else f"size {self.stock_size} fits"
@@ -178,8 +180,8 @@ class FitReport(Report):
         ]
 
     def content(self) -> Json:
-        answers = {name: getattr(self, name) for name in ("size", "options", "stock_size", "verdict")}
-        return {**answers, **asdict(self)}
+        answers = {"size": self.size, "options": None if self.size is None else self.options}
+        return {**answers, "stock_size": self.stock_size, "verdict": self.verdict, **asdict(self)}
 
     def figure(self) -> Figure:
         """Plot memory against size, with a point for each count."""

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from normsurgery._compat import FakeTensor
+from normsurgery._compat import FakeTensor, has_hooks_or_wrapper
 from normsurgery.backends.contract import PLAIN_TYPES
-from normsurgery.core.record import Record
 from normsurgery.outputs.readers import OUTPUT, OutputForm, is_channels_last_weight, is_off
-from normsurgery.surgery.activations import is_call_observed
+from normsurgery.record import Record
 from normsurgery.surgery.fuse.flow import Flow
 from normsurgery.surgery.fuse.readers.lookups import Child, Setting
 from normsurgery.surgery.fuse.readers.uses import Findings, Walk
@@ -85,7 +84,9 @@ class Readers:
         if self.other:
             return OutputForm(reader=self.other)
         for index in self._called:
-            if is_call_observed(modules[index]) or has_foreign_forward(modules[index]):
+            if has_hooks_or_wrapper(modules[index], own_forward_counts=False) or has_foreign_forward(
+                modules[index]
+            ):
                 return OutputForm(reader="a hook or a wrapper")
         for name, switches in self._switches:
             if not any(is_off(_now(switch, modules)) for switch in switches):

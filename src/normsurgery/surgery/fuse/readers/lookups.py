@@ -90,7 +90,7 @@ class Lookups:
             except ValueError:  # it has no value yet
                 return UNKNOWN
         found = self._entry(function.__globals__, name)
-        return found if name in function.__globals__ else self._entry(function.__builtins__, name)
+        return found if name in function.__globals__ else self._entry(function.__builtins__, name)  # type: ignore[attr-defined]
 
     def attribute(self, holder: object, name: str) -> object:
         if isinstance(holder, ModuleType):

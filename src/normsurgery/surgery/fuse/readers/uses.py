@@ -14,8 +14,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from normsurgery._compat import is_torchs_call
 from normsurgery.outputs.readers import MOST_READERS, OUTPUT, Use, use_of
-from normsurgery.patches import has_own_call, is_forward_of, is_torchs
+from normsurgery.patches import is_forward_of, is_torchs
 from normsurgery.surgery.fuse.readers.expressions import Expressions, name_of
 from normsurgery.surgery.fuse.readers.lookups import END, UNKNOWN, Child, Lookups, Method, Setting
 from normsurgery.surgery.fuse.readers.values import (
@@ -65,7 +66,7 @@ class Findings:
             self.called.add(callee.index)
             lookups.of_class(type(module), "__call__")
             forward = lookups.of_class(type(module), "forward")
-            if has_own_call(module) or forward is UNKNOWN:
+            if not is_torchs_call(type(module).__call__) or forward is UNKNOWN:
                 raise OtherReader(type(module).__name__)
             callee = Method(forward, callee)
         function, owner = (callee.function, callee.owner) if isinstance(callee, Method) else (callee, None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import select
 import subprocess
 import sys
 import traceback
@@ -28,8 +29,8 @@ class RemoteTraceback(Exception):
 class Remote:
     """Its attributes call the methods of the object in the other process."""
 
-    def __init__(self, requests: IO[bytes], answers: IO[bytes]) -> None:
-        self._requests, self._answers = requests, answers
+    def __init__(self, requests: IO[bytes], answers: IO[bytes], patience: float | None) -> None:
+        self._requests, self._answers, self._patience = requests, answers, patience
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return lambda *arguments: self.ask((method, arguments))
@@ -37,10 +38,12 @@ class Remote:
     def ask(self, request: tuple) -> Any:
         try:
             _send(request, self._requests)
+            if self._patience is not None and not select.select([self._answers], [], [], self._patience)[0]:
+                raise RuntimeError(f"it took over {self._patience} s")
             answer, trace = pickle.load(self._answers)
         except (EOFError, BrokenPipeError):
             raise RuntimeError(
-                "the process that counts has died. What it printed is on standard error."
+                "the worker process has crashed. What it printed is on standard error."
             ) from None
         if trace:
             raise answer from RemoteTraceback(trace)
@@ -48,10 +51,10 @@ class Remote:
 
 
 @contextlib.contextmanager
-def in_another_process(cls: type, *arguments: object) -> Iterator[Any]:
-    """Yield a stand-in for `cls(*arguments)`. The process ends with the block."""
+def in_another_process(cls: type, *arguments: object, patience: float | None = None) -> Iterator[Any]:
+    """Yield a stand-in for `cls(*arguments)`. The process ends with the block. `patience` is in seconds, for a call."""
     with started() as (requests, answers):
-        remote = Remote(requests, answers)
+        remote = Remote(requests, answers, patience)
         remote.ask((cls, arguments))
         yield remote
 
