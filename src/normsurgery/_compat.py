@@ -303,8 +303,8 @@ def version_if_known(tensor: Tensor) -> int | None:
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 
 
-def may_have_saved_tensor_hooks() -> bool:
-    return _top_hooks is None or _top_hooks(False) is not None
+# Its result is true unless it is sure that there are none.
+may_have_saved_tensor_hooks: Callable = functools.partial(_top_hooks, False) if _top_hooks else lambda: True
 
 
 def has_saved_tensor_hooks() -> bool:

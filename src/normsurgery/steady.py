@@ -59,13 +59,10 @@ class KnownCall:
         """With `has_other_inputs`, they are not just the tensors that this call was found by."""
         plan = keep = None
         if self.plans is not None and not torch.compiler.is_dynamo_compiling():
-            record = options.record
-            key = (
-                steps,
-                form,
-                call,
-                look_for_changes(record) if record.watched_inputs else record.input_is_changed,
-            )
+            is_changed = options.record.input_is_changed
+            if is_changed is None and options.record.watched_inputs:
+                is_changed = look_for_changes(options.record)
+            key = steps, form, call, is_changed
             if has_other_inputs:
                 plan, keep = kept.find(self.plans, key, *inputs)
             elif (plan := self.plans.get(key)) is None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import sys
 import threading
 import time
 import warnings
@@ -89,6 +90,25 @@ def on_a_new_device():
     """Nothing has been built for it yet."""
     with mock.patch.object(Driver, "get_current_device", return_value=object()), compile_only("sm_90"):
         yield
+
+
+def python_calls_of_a_fused_group_norm():
+    """The names of the library's functions that one steady forward pass enters. The driver stands for compiled code."""
+    model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.SiLU())
+    x, names = torch.randn(1, 8, 4, 4, requires_grad=True), []
+
+    def note(frame, event, argument):
+        module = frame.f_globals.get("__name__", "")
+        if event == "call" and module.startswith("normsurgery") and "driver" not in module:
+            names.append(frame.f_code.co_name)
+
+    apply_low_precision_norm(model, backend="triton")
+    with compile_only("sm_90"):
+        model(x).sum().backward()
+        sys.setprofile(note)
+        model(x)
+        sys.setprofile(None)
+    return names
 
 
 def kernels_that_evict(workload, evicts):

@@ -60,7 +60,7 @@ def _results(kind, settings, backend, widened_to=None):
     for name in OPERANDS:
         if name not in absent and (dtype := settings[f"{name} dtype"]) is not None:
             values = torch.randn(shapes.get(name, shape)).to(dtype).to(widened_to or dtype)
-            tensors[name] = _laid_out(values, settings[f"{name} layout"])
+            tensors[name] = laid_out(values, settings[f"{name} layout"])
             tensors[name].requires_grad_(settings[f"{name} is trained"])
     keywords = {name: settings[name] for name in ("activation", "eps", "save_format")}
     keywords |= {} if is_grouped else {"gate_first": settings["gate_first"]}
@@ -78,15 +78,17 @@ def _results(kind, settings, backend, widened_to=None):
         reader = torch.ones((), requires_grad=True)
         read = [y * reader, *(total if settings["sum is read"] else [])]  # the product keeps y, or a rebuild
     read = [output for output in read if output.requires_grad]
-    arriving = [_laid_out(torch.randn(shape).bfloat16().to(r.dtype), settings["dy layout"]) for r in read]
+    arriving = [laid_out(torch.randn(shape).bfloat16().to(r.dtype), settings["dy layout"]) for r in read]
     leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
     kept = read[0].grad_fn._saved_self
     return [y, kept, *total, *torch.autograd.grad(read, [*leaves, reader], arriving)[:-1]]
 
 
-def _laid_out(values, layout):
+def laid_out(values, layout):
     if layout == "misaligned":
         return values.new_empty(values.numel() + 1)[1:].view_as(values).copy_(values)
+    if layout == "negated":
+        return (-values)._neg_view()
     if layout == "sliced":
         return torch.cat([values, values], -1)[..., : values.shape[-1]]
     if layout == "permuted" and values.dim() > 1:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from helpers import readers
 from helpers.launches import dtypes_of
 from helpers.models import DEVICE, autocast, randomised, step
+from helpers.quick_bf16 import QuickBf16
 from helpers.readers import NEED_FP32, ROUND, Reading, rows
 from helpers.results import assert_identical, assert_same, flat
 from normsurgery import LowPrecisionLayerNorm, apply_low_precision_norm, functional, summary
@@ -432,7 +433,11 @@ def test_the_option_gives_16_bits_and_channels_last_where_the_source_cannot(name
     if name == "nnU-Net":
         model, x = (each.to(memory_format=torch.channels_last_3d) for each in (model, x))
     apply_low_precision_norm(model.to(DEVICE), instancenorm=True, output_dtype="autocast")
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
+    # Some CPUs have no bf16 convolution that keeps the layout.
+    with (
+        QuickBf16(),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t),
+    ):
         saved = []
         outputs = outputs_of(model, [x])
     assert len(outputs) >= len(summary(model)) and {y.dtype for y in outputs} == {BF16}

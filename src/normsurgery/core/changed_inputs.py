@@ -31,13 +31,12 @@ class _CopiedInput(NamedTuple):
 
 def look_for_changes(record: Record) -> bool | None:
     """Settle `input_is_changed` if the inputs that are being watched can tell by now, and return it."""
-    watched = tuple(record.watched_inputs)  # which another thread may add to
-    if any(version_of(each.counter) != each.version for each in watched):
-        record.input_is_changed = True
-    elif any(each.kept.expired() for each in watched):
-        record.input_is_changed = False
-    if record.input_is_changed is not None:
-        record.watched_inputs.clear()
+    if record.input_is_changed is None:
+        watched = tuple(record.watched_inputs)  # which another thread may add to
+        if any(version_of(each.counter) != each.version for each in watched):
+            record.input_is_changed = True
+        elif any(each.kept.expired() for each in watched):
+            record.input_is_changed = False
     return record.input_is_changed
 
 

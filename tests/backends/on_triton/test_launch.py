@@ -26,9 +26,10 @@ def test_threads_wait_for_a_cold_kernel(uninterpreted):
 
 
 def test_a_unet_compiles_few_kernels_and_none_for_another_batch(uninterpreted):
+    """Six are for residual sums, which this UNet fuses and diffusers' does not."""
     shapes = [(8, 64, 64), (1, 64, 64), (3, 64, 64), (32, 64, 64), (8, 56, 72), (8, 48, 80)]
     first, *batches, uneven, wide = uninterpreted(compiled_work.unet_variants, shapes)
-    assert 20 < len(first) <= 36 and batches == [[]] * 3 and len(first + uneven + wide) <= 55
+    assert 20 < len(first) <= 36 + 6 and batches == [[]] * 3 and len(first + uneven + wide) <= 55 + 6
 
 
 @pytest.mark.both_stacks("each Triton's launcher takes other arguments")

@@ -79,7 +79,9 @@ def launched(model, *given):
     found = []
     for launch in launches:
         fields = launch.constants.fields
-        parts = ["sum"] * ("residual_ptr" in launch.operands) + ["adaptive"] * fields.per_sample
+        parts = ["sum"] * ("residual_ptr" in launch.operands) + ["adaptive"] * (
+            fields.modulates or fields.per_sample
+        )
         found.append("+".join(parts + [fields.activation] * (fields.activation != "none")) or "plain")
     return " ".join(found)
 

@@ -386,7 +386,7 @@ def test_a_value_is_followed_into_helpers(cls):
     with recording() as launches:
         assert_same(step(model, images()), step(stock, images()))
     # The norm has no parameters of its own, so these are the scale and the shift.
-    assert {"weight_ptr", "bias_ptr"} <= set(launches[0].operands)
+    assert {"gate_ptr", "shift_ptr"} <= set(launches[0].operands)
     assert summary(model)[0].fused_with == ("scale", "shift")
 
 

@@ -144,6 +144,7 @@ def bytes_per_element(model, *inputs):
         with autocast():
             return live_bytes(lambda: model(*given).sum())[1]
 
+    alive(1)  # which may keep copies of inputs
     return (alive(3) - alive(2)) / inputs[0][0].numel()
 
 

@@ -58,7 +58,9 @@ def _name_if_in_place(callee: object, /, *args: object, **kwargs: object) -> str
 
 def _activate(norm: WaitingNorm, callee: object, /, *args: object, **kwargs: object) -> bool:
     activation = activation_of(callee, args, kwargs)
-    return activation is not None and norm.activate(activation.name, activation.negative_slope)
+    if activation is not None:
+        norm.activation, norm.negative_slope, _ = activation
+    return activation is not None
 
 
 def _activate_in_place(norm: WaitingNorm, callee: object, /, *args: object, **kwargs: object) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from normsurgery import modules
-from normsurgery._compat import FakeTensor, has_hooks_or_wrapper, is_tracing, version_if_known
+from normsurgery._compat import FakeTensor, has_hooks_or_wrapper, is_tracing, version_if_known, version_of
 from normsurgery.core import kept, routes
 from normsurgery.core.arguments import channels_of, refusal
 from normsurgery.core.modulation import by_sample
@@ -58,7 +58,8 @@ class Waiting:
 
     def result(self) -> Tensor:
         if self.value is None:
-            if self.version is not None and version_if_known(self.x) not in (self.version, None):
+            is_known = self.version is not None and not torch.compiler.is_dynamo_compiling()
+            if is_known and version_of(self.x) != self.version:
                 raise RuntimeError(
                     "a property or an operator changed a norm's input in place, between the norm and a step that is "
                     "fused with it. Move that change, or set fuse_activation=False."
@@ -164,8 +165,8 @@ class WaitingNorm(Waiting):
         y = y if self.dims is None else y.permute(self.dims)
         return y.contiguous() if self.is_contiguous else y
 
-    def activate(self, name: str, negative_slope: float = 0.01) -> bool:
-        self.activation, self.negative_slope = name, negative_slope
+    def activate(self, name: str) -> bool:
+        self.activation = name
         return True
 
     def multiply(self, value: object) -> bool:
