@@ -6,7 +6,7 @@ PYTHONPATH=tests python -m ptx_machine benchmarks/architectures.py --backend tri
 
 The last runs the compiled kernels without a GPU.
 Each gets random norm weights. Its outputs and gradients are compared in three precisions, with the defaults and with
-int8 and recompute. Norms follow CUDA's rules on both sides, and under autocast the third call counts too.
+int8 and recompute. Norms follow CUDA's rules on both sides, and under autocast the second call counts too.
 The exit status is 1 if any differs.
 """
 
@@ -47,7 +47,7 @@ WORTH_A_LOOK = 1.5  # times stock's error under autocast
 class Outcome(NamedTuple):
     norms: Counter  # by status
     differences: list[str]
-    # Under autocast with the defaults: the errors of output and gradient over stock's, on calls 1 and 3.
+    # Under autocast with the defaults: the errors of output and gradient over stock's, on calls 1 and 2.
     ratios: tuple[float, ...] = ()
 
 
@@ -134,16 +134,16 @@ def compare(build, operate=apply_low_precision_norm, precisions=PRECISIONS, seed
         except Exception:  # then surgery need not run either
             continue
         for mode, (options, allowance) in MODES.items():
-            model, is_tried = operate(copy.deepcopy(stock), **options), precision == "autocast"
+            model, is_mixed = operate(copy.deepcopy(stock), **options), precision == "autocast"
             try:
-                calls = steps(model, inputs, precision, calls=3 if is_tried else 1)[::2]
+                calls = steps(model, inputs, precision, calls=2 if is_mixed else 1)
             except Exception as error:
                 differences.append(f"{precision}, {mode}: {error!r}")
                 continue
             problems = [difference(results, stock, inputs, precision, exact, allowance) for results in calls]
             problems += ["other dtypes" for results in calls if results[2] != of_stock[2]]
             differences += [f"{precision}, {mode}: {problem}" for problem in filter(None, problems)][:1]
-            if is_tried and not options and all(0 < error < math.inf for error in errors(of_stock, exact)):
+            if is_mixed and not options and all(0 < error < math.inf for error in errors(of_stock, exact)):
                 ratios += [
                     a / b for each in calls for a, b in zip(errors(each, exact), errors(of_stock, exact))
                 ]
@@ -177,7 +177,7 @@ def main(chosen, backend, precisions, seed):
     )
     if ratios:
         means = ", ".join(f"{statistics.geometric_mean(column):.3f}" for column in zip(*ratios))
-        print(f"Under autocast, error over stock's (output and gradient, on calls 1 and 3): {means}")
+        print(f"Under autocast, error over stock's (output and gradient, on calls 1 and 2): {means}")
     return int(any_differs or not any(row[1] for row in rows))
 
 

@@ -23,7 +23,6 @@ COLUMNS = {
     STOCK: {"method": STOCK},
     COMPOSER: {"method": COMPOSER},
     OURS: {"method": OURS},
-    "its third call": {"method": OURS, "calls": 3},
     'output_dtype="autocast"': {"method": OURS, "output_dtype": "autocast"},
 }
 

@@ -14,7 +14,6 @@ from normsurgery.backends.on_triton.launch import recording
 from normsurgery.backends.plans import Chip, Tuning
 from normsurgery.backends.settings import override
 from normsurgery.kernel_tools import accuracy
-from normsurgery.kernel_tools.inspection.work import trips
 from normsurgery.kernel_tools.workloads import Workload
 from normsurgery.tools.memory import live_bytes
 
@@ -95,6 +94,13 @@ def test_results_repeat_bit_for_bit_and_inputs_are_untouched(workload, backend):
     assert_identical(tensors, workload.random_tensors(DEVICE))
 
 
+def loops(launch):
+    tile, scalars = launch.constants.tile, launch.scalars
+    if launch.name == "row_backward":
+        return scalars["rows"] * launch.constants.fields.column_tiles >= 2 * launch.programs * tile.lines
+    return scalars.get("span_length", 0) >= 2 * tile.chunks * tile.positions
+
+
 @pytest.mark.long_if("20000")
 @pytest.mark.parametrize(
     "workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (3, 20000))], ids=str
@@ -103,7 +109,7 @@ def test_programs_that_loop_over_several_tiles(workload, kernels):
     tuning = Tuning(programs_per_sm=1, tile_elements=512, thread_elements=32)
     with override(tuning=tuning, chip=Chip(sms=1)), recording() as launches:
         assert_accurate(workload.but(dtype=FP32), backend="triton")
-    assert any(trips(launch) >= 2 * launch.programs for launch in launches)
+    assert any(map(loops, launches))
 
 
 @pytest.mark.parametrize(

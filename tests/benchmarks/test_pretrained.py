@@ -6,6 +6,7 @@ import pytest
 import torch
 
 pytest.importorskip("diffusers")
+pytest.importorskip("sklearn")
 pytest.importorskip("transformers")
 
 import pretrained

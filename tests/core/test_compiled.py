@@ -76,7 +76,7 @@ def test_leaving_a_row_norm_to_inductor_moves_fewer_bytes():
 
 def test_channels_last_survives(backend):
     model = apply_low_precision_norm(
-        randomised(nn.Sequential(nn.GroupNorm(1, 3), nn.GELU())), backend=backend
+        randomised(nn.Sequential(nn.GroupNorm(1, 3), nn.GELU())), backend=backend, output_dtype="autocast"
     )
     x = small_images().contiguous(memory_format=torch.channels_last)
     found = step(torch.compile(model, fullgraph=True), x, dtype=BF16)

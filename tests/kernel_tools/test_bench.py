@@ -168,7 +168,7 @@ def test_a_case_or_a_peer_that_fails_is_recorded_and_the_rest_go_on(monkeypatch,
     def methods(workload, *_):
         if workload.kind == "layernorm":
             raise RuntimeError("a broken case")
-        return {peers.OURS: workload.ours, "flaky": lambda tensors: (next(calls), workload.stock(tensors))[1]}
+        return {peers.OURS: workload.ours, "flaky": lambda tensors: (next(calls), workload.ours(tensors))[1]}
 
     monkeypatch.setenv("TRITON_INTERPRET", os.environ["TRITON_INTERPRET"])  # the command sets it
     monkeypatch.setattr(norms, "workloads", lambda *_: [SMALL.but(kind="layernorm"), SMALL])

@@ -238,6 +238,17 @@ def test_a_hook_that_costs_nothing_gets_no_warning():
     assert not [w for w in caught if w.category is NormSurgeryWarning]
 
 
+def test_group_offloading_after_surgery_gets_one_warning():
+    vae = pytest.importorskip("diffusers").AutoencoderKL(block_out_channels=[32]).eval()
+    apply_low_precision_norm(vae).enable_group_offload(torch.device(DEVICE), offload_type="leaf_level")
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        for _ in range(2):
+            vae.decode(torch.randn(1, 4, 4, 4, device=DEVICE))
+    (message,) = [str(w.message) for w in caught if w.category is NormSurgeryWarning]
+    assert "a wrapper around its forward" in message and not summary(vae).counts["fused"]
+
+
 def test_estimate_and_audit_cover_them():
     report = estimate(Helper(), lambda model: model(torch.randn(8, 64)).sum(), progress=False)
     assert [(norm.name, norm.on_kernels) for norm in report.norms] == [

@@ -16,6 +16,7 @@ from helpers.models import DEVICE, autocast, randomised, small_images, small_net
 from helpers.processes import ROOT
 from helpers.results import assert_identical, assert_same
 from normsurgery import (
+    LowPrecisionLayerNorm,
     NormSurgeryWarning,
     OptionError,
     apply_low_precision_norm,
@@ -343,3 +344,13 @@ def test_summary_prints_equal_norms_in_one_row_with_the_skipped_first():
     assert "4.0" in first and "skipped" in first and "0.0 and 3 more" in second and "fused" in second
     assert [entry.name for entry in report] == ["0.0", "1.0", "2.0", "3.0", "4.0"]
     assert report[-1] is report["4.0"]
+
+
+def test_options_that_are_not_the_default_can_be_seen():
+    model = apply_low_precision_norm(small_net())
+    assert "save_format" not in repr(model) and "options" not in str(summary(model))
+    apply_low_precision_norm(model, save_format="int8", output_dtype="autocast")
+    shown = "save_format='int8', output_dtype='autocast'"
+    assert repr(model).count(shown) == str(summary(model)).count(shown) == 3
+    assert summary(model)[0].options == shown
+    assert repr(LowPrecisionLayerNorm(4, recompute_output=True)).endswith("True, recompute_output=True)")

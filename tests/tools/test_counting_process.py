@@ -187,3 +187,49 @@ def test_ctrl_c_stops_an_audit_between_two_passes(ctrl_c_works):
         audit(model, interrupting, progress=False)
     assert len(finished) == 1 and type(model.norm) is nn.LayerNorm and model.last.weight.grad is None
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+LIBRARY = """
+import logging, sys
+from torch import nn
+
+class Registry:
+    def __init__(self):
+        self.entries = {}
+
+    def __getattr__(self, name):
+        if name in self.entries:
+            return self.entries[name]
+        raise AttributeError(name)
+
+registry, handler, width = Registry(), logging.StreamHandler(sys.stderr), 8
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.LayerNorm(8))
+
+    def forward(self, x):
+        handler.flush()
+        return super().forward(x).repeat(1, width).sin()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("counting_in_new_processes")
+def test_a_library_outside_site_packages(tmp_path, monkeypatch):
+    """One that pip has put there is imported afresh. Any other may be the user's own, so its variables go along."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "installed-1.dist-info").mkdir()
+    (tmp_path / "installed-1.dist-info/RECORD").write_text("installed/__init__.py,,\n")
+    kept = {}
+    for name in ("installed", "copied"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text(LIBRARY)
+        importlib.invalidate_caches()
+        library = importlib.import_module(name)
+        library.width = 800
+        kept[name] = estimate(
+            library.Net(), lambda m: m(torch.randn(64, 8)).sum(), progress=False
+        ).kept_bytes["stock"]
+        del sys.modules[name]
+    assert kept["copied"] > 20 * kept["installed"] > 0

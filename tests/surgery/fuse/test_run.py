@@ -11,6 +11,7 @@ from helpers.launches import fused_in_kernels
 from helpers.models import DEVICE, randomised, step
 from helpers.results import assert_same
 from normsurgery import apply_low_precision_norm, restore_torch_norms, summary
+from normsurgery.backends.on_triton.launch import recording
 
 
 def images():
@@ -208,3 +209,24 @@ def test_a_conditional_unet_with_checkpointing_and_its_decorated_forward(tmp_pat
         type(cls.from_pretrained(tmp_path)) is cls
         and f'"{cls.__name__}"' in (tmp_path / "config.json").read_text()
     )
+
+
+@pytest.mark.parametrize("activation", [nn.Identity, nn.SiLU])
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_scale_and_shift_are_fused_where_each_sample_is_one_row(affine, activation):
+    class Adaptive(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.act = nn.LayerNorm(16, elementwise_affine=affine), activation()
+            self.project = nn.Linear(16, 32)
+
+        def forward(self, x):
+            shift, scale = self.project(x).chunk(2, dim=-1)
+            return self.act(self.norm(x) * (1 + scale) + shift)
+
+    stock, x = randomised(Adaptive()), torch.randn(6, 16, device=DEVICE)
+    model = apply_low_precision_norm(copy.deepcopy(stock), backend="triton")
+    with recording() as launches:
+        assert_same(step(model, x), step(stock, x))
+    assert {"gate_ptr", "shift_ptr"} <= set(launches[0].operands) and summary(model)[0].status == "fused"
+    assert launches[0].constants.fields.activation == ("silu" if activation is nn.SiLU else "none")

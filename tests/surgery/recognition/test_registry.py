@@ -23,6 +23,7 @@ from normsurgery import (
     summary,
 )
 from normsurgery.surgery.recognition import registry
+from normsurgery.tools.baselines import CudaNorms
 
 ROWS, IMAGES = (
     (2, 5, 16),
@@ -77,8 +78,14 @@ def test_library_class(module, name, settings, shape, name_of_backend):
         found, expected = step(model, x), step(stock, x)
     assert bool(launched) == (name_of_backend == "triton")
     assert_same(found, expected)
-    assert_same(step(model, x, dtype=torch.bfloat16), expected, 0.06)
-    assert isinstance(model[1], cls) and repr(model) == repr(stock)
+    # Against stock in bf16, since rounding the input flips some of a ReLU's mask in both alike.
+    with CudaNorms():
+        found, expected = (
+            [t.float() for t in step(each, x, dtype=torch.bfloat16)] for each in (model, stock)
+        )
+    assert_same(found, expected, 0.06)
+    assert isinstance(model[1], cls) and f"backend={name_of_backend!r}" in repr(model)
+    assert repr(apply_low_precision_norm(model)) == repr(stock)
     assert type(restore_torch_norms(model)[1]) is cls and vars(model[1]).keys() == vars(stock[1]).keys()
 
 

@@ -34,6 +34,7 @@ from normsurgery import (
 )
 from normsurgery._compat import has_saved_tensor_hooks
 from normsurgery.kernel_tools.workloads import Workload
+from normsurgery.tools.baselines import CudaNorms
 from normsurgery.tools.memory import live_bytes
 
 BF16 = torch.bfloat16
@@ -64,14 +65,15 @@ class Block(nn.Module):
         self.use = use
 
     def forward(self, x):
-        y = self.norm(self.first(x))
+        with CudaNorms():
+            y = self.norm(self.first(x))
         self.output = StorageWeakRef(y.untyped_storage())
         return self.use(self, y)
 
 
 def pair(use, **options):
-    """The same block with and without recompute, and its input."""
-    recomputed, plain = with_and_without_recompute(randomised(Block(use)), **options)
+    """The same block with and without recompute, and its input. Its consumers read the output itself, and no cast."""
+    recomputed, plain = with_and_without_recompute(randomised(Block(use)), output_dtype="autocast", **options)
     return recomputed, plain, torch.randn(2, 6, 32, device=DEVICE)
 
 
@@ -124,7 +126,7 @@ def test_every_path_rebuilds_its_output(workload, save_format, backend):
 
 def test_several_consumers_share_one_rebuild(kernels):
     recomputed, _, x = pair(lambda block, y: block.a(y) + block.b(y), backend="triton")
-    step(recomputed, x, dtype=BF16)  # the first step checks each site
+    step(recomputed, x, dtype=BF16)  # the first step checks each rebuild
     kernels.clear()
     step(recomputed, x, dtype=BF16)
     assert kernels.count("row_forward") == kernels.count("row_apply") == 1
@@ -217,7 +219,9 @@ def test_under_activation_checkpointing(reentrant, backend, recwarn):
 def test_a_users_hooks_see_every_tensor(backend):
     recomputed, plain, x = pair(one_linear, backend=backend)
     shapes = {recomputed: [], plain: []}
-    with pytest.warns(NormSurgeryWarning, match="saved-tensor hooks"):
+    with pytest.warns(
+        NormSurgeryWarning, match="saved-tensor hooks.*as at 'norm'.*other norms still recompute"
+    ):
         results = []
         for model, seen in shapes.items():
             with torch.autograd.graph.saved_tensors_hooks(

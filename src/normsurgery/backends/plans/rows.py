@@ -75,7 +75,8 @@ def plan_backward(
     # Few rows at once, since a program ends by adding up across them.
     elements = min(2 * tuning.tile_elements, 2048)
     # A gate before the norm is two more values for each element, so the most chunks would spill.
-    tile = _tile(shape, itemsize, WIDEST_BACKWARD_ROW, elements, 8, chip, MOST_CHUNKS - gate_first)
+    fewer = gate_first * (2 if width <= 512 else 1)
+    tile = _tile(shape, itemsize, WIDEST_BACKWARD_ROW, elements, 8, chip, MOST_CHUNKS - fewer)
     columns = tile.chunks * tile.positions
     column_tiles, row_tiles = ceil_div(width, columns), ceil_div(rows, tile.lines)
     occupancy = max(1, min(4 * tuning.programs_per_sm, BACKWARD_WARPS_PER_SM) // tile.warps)
