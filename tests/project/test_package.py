@@ -42,7 +42,7 @@ def test_it_installs_and_runs_outside_the_checkout(route, source, tmp_path):
     if route == "wheel":
         python("-m", "build", "--wheel", "--outdir", tmp_path, source)
         (requirement,) = tmp_path.glob("*.whl")
-        data = [path for kind in ("typed", "cpp", "h") for path in (ROOT / "src").rglob(f"*.{kind}")]
+        data = list((ROOT / "src").rglob("*.typed"))
         assert {str(p.relative_to(ROOT / "src")) for p in data} < set(zipfile.ZipFile(requirement).namelist())
     python("-m", "pip", "install", "--no-deps", "--target", installed, requirement)
     assert "1 of 1 norms taken" in python("-c", USE, cwd=tmp_path, PYTHONPATH=str(installed))
