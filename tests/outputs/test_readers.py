@@ -424,7 +424,7 @@ def test_a_resnet_block_stays_channels_last_from_the_first_call():
 @pytest.mark.parametrize("name", ["nnU-Net", "Wan", "attention"])
 def test_the_option_gives_16_bits_and_channels_last_where_the_source_cannot(name):
     diffusers, monai = pytest.importorskip("diffusers"), pytest.importorskip("monai")
-    clip = torch.randn(1, 3, 5, 8, 8)
+    clip = torch.randn(2, 3, 5, 8, 8)  # for one small clip, a CPU's convolution drops the layout
     model, x = {
         "nnU-Net": lambda: (monai.networks.nets.DynUNet(3, 3, 2, [3] * 3, [1] * 3, [1] * 2, [8] * 3), clip),
         "Wan": lambda: (diffusers.AutoencoderKLWan(8, None, 4, [1, 1], 1, temperal_downsample=[True]), clip),
@@ -441,7 +441,6 @@ def test_the_option_gives_16_bits_and_channels_last_where_the_source_cannot(name
         saved = []
         outputs = outputs_of(model, [x])
     assert len(outputs) >= len(summary(model)) and {y.dtype for y in outputs} == {BF16}
-    assert name != "nnU-Net" or all(y.stride(1) == 1 for y in outputs)
-    assert (
-        name != "nnU-Net" or sum(y.data_ptr() in saved for y in outputs) >= len(outputs) - 2
-    )  # which are joined
+    if name == "nnU-Net":
+        assert all(y.stride(1) == 1 for y in outputs)
+        assert sum(y.data_ptr() not in saved for y in outputs) <= 2  # those two are joined

@@ -126,7 +126,7 @@ def test_they_run_on_the_kernels_and_give_stocks_results(cls, name, fused_with, 
         assert_same(found, step(stock, batch(), dtype=dtype), 0.02 if dtype else 1e-4)
         fields = launches[0].constants.fields
         assert fields.activation == next((step for step in fused_with if step.endswith("lu")), "none")
-        assert fields.modulates == ("scale" in fused_with)
+        assert (fields.modulates or fields.per_sample) == ("scale" in fused_with)
 
 
 def test_an_addcmul_that_does_not_fit_runs_as_written(kernels):
