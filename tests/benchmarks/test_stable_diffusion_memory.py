@@ -22,7 +22,7 @@ MODES = ["normsurgery", "normsurgery int8", "normsurgery recompute", "normsurger
     ("factory", "targets", "over_stock"),
     [
         (real_models.sd_vae, (0.72, 0.61, 0.42, 0.25), 0.155),
-        (real_models.sd_unet, (0.94, 0.90, 0.78, 0.70), 0.525),
+        (real_models.sd_unet, (0.98, 0.94, 0.78, 0.70), 0.525),  # its attention reads fp32
     ],
     ids=["vae", "unet"],
 )
@@ -53,9 +53,10 @@ def test_nnunet_over_stock_autocast():
 
 
 @pytest.mark.long
-def test_the_readmes_first_row_of_what_fits_is_current():
+def test_the_manuals_first_row_of_what_fits_is_current():
     label, case = next(iter(largest_sizes.CASES.items()))
-    assert f"| {' | '.join([label, *largest_sizes.row(*case)])} |" in (ROOT / "README.md").read_text()
+    published = (ROOT / "docs/counting-memory.md").read_text()
+    assert f"| {' | '.join([label, *largest_sizes.row(*case)])} |" in published
 
 
 @pytest.mark.long

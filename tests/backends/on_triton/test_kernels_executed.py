@@ -57,7 +57,7 @@ def test_sizes_at_which_an_h100s_programs_loop(workload, uninterpreted):
             {"group_forward", "group_partial_moments", "group_apply"},
         ),
         (
-            Workload("groupnorm", (1, 80, 50, 60), 8, "gelu", channels_last=True),
+            Workload("groupnorm", (1, 40, 40, 41), 40, "gelu", channels_last=True),
             {"merge_moments", "group_apply"},
         ),
         (Workload("layernorm", (3, 6000)), {"row_forward", "merge_moments", "row_apply"}),
