@@ -103,7 +103,7 @@ def loops(launch):
 
 @pytest.mark.long_if("20000")
 @pytest.mark.parametrize(
-    "workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (3, 20000))], ids=str
+    "workload", [*GROUP_PATHS[2:], Workload("layernorm", (300, 96)), Workload("rmsnorm", (9, 20000))], ids=str
 )
 def test_programs_that_loop_over_several_tiles(workload, kernels):
     tuning = Tuning(programs_per_sm=1, tile_elements=512, thread_elements=32)
