@@ -13,6 +13,10 @@ from helpers.results import assert_identical
 from helpers.selection import long
 from normsurgery import _compat, apply_low_precision_norm, dispatch, steady
 from normsurgery.core import kept, routes
+from normsurgery.spec import layouts
+
+UNDER_HOOKS = {"saved layout": "dense"}  # it leaves the plans that misaligned saved tensors must not find
+MISALIGNED = [{f"{tensor} layout": "misaligned"} for tensor in ("weight", "added", "gradient", "saved")]
 
 
 @pytest.mark.both_stacks("each torch has its own guards on tensors")
@@ -21,7 +25,7 @@ def test_each_call_of_a_series_matches_a_fresh_models():
 
 
 @pytest.mark.parametrize(
-    "changes", [[{"weight layout": "misaligned"}, {"eps": 0.5}], *long(CHANGES)], ids=["some", "all"]
+    "changes", [[UNDER_HOOKS, *MISALIGNED, {"eps": 0.5}], *long(CHANGES)], ids=["some", "all"]
 )
 def test_the_series_on_the_compiled_kernels(changes, uninterpreted):
     if DEVICE == "cuda":
@@ -41,6 +45,23 @@ def forgetting(is_forgotten):
         )
 
     return mock.patch.object(kept, "find", lambda table, key, *operands: find(table, blanked(key), *operands))
+
+
+def forgetting_the_steps():
+    """A norm keeps one plan for all the steps that may follow it."""
+
+    class Plans(dict):
+        def get(self, key):
+            return super().get(key[1:])
+
+        def __setitem__(self, key, plan):
+            super().__setitem__(key[1:], plan)
+
+    def be_kept(known, keep):
+        known.plans = Plans()
+        keep(known)
+
+    return mock.patch.object(steady.KnownCall, "be_kept", be_kept)
 
 
 def guarding_only(*facts):
@@ -82,7 +103,7 @@ WITHOUT_A_GUARD = {
     "autocast dtype": (lambda: as_seen_by_kept(get_autocast_dtype=lambda device: torch.bfloat16), "autocast"),
     "eps": (lambda: forgetting(lambda part: type(part) is float), "eps"),
     "groups": (lambda: forgetting(lambda part: type(part) is int), "groups"),
-    "activation": (lambda: forgetting(lambda part: part in ("silu", "relu")), "activation"),
+    "activation": (forgetting_the_steps, "activation"),
     "patches": (lambda: forgetting(callable), "patch"),
     "hooks": (
         lambda: mock.patch("normsurgery.surgery.fuse.waiting.has_hooks_or_wrapper", lambda module: False),
@@ -100,8 +121,7 @@ def test_the_series_fails_without_any_one_guard(guard):
 @pytest.mark.skipif(DEVICE == "cuda", reason="a misaligned access would end the CUDA context")
 def test_the_series_fails_without_the_guard_on_alignment(uninterpreted):
     """Only a compiled kernel minds."""
-    changes = [{"weight layout": "misaligned"}]
-    assert uninterpreted(module_series.mismatches_as_ptx, changes, 1)[0] == changes
+    assert uninterpreted(module_series.mismatches_as_ptx, [UNDER_HOOKS, *MISALIGNED], 1)[0] == MISALIGNED
 
 
 def test_a_plan_is_not_used_on_another_device():
@@ -113,7 +133,12 @@ def test_a_plan_is_not_used_on_another_device():
 def test_a_steady_step_plans_nothing(monkeypatch, backend):
     model = apply_low_precision_norm(small_net(), backend=backend)
     expected = [step(model, small_images()) for _ in range(2)][-1]
-    for module, name in ((routes, "choose"), (dispatch, "plan_of"), (steady.KnownCall, "__init__")):
+    for module, name in (
+        (routes, "choose"),
+        (dispatch, "plan_of"),
+        (steady.KnownCall, "__init__"),
+        (layouts, "dense_saved"),
+    ):
         monkeypatch.setattr(module, name, None)
     assert_identical(step(model, small_images()), expected)
 
@@ -127,4 +152,4 @@ def test_ever_new_shapes_do_not_fill_the_memory():
 
 
 def test_a_fused_group_norm_makes_few_python_calls(uninterpreted):
-    assert 10 < len(uninterpreted(compiled_work.python_calls_of_a_fused_group_norm)) <= 32
+    assert 10 < len(uninterpreted(compiled_work.python_calls_of_a_fused_group_norm)) <= 30

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -187,7 +188,7 @@ def is_tracing(function_modes_too: bool = True) -> bool:
     A pre-dispatch make_fx is a function mode.
     """
     return bool(
-        torch.compiler.is_dynamo_compiling()
+        is_dynamo_compiling()
         or count_dispatch_modes()
         or (function_modes_too and count_function_modes())
         or _functorch_is_active()
@@ -295,16 +296,12 @@ version_of = operator.attrgetter("_version")
 def version_if_known(tensor: Tensor) -> int | None:
     return (
         None
-        if torch.compiler.is_dynamo_compiling() or not REPLACES_SAVED_TENSORS or tensor.is_inference()
+        if is_dynamo_compiling() or not REPLACES_SAVED_TENSORS or tensor.is_inference()
         else tensor._version
     )
 
 
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
-
-
-# Its result is true unless it is sure that there are none.
-may_have_saved_tensor_hooks: Callable = functools.partial(_top_hooks, False) if _top_hooks else lambda: True
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -324,6 +321,7 @@ NODE_KINDS = {
     for name, cls in vars(_NODES).items()
     if isinstance(cls, type)
 }
+LEAF_NODE = getattr(_NODES, "AccumulateGrad", None)
 _SHOWS_HOOKS = hasattr(_SavedTensor, "unpack_hook")
 
 
@@ -332,18 +330,17 @@ def saved_by(node: Node) -> list[tuple[Any, Tensor]]:
     held = []
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
         try:
-            slots = _listed(getattr(node, name))
-            tensors = map(_unless_hooked, slots) if _SHOWS_HOOKS else _unpack_without_hooks(node, name)
-            for slot, tensor in zip(slots, tensors):
+            slots = getattr(node, name)
+            for index, slot in enumerate(slots if isinstance(slots, tuple) else [slots]):
+                if not _SHOWS_HOOKS:
+                    tensor = _unpack_without_hooks(node, name)[index]
+                else:
+                    tensor = slot.data if slot is not None and slot.unpack_hook is None else None
                 if tensor is not None:
                     held.append((slot, tensor))
         except RuntimeError:  # freed by a backward pass, changed in place, or under a hook
             continue
     return held
-
-
-def _unless_hooked(slot: Any) -> Tensor | None:
-    return slot.data if slot is not None and slot.unpack_hook is None else None
 
 
 def saved_attribute(node: Node | None, name: str) -> Any:
@@ -512,19 +509,22 @@ def shard_shapes(x: Any) -> Any:
     return x._spec.sharding_shapes() or "infer"
 
 
-def attributes_of(module: nn.Module, *names: str | None) -> list[Any]:
-    """Act as `getattr` with each name that is not None. For a parameter, that first builds an `AttributeError`."""
-    own, values = module.__dict__, []
+def weight_and_bias(norm: Any, has_bias: bool) -> tuple[Any, Any]:
+    """Return those attributes. Reading a parameter in the usual way first builds an `AttributeError`."""
+    own = norm.__dict__
     parameters = own.get("_parameters", ())
-    for name in names:
-        is_parameter = name in parameters and name not in own
-        values.append(parameters[name] if is_parameter else None if name is None else getattr(module, name))
-    return values
+    weight = parameters["weight"] if "weight" in parameters and "weight" not in own else norm.weight
+    if not has_bias:
+        return weight, None
+    return weight, parameters["bias"] if "bias" in parameters and "bias" not in own else norm.bias
+
+
+_MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
 
 
 def members(module: nn.Module, kind: str) -> dict[str, Any]:
     """Its own "parameters", "buffers" or "modules" by name, with the repeats and Nones that `named_*` skip."""
-    own = vars(module).get(f"_{kind}")
+    own = module.__dict__.get(_MEMBERS[kind])
     if own is None:
         return dict(
             module.named_children() if kind == "modules" else getattr(module, f"named_{kind}")(recurse=False)

@@ -6,10 +6,11 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from normsurgery import pickles
-from normsurgery._compat import attributes_of, is_tracing
+from normsurgery._compat import is_tracing, weight_and_bias
 from normsurgery.core import kept
 from normsurgery.core.arguments import DTYPES, autocast_dtype, dtype_of, refusal
 from normsurgery.core.routes import is_exporting, note_fallback
@@ -127,31 +128,31 @@ def _run(norm: Any, x: Tensor) -> Tensor:
     # A wrapper such as accelerate's may still hold our `forward` after the class was restored.
     if not isinstance(norm, LowPrecision):
         return type(norm).forward(norm, x)
-    known, parameters = known_call(norm, x, None)
+    known, parameters = known_call(norm, x)
     if isinstance(known, str):
         note_fallback(norm.low_precision, known, [x, *parameters])
         return norm.low_precision_base.forward(norm, x)  # type: ignore[attr-defined]
     return known.run(None, AS_STOCK, known.call, Inputs(x), parameters, norm.low_precision).y
 
 
-def known_call(norm: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[KnownCall | str, Parameters]:
-    """Return the call of one of torch's norms, or why its class has to run. A `dtype` replaces that of `x`."""
-    stock, options = norm.low_precision_stock, norm.low_precision
-    if torch.compiler.is_dynamo_compiling():
+def known_call(
+    norm: Any, x: Tensor, dtype: torch.dtype | None = None, term: Tensor | None = None
+) -> tuple[KnownCall | str, Parameters]:
+    """Return the call of one of torch's norms, or why its class has to run.
+
+    A `dtype` replaces that of `x`, and `term` is still to be added to `x`.
+    """
+    cls, options = type(norm), norm.low_precision
+    if is_dynamo_compiling():
         parameters, keep = call_of(norm)[1], None
     else:
-        weight, bias = attributes_of(norm, "weight", None if stock is nn.RMSNorm else "bias")
-        parameters = Parameters(weight, bias)
-        over, name = norm.num_groups if stock is nn.GroupNorm else norm.normalized_shape, _FUNCTIONS[stock]
-        code = (
-            type(norm).forward,
-            norm.low_precision_base.forward,
-            getattr(functional, name),
-            getattr(torch, name),
-        )
-        known, keep = kept.find(
-            options.record.calls, (dtype, over, type(over), norm.eps, code), x, *parameters
-        )
+        stock = cls.low_precision_stock
+        weight, bias = weight_and_bias(norm, stock is not nn.RMSNorm)
+        parameters, name = Parameters(weight, bias), _FUNCTIONS[stock]
+        over = norm.num_groups if stock is nn.GroupNorm else norm.normalized_shape
+        code = cls.forward, cls.low_precision_base.forward, getattr(functional, name), getattr(torch, name)
+        key = dtype, over, type(over), norm.eps, code
+        known, keep = kept.find(options.record.calls, key, x, weight, bias, term)
         if known is not None:
             return known, parameters
     if is_patched(norm):

@@ -66,6 +66,8 @@ CHOICES = {
     "is trained": (True, False),
     "added dtype": (FP32, BF16),
     "added layout": ("dense", "misaligned"),
+    "gradient layout": ("dense", "misaligned", "permuted", "negated"),
+    "saved layout": (None, "dense", "misaligned", "sliced", "negated"),
     "weight layout": ("dense", "misaligned"),
     "weight is trained": (True, False),
     "has bias": (True, False),
@@ -106,6 +108,15 @@ def _set_up(model, now):
     return x, laid_out(added.to(DEVICE, now["added dtype"]), now["added layout"])
 
 
+def _handing_back(layout):
+    """Backward gets each saved tensor in that layout."""
+    if layout is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(
+        torch.Tensor.detach, lambda tensor: laid_out(tensor, layout)
+    )
+
+
 def _results(model, now):
     x, added = _set_up(model, now)
     hooked = model.get_submodule(now["hook"]) if now["hook"] else nn.Identity()
@@ -114,11 +125,14 @@ def _results(model, now):
         torch.autocast(DEVICE, now["autocast"] or BF16, enabled=now["autocast"] is not None),
         now["grad"](),
         PATCHES[now["patch"]](),
+        _handing_back(now["saved layout"]),
         notices.silenced(),
     ):
         outputs = model(x, added)
     plans = [getattr(getattr(y.grad_fn, "backend", None), "spec", None) for y in outputs]
     if trained := [y for y in outputs if y.requires_grad]:
+        for y in trained:
+            y.register_hook(lambda gradient: laid_out(gradient.contiguous(), now["gradient layout"]))
         sum((y.float() * torch.arange(16, device=DEVICE).cos()).square().sum() for y in trained).backward()
     tensors = [*outputs, x.grad, *(parameter.grad for parameter in model.parameters())]
     return [t if t is None else (t.dtype, t.stride(), t.requires_grad, t.tolist()) for t in tensors], plans

@@ -60,6 +60,26 @@ def test_a_parameter_that_shrank_since_forward_is_refused(kind, name, backend):
         y.backward(tensors.dy)
 
 
+@pytest.mark.parametrize(
+    ("workload", "field", "name"),
+    [
+        (LAYER, "x", "input"),
+        (Workload("rmsnorm", (2, 4, 32), gate="silu"), "gate", "gate"),
+        (GROUP.but(added=True), "add", "added term"),
+    ],
+    ids=str,
+)
+def test_an_operand_that_shrank_since_forward_reaches_no_kernel(workload, field, name, kernels):
+    tensors = workload.random_tensors(DEVICE)
+    workload.ours(tensors, backend="triton").backward(tensors.dy)
+    y = workload.ours(tensors, backend="triton")
+    shrunk, before = getattr(tensors, field), list(kernels)
+    shrunk.data = shrunk.new_empty(1)
+    with pytest.raises(RuntimeError, match=rf"the {name}.* but has shape \(1,\) in backward"):
+        y.backward(tensors.dy)
+    assert kernels == before
+
+
 @pytest.mark.parametrize("negated", ["x", "weight", "bias", "dy"])
 @pytest.mark.parametrize("workload", [GROUP, LAYER], ids=str)
 def test_a_negated_view_has_its_own_sign(workload, negated, backend):

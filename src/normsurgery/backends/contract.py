@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Protocol
@@ -38,6 +39,11 @@ class Backend(Protocol):
     spec: Spec
     # Otherwise a backward pass that is itself differentiated, batched or traced runs on torch's operators.
     takes_any_backward: bool = False
+
+    @functools.cached_property
+    def ready_operands(self) -> dict:
+        """For `core.kept`: whether backward or a rebuild reads "all" its tensors as they are, or the "saved" ones."""
+        return {}
 
     def forward(self, inputs: Inputs, parameters: Parameters) -> tuple[Outputs, Saved]: ...
 

@@ -16,6 +16,8 @@ from normsurgery.backends.variants import Variant
 from normsurgery.notices import warn_once
 from normsurgery.spec import Gradients, Outputs, Saved, Spec
 
+_BACKWARD_STAGES = ("backward", "backward_of_output", "backward_of_both")
+_STAGES = ("forward", *_BACKWARD_STAGES, "rebuild", "moments", "apply", "sums", "input_gradient")
 # The variants that each stage of a call needed when it last ran on torch.
 _fallen_back: dict[tuple[Spec, str], list[Variant]] = {}
 
@@ -43,19 +45,19 @@ class Guard:
     """
 
     takes_any_backward = False
+    backward_of_output: Callable[..., Gradients]
+    backward_of_both: Callable[..., Gradients]
 
     def __init__(
         self, spec: Spec, plan: Callable[[Spec, str], Any], device: torch.device, falls_back: bool
     ) -> None:
         self.spec, self.device, self._falls_back = spec, device, falls_back
         self._plan = functools.cache(plan)
+        self.ready_operands: dict = {}
+        for stage in _STAGES:
+            setattr(self, stage, functools.partial(self._run_with_care, stage))
         if spec.has_residual:
             self.backward = self._backward_of_either
-
-    def __getattr__(self, stage: str) -> Callable[..., Any]:
-        if stage.startswith("_"):
-            raise AttributeError(stage)
-        return functools.partial(self._run_with_care, stage)
 
     def _backward_of_either(self, saved: Saved, arriving: Outputs) -> Gradients:
         """A residual sum that nothing has read has no gradient, which takes another kernel."""

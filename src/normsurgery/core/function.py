@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from normsurgery.backends.contract import Backend
 from normsurgery.backends.custom_ops import OnCustomOps
 from normsurgery.backends.on_torch.pieces import ALL
 from normsurgery.backends.on_torch.storage import Normalised
-from normsurgery.core import placeholders
+from normsurgery.core import kept, placeholders
 from normsurgery.options import ComputeOptions
 from normsurgery.spec import Gradients, Inputs, Outputs, Parameters, Saved, Spec, layouts, operators
 
@@ -53,8 +54,6 @@ class NormFunction(torch.autograd.Function):
         saved = values, scales, mean if spec.keep == "input" else None, rstd, weight, bias, gate, shift, add
         ctx.save_for_backward(*saved)
         ctx.backend, ctx.options = backend, options
-        is_unexposed = type(values) is Tensor and not _compat.may_have_saved_tensor_hooks()
-        ctx.addresses = layouts.addresses(saved) if is_unexposed else None
         if total is None:
             return y
         ctx.set_materialize_grads(False)
@@ -75,7 +74,11 @@ class NormFunction(torch.autograd.Function):
         elif backend.takes_any_backward:
             gradients = backend.backward(saved_by_norm(ctx), Outputs(dy, of_total))
         else:
-            gradients = _gradients(ctx, dy, of_total)
+            saved, arriving = saved_by_norm(ctx), Outputs(dy, of_total)
+            ready, keep = kept.find(backend.ready_operands, (), dy, of_total, *saved)
+            if ready == "saved":
+                arriving = layouts.dense_arriving(spec, dy, of_total)
+            gradients = backend.backward(saved, arriving) if ready else _gradients(ctx, saved, arriving, keep)
         dx, dw, db, dgate, dadd, dshift = gradients
         of_residual = None if spec.residual_dtype is None else dx
         return None, dx, of_residual, dw, db, dgate, dy if shifts_each_element else dshift, dadd
@@ -85,15 +88,20 @@ class NormFunction(torch.autograd.Function):
 _apply_directly = super(torch.autograd.Function, NormFunction).apply  # type: ignore[misc]
 
 
-def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
-    spec, saved, is_tracing = ctx.backend.spec, saved_by_norm(ctx), _compat.is_tracing()
-    if is_tracing and torch.compiler.is_dynamo_compiling():  # compiled autograd
-        return OnCustomOps(spec, ctx.options.backend).backward(saved, Outputs(dy, of_total))
-    is_traced = torch.is_grad_enabled() or (
-        is_tracing and (_compat.is_transforming() or _compat.is_under_make_fx())
-    )
-    if not is_traced and (arriving := _arriving(spec, dy, of_total)) is not None:
-        return ctx.backend.backward(layouts.dense_saved(spec, saved, ctx.addresses), arriving)
+def _gradients(ctx: Any, saved: Saved, arriving: Outputs, keep: kept.Keep | None) -> Gradients:
+    """Take a backward pass that is new or unusual. Where the backend needs no copies, `keep` notes that."""
+    spec, (dy, of_total) = ctx.backend.spec, arriving
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd
+        return OnCustomOps(spec, ctx.options.backend).backward(saved, arriving)
+    is_traced = torch.is_grad_enabled() or _compat.is_transforming() or _compat.is_under_make_fx()
+    if not is_traced and _is_readable(dy) and (of_total is None or _is_readable(of_total)):
+        dense_saved, dense_arriving = (
+            layouts.dense_saved(spec, saved),
+            layouts.dense_arriving(spec, *arriving),
+        )
+        if keep is not None and _are_same(saved, dense_saved):
+            keep("all" if _are_same(arriving, dense_arriving) else "saved")
+        return ctx.backend.backward(dense_saved, dense_arriving)
     x = saved.values if spec.keeps_input else _centred_input(spec, saved, ctx.anchors)
     # x̂ has what was added already, and a zero then stands in for that, to collect its gradient.
     is_within = saved.add is None and "add" in spec.wanted
@@ -109,15 +117,17 @@ def _gradients(ctx: Any, dy: Tensor, of_total: Tensor | None) -> Gradients:
     return gradients if of_total is None else gradients._replace(x=gradients.x + of_total)
 
 
-def _arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs | None:
-    """Return them as a backend reads them, or None if none can."""
-    if layouts.is_ready(dy, spec.out_dtype, spec.layout) and (
-        of_total is None or layouts.is_ready(of_total, spec.in_dtype, torch.contiguous_format)
-    ):
-        return Outputs(dy, of_total)
-    if _is_readable(dy) and (of_total is None or _is_readable(of_total)):
-        return layouts.dense_arriving(spec, dy, of_total)
-    return None
+def rebuilt(backend: Backend, saved: Saved) -> Tensor:
+    """Return the norm's output again."""
+    ready, keep = kept.find(backend.ready_operands, (), *saved)
+    dense = saved if ready else layouts.dense_saved(backend.spec, saved)
+    if keep is not None and _are_same(saved, dense):
+        keep("all")
+    return backend.rebuild(dense)
+
+
+def _are_same(given: tuple, dense: tuple) -> bool:
+    return all(map(operator.is_, given, dense))
 
 
 def _is_readable(gradient: Tensor) -> bool:

@@ -24,14 +24,14 @@ def find(table: dict, key: tuple, *operands: Any) -> tuple[Any, Keep | None]:
 
     There is neither under a tracer, for unusual tensors, or for settings that cannot be a key.
     """
-    if _compat.is_tracing(function_modes_too=False):
-        return None, None
-    state, tensors = [key, settings.current, torch.is_grad_enabled()], []
-    if _compat.count_function_modes():
-        modes = [type(mode) for mode in _compat.function_modes()]
+    if _compat.is_tracing():
+        if _compat.is_tracing(function_modes_too=False):
+            return None, None
+        modes = tuple(map(type, _compat.function_modes()))
         if not all(map(computes_only, modes)):
             return None, None
-        state.append(tuple(modes))
+        key = key, modes
+    state, tensors = [key, settings.current, torch.is_grad_enabled()], []
     try:
         for operand in operands:
             if operand is None:
@@ -46,11 +46,8 @@ def find(table: dict, key: tuple, *operands: Any) -> tuple[Any, Keep | None]:
         for are_alike, device, narrow, value in table.get(key, ()):
             if are_alike(*tensors) and (narrow is None or narrow is torch.get_autocast_dtype(device)):
                 return value, None
-    except (
-        RuntimeError,
-        TypeError,
-        IndexError,
-    ):  # a tensor is sparse, a setting is a list, or the input is None
+    except (RuntimeError, TypeError, IndexError):
+        # A tensor is sparse, a setting is a list, or the input is None.
         return None, None
     is_usual = _compat.GUARDS_TENSORS and not any(tensor.is_nested for tensor in tensors)
     return None, functools.partial(_keep, table, key, tensors) if is_usual else None

@@ -93,20 +93,21 @@ def _own_stride(tensor: Tensor, dims: int) -> int:
     return row if is_aligned and width <= row <= LONGEST_STRIDE else 0
 
 
-def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Saved:
-    """Hooks and compilers may have handed the tensors back with other strides or dtypes.
-
-    `in_forward` has their `addresses` then, if nothing of that kind has handled them.
-    """
-    if in_forward is not None and in_forward == addresses(saved):
-        return saved
-    shape = spec.parameter_shape
-    for name, parameter in (("weight", saved.weight), ("bias", saved.bias)):
+def dense_saved(spec: Spec, saved: Saved) -> Saved:
+    """Hooks and compilers may have handed the tensors back with other strides or dtypes."""
+    for name, tensor, shape in (
+        ("input", saved.values, spec.shape),
+        ("weight", saved.weight, spec.parameter_shape),
+        ("bias", saved.bias, spec.parameter_shape),
+        ("gate or scale", saved.gate, spec.gate_shape),
+        ("shift", saved.shift, spec.gate_shape),
+        ("added term", saved.add, spec.add_shape),
+    ):
         # Autograd does not notice a new `.data`, and a kernel would run past its end.
-        if parameter is not None and parameter.shape != shape:
+        if tensor is not None and tensor.shape != tuple(shape):
             raise RuntimeError(
                 f"the {name} of a {spec.kind} had shape {tuple(shape)} in forward, "
-                f"but has shape {tuple(parameter.shape)} in backward."
+                f"but has shape {tuple(tensor.shape)} in backward."
             )
     return Saved(
         dense("saved input", saved.values, FORMATS[spec.keep].stored_as or spec.in_dtype, spec.channels_last),
@@ -119,32 +120,6 @@ def dense_saved(spec: Spec, saved: Saved, in_forward: tuple | None = None) -> Sa
         in_rows("shift", saved.shift, spec.shift_dtype, spec.shift_stride, spec),
         dense("add", saved.add, spec.add_dtype),
     )
-
-
-def addresses(saved: tuple) -> tuple:
-    """Return those of the tensors that the model can reach too, and so may free or replace.
-
-    Each comes with its dtype, since the allocator may hand a freed address to a cast of the same tensor.
-    """
-    values, _, _, _, weight, bias, gate, shift, add = saved
-    return (
-        (values.data_ptr(), values.dtype),
-        None if weight is None else (weight.data_ptr(), weight.dtype),
-        None if bias is None else (bias.data_ptr(), bias.dtype),
-        None if gate is None else (gate.data_ptr(), gate.dtype),
-        None if shift is None else (shift.data_ptr(), shift.dtype),
-        None if add is None else (add.data_ptr(), add.dtype),
-    )
-
-
-def is_ready(gradient: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> bool:
-    """Return whether a kernel can read it as it is. This is the quick answer for an ordinary tensor."""
-    try:
-        address = gradient.data_ptr() if type(gradient) is Tensor and gradient.dtype is dtype else 0
-    except RuntimeError:  # it has no storage
-        return False
-    is_readable = address > LARGEST_OFFSET and not address % ALIGNMENT and not gradient.is_neg()
-    return is_readable and gradient.is_contiguous(memory_format=layout)
 
 
 def dense_arriving(spec: Spec, dy: Tensor, of_total: Tensor | None) -> Outputs:

@@ -46,6 +46,10 @@ _MODULES = tuple(
 )
 
 
+# No other class of module is a step by itself.
+STEP_MODULES = (*_IDENTITIES, *(row.module for row in ACTIVATIONS.values()))
+
+
 def activation_of(
     callee: object, args: tuple = (), kwargs: dict[str, object] | None = None
 ) -> Activation | None:

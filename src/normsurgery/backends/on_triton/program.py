@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,9 +43,9 @@ class Program:
         values: list[Any] = [None]
         for record in given:
             values += record if isinstance(record, tuple) else (record,)
-        values += itertools.starmap(
-            self._allocate if count_dispatch_modes() else self._allocate_quickly, self._made
-        )
+        allocate = self._allocate if count_dispatch_modes() else self._allocate_quickly
+        for shape, strides, dtype in self._made:
+            values.append(allocate(shape, strides, dtype))
         for step, pick in self._steps:
             values.append(step(pick(values)))
         return values[-1]

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -20,7 +21,6 @@ from normsurgery.surgery.fuse.readers import Place
 from normsurgery.surgery.fuse.run import Run
 from normsurgery.surgery.fuse.source import source_of
 from normsurgery.surgery.swap import parents
-from normsurgery.surgery.swap.called import CALLED_NORMS
 
 # Equal blocks share one, or torch.compile would compile each anew. It lives as long as a parent holds it.
 _shared: weakref.WeakValueDictionary[tuple, FusedForward] = weakref.WeakValueDictionary()
@@ -37,9 +37,7 @@ class FusedForward:
         self.forward = next(each.copy for each in self.functions if each.original is class_forward)
         self.source = source_of(class_forward)
         self.body = outermost_body(class_forward, edits, self.places)
-
-    def start(self, module: nn.Module) -> Run:
-        return Run(self.functions, self.places, module.__dict__.get(CALLED_NORMS) or {})
+        self.start = functools.partial(Run, self.functions, self.places)  # it takes the module
 
     def run(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         run = self.start(module)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from normsurgery._compat import FakeTensor, has_hooks_or_wrapper
 from normsurgery.modules import LowPrecision
 from normsurgery.patches import is_unedited
-from normsurgery.surgery.activations import warn_of_hooks
+from normsurgery.surgery.activations import STEP_MODULES, warn_of_hooks
 from normsurgery.surgery.fuse.forms import CALLS, FORMS, Form
 from normsurgery.surgery.fuse.patterns import ANYWHERE, BEFORE, may_follow
 from normsurgery.surgery.fuse.readers import FIRST_ARGUMENT, Place
@@ -28,7 +28,7 @@ from normsurgery.surgery.fuse.waiting import (
     start_norm,
 )
 from normsurgery.surgery.swap import parents
-from normsurgery.surgery.swap.called import CalledNorm, bound_arguments, kind_of_function
+from normsurgery.surgery.swap.called import CALLED_NORMS, CalledNorm, bound_arguments, kind_of_function
 
 _HARMLESS_TYPES = (Tensor, nn.Parameter, FakeTensor, tuple, list, dict, torch.Size)
 
@@ -46,14 +46,13 @@ class Rewritten(NamedTuple):
 class Run:
     """One call of a fused `forward`, with the helpers that it enters."""
 
-    def __init__(
-        self, functions: tuple[Rewritten, ...], places: list[Place], called: dict[str, CalledNorm]
-    ) -> None:
-        self.functions, self.places, self.called = functions, places, called
+    def __init__(self, functions: tuple[Rewritten, ...], places: list[Place], module: nn.Module) -> None:
+        self.functions, self.places, self.module = functions, places, module
+        self.called: dict[str, CalledNorm] = module.__dict__.get(CALLED_NORMS) or {}
         self.waiting: list[Waiting] = []
 
     def another(self) -> Run:
-        return Run(self.functions, self.places, self.called)
+        return Run(self.functions, self.places, self.module)
 
     def read(self, value: object) -> Any:
         return value.result() if isinstance(value, Waiting) else value
@@ -112,7 +111,7 @@ class Run:
 
     def call(self, callee: Any, /, *args: object, **kwargs: object) -> object:
         """It may be a norm, a step, a function that was rewritten too, or anything else."""
-        first = args[0] if args else None
+        first, is_module = args[0] if args else None, isinstance(callee, nn.Module)
         if isinstance(callee, LowPrecision):
             rest = [self.read(value) for value in args[1:]] if len(args) > 1 else []
             if args and not kwargs and (norm := start_norm(callee, first, rest)) is not None:
@@ -124,13 +123,13 @@ class Run:
             if bound is not None and (norm := start_called_norm(self.called[kind], *bound)) is not None:
                 self.waiting.append(norm)
                 return norm
-        elif isinstance(first, WaitingNorm):
+        elif isinstance(first, WaitingNorm) and (type(callee) in STEP_MODULES or not is_module):
             others = [callee] if len(args) == 1 else [callee] + [self.read(value) for value in args[1:]]
             for form in CALLS:
                 fits = form.is_open_ended or (len(args) + 1 == len(form.names) and not kwargs)
                 if fits and _takes(first, form, others, kwargs):
                     return first
-        if isinstance(first, Waiting) and isinstance(callee, nn.Module):
+        if isinstance(first, Waiting) and is_module:
             if first.place is None or first.place is FIRST_ARGUMENT:
                 first.place, first.root = FIRST_ARGUMENT, callee
         function, owner = function_of(callee)

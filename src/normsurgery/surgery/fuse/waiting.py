@@ -76,12 +76,14 @@ class Waiting:
     def form(self, norm: LowPrecision, known: KnownCall) -> OutputForm:
         if self.place is None or not known.has_choice or torch.compiler.is_compiling():
             return AS_STOCK
-        return form_at(self.place, self.root, norm.low_precision.record, known.narrow)
+        is_channels_last = known.stock is not None and known.stock.drops_layout
+        return form_at(self.place, self.root, norm.low_precision.record, known.narrow, is_channels_last)
 
 
 class Sum(Waiting):
     is_shared = False  # with a variable that other code reads too
     is_reversed = False  # the model wrote `other` first, which can decide the result's layout
+    broadcasts = False  # `other` has one value for each channel
 
     def compute(self) -> Tensor:
         return self.other + self.x if self.is_reversed else self.x + self.other
@@ -96,21 +98,23 @@ def start_sum(left: Any, right: Any) -> Sum | None:
     are_plain = is_fusible_tensor(left) and is_fusible_tensor(right)
     if not are_plain or left.device != right.device:
         return None
-    is_reversed = not (left.shape == right.shape or _is_by_channel(right, left))
-    if is_reversed and not _is_by_channel(left, right):
+    left_shape, right_shape = left.shape, right.shape
+    broadcasts = left_shape != right_shape
+    is_reversed = broadcasts and not _is_by_channel(right_shape, left_shape)
+    if is_reversed and not _is_by_channel(left_shape, right_shape):
         return None
     x, other = (right, left) if is_reversed else (left, right)
     total = Sum(x, x.dtype if x.dtype is other.dtype else torch.float32)
-    total.other, total.is_reversed = other, is_reversed
+    total.other, total.is_reversed, total.broadcasts = other, is_reversed, broadcasts
     return total
 
 
-def _is_by_channel(value: Tensor, x: Tensor) -> bool:
-    """Whether it has one value for each of the channels of `x`, and perhaps each sample, as a time embedding has."""
-    if not value.dim() == x.dim() > 2:
+def _is_by_channel(shape: torch.Size, of_input: torch.Size) -> bool:
+    """Whether it has one value for each of the input's channels, and perhaps each sample, as a time embedding has."""
+    if not len(shape) == len(of_input) > 2:
         return False
-    channels = x.shape[1], *[1] * (x.dim() - 2)
-    return value.shape[1:] == channels and (value.shape[0] == x.shape[0] or value.shape[0] == 1)
+    channels = of_input[1], *[1] * (len(shape) - 2)
+    return shape == (of_input[0], *channels) or shape == (1, *channels)
 
 
 def start_widening(x: Any, dtype: object = torch.float32) -> Widened | None:
@@ -149,13 +153,14 @@ class WaitingNorm(Waiting):
             known.channels = channels_of(call, x.shape)  # raises here, at the norm's own line
 
     def compute(self) -> Tensor:
-        x, residual = self.x, None
-        if self.total is not None:
-            x, residual = (x, self.total.other) if self.total.value is None else (self.total.value, None)
+        x, residual, has_others = self.x, None, self.scale is not None
+        if self.total is not None and self.total.value is None:
+            residual = self.total.other
+        elif self.total is not None:  # other code has needed the sum already
+            x, has_others = self.total.value, True
         inputs = Inputs(x, residual, self.scale, self.shift, None, self.added)
         steps = self.activation, self.negative_slope, self.scale_offset, self.dtype
         form = self.form(self.norm, self.known) if self.known.has_choice else AS_STOCK
-        has_others = self.total is not None or self.scale is not None or self.added is not None
         y, total = self.known.run(
             steps, form, self.call, inputs, self.parameters, self.norm.low_precision, has_others
         )
@@ -326,10 +331,11 @@ def start_norm(norm: Any, source: Any, others: Any = ()) -> Waiting | None:
     if x is None or has_hooks_or_wrapper(norm):
         warn_of_hooks(norm)
         return None
+    term = None if before is None else before.other
     if isinstance(norm, adapted.Adapted):
-        waiting = _start_adapted(norm, x, dtype or x.dtype, others)
+        waiting = _start_adapted(norm, x, dtype or x.dtype, others, term)
     else:
-        known, parameters = modules.known_call(norm, x, dtype)
+        known, parameters = modules.known_call(norm, x, dtype, term)
         if others or isinstance(known, str) or (known.channels is None and not _may_wait(norm, x)):
             return None
         waiting = WaitingNorm(norm, known, known.call, x, parameters)
@@ -342,10 +348,12 @@ def start_norm(norm: Any, source: Any, others: Any = ()) -> Waiting | None:
     return start_norm(norm, before.result(), others)
 
 
-def _start_adapted(norm: Any, x: Tensor, dtype: torch.dtype, others: Any) -> Waiting | None:
+def _start_adapted(
+    norm: Any, x: Tensor, dtype: torch.dtype, others: Any, term: Tensor | None
+) -> Waiting | None:
     if (type(x) is not Tensor or is_tracing()) and (routes.is_dtensor(x) or routes.is_exporting(x)):
         return None
-    confirmed = confirmed_call(norm, x, dtype, others)
+    confirmed = confirmed_call(norm, x, dtype, others, term)
     if isinstance(confirmed, str):
         return None
     known, spec = confirmed
@@ -373,10 +381,10 @@ def start_called_norm(
             options, FUNCTION_IS_PATCHED if is_patched else _NO_KERNEL, [source, *parameters]
         )
         return None
-    is_traced = torch.compiler.is_dynamo_compiling()
-    known, keep = (
-        (None, None) if is_traced else kept.find(options.record.calls, (dtype, call), x, *parameters)
-    )
+    known = keep = None
+    if not torch.compiler.is_dynamo_compiling():
+        term = None if before is None else before.other
+        known, keep = kept.find(options.record.calls, (dtype, call), x, *parameters, term)
     waiting = WaitingNorm(
         norm, known or modules.new_call(keep, call, x, dtype, parameters, options), call, x, parameters
     )
@@ -393,12 +401,12 @@ def _input_of(source: Any) -> tuple[Any, Any, Waiting | None]:
     return x if _is_fusible(x) else None, None, None
 
 
-def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
+def _takes_step_before(waiting: WaitingNorm, before: Any) -> bool:
     x = before.x
     if not waiting.norm.low_precision.fuse_activation:
         return False
     is_sum, is_grouped = type(before) is Sum and waiting.x is x, waiting.call.kind == "groupnorm"
-    if is_sum and not is_grouped and before.other.shape == x.shape:
+    if is_sum and not is_grouped and not before.broadcasts:
         waiting.total, waiting.version = before, before.version
     elif is_sum and is_grouped and _may_be_added(before) and waiting.known.has_kernels:
         added = before.other
@@ -414,4 +422,4 @@ def _takes_step_before(waiting: WaitingNorm, before: Waiting) -> bool:
 
 def _may_be_added(total: Any) -> bool:
     """Return whether a GroupNorm may add its smaller term, which has a value for each channel, as it reads."""
-    return not total.is_shared and total.dtype is total.x.dtype and total.other.shape != total.x.shape
+    return total.broadcasts and not total.is_shared and total.dtype is total.x.dtype

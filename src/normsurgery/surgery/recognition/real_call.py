@@ -63,9 +63,12 @@ class ConfirmedCall(KnownCall):
 
 
 def confirmed_call(
-    norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[object] | None
+    norm: Any, x: Tensor, dtype: torch.dtype, others: Sequence[object] | None, term: Tensor | None = None
 ) -> tuple[ConfirmedCall, NormSpec] | str:
-    """Confirm a call on `x` in that dtype, with those further arguments, or say why the class's own code has to run."""
+    """Confirm a call on `x` in that dtype, with those further arguments, or say why the class's own code has to run.
+
+    `term` is still to be added to `x`.
+    """
     found, options = norm.low_precision_recognition, norm.low_precision
     if not found.reads.hold_for(norm):
         return CHANGED
@@ -76,7 +79,7 @@ def confirmed_call(
         name, record = FUNCTION_NAMES[spec.kind], options.record
         code = type(norm).forward, getattr(functional, name), getattr(torch, name)
         key = dtype, spec[:2], spec[4:], norm.training, code, record.own_code_reason
-        known, keep = kept.find(record.calls, key, x, spec.weight, bias, *others)
+        known, keep = kept.find(record.calls, key, x, spec.weight, bias, term, *others)
         if known is not None:
             return known, spec
     known = _confirmed(norm, spec, x, dtype, others)

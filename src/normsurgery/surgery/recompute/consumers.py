@@ -28,7 +28,7 @@ def reads_only_the_shape(node: Node) -> bool:
     return NODE_KINDS.get(type(node)) in PADDING_MODES
 
 
-def tolerates_rounding(node: Node, saved: list[Tensor]) -> bool:
+def tolerates_rounding(node: Node, saved: list[tuple[Any, Tensor]]) -> bool:
     """Return whether it may get back values that are only close to those in `saved`.
 
     Many may not. A maximum looks for the element that equals its result, and attention repeats its softmax against a
@@ -36,7 +36,7 @@ def tolerates_rounding(node: Node, saved: list[Tensor]) -> bool:
     """
     if type(node) in NODE_KINDS:
         return NODE_KINDS[type(node)] in _TOLERANT or "Pool" in NODE_KINDS[type(node)]
-    activations = [t for t in saved if not (isinstance(t, nn.Parameter) or _comes_from_weight(t.grad_fn))]
+    activations = [t for _, t in saved if not (isinstance(t, nn.Parameter) or _comes_from_weight(t.grad_fn))]
     return len(activations) == 1
 
 

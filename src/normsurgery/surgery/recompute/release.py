@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from normsurgery import _compat
-from normsurgery._compat import eager_unless_inlined, version_of
+from normsurgery._compat import LEAF_NODE, eager_unless_inlined, version_of
 from normsurgery.backends.contract import Backend
 from normsurgery.core.function import differentiable
 from normsurgery.core.rebuilding import state, warn_not_applied
@@ -28,9 +28,11 @@ from normsurgery.options import ComputeOptions
 from normsurgery.spec import Inputs, Outputs, Parameters
 from normsurgery.surgery.recompute import checks, replays
 from normsurgery.surgery.recompute.consumers import reads_only_the_shape, tolerates_rounding
+from normsurgery.surgery.recompute.replays import CHEAP_NODES
 from normsurgery.surgery.recompute.sources import SOURCE_KEY, Replay, Source
 
 _VISITED = "normsurgery"  # in a node's metadata
+_PLAIN = (Tensor, _compat.FakeTensor)
 
 
 class _Scope:
@@ -122,31 +124,38 @@ def release(results: list[Tensor]) -> None:
         return
     for consumer in _new_consumers(results):
         saved = _compat.saved_by(consumer)
-        may_round = tolerates_rounding(consumer, [tensor for _, tensor in saved])
         for slot, tensor in saved:
-            if (remake := _way_to_rebuild(tensor, consumer, may_round, scope)) is not None:
+            maker: Any = tensor.grad_fn
+            if maker is None or SOURCE_KEY not in maker.metadata:
+                continue
+            remake = None
+            if type(tensor) in _PLAIN:
+                remake = _way_to_rebuild(tensor, consumer, saved, scope)
+            elif may_carry_metadata(tensor):
+                with _compat.without_function_modes():  # so that what is made of it is plain
+                    remake = _way_to_rebuild(tensor, consumer, saved, scope)
+            if remake is not None:
                 slot.register_hooks(lambda _, remake=remake: remake, _unpack)
 
 
 def _new_consumers(results: list[Tensor]) -> dict[Any, None]:
     """Return the new nodes that lead to these and read a norm's output, or a cheap copy of it."""
     consumers: dict[Node | None, None] = {}
-    # A node comes with its trail: the node that reads it, and if that one is cheap, its own trail.
-    pending: list[tuple[Any, Any]] = [(result.grad_fn, None) for result in results]
+    # Edges come with their trail: the node that reads them, and if that one is cheap, its own trail.
+    pending: list[tuple[Any, Any]] = [([(result.grad_fn, 0) for result in results], None)]
     while pending:
-        node, trail = pending.pop()
-        if node is None or not (edges := node.next_functions):
-            continue
-        marks = node.metadata
-        if SOURCE_KEY in marks:
-            if (source := marks[SOURCE_KEY]) is not None and not source.is_output_unchanged:
-                warn_not_applied("to an output that is changed in place", source.options)
-            _follow(trail, consumers)
-        if _VISITED not in marks:
-            marks[_VISITED] = True
-            trail = (node, trail) if type(node) in replays.CHEAP_NODES else (node, None)
-            for earlier, _ in edges:
-                pending.append((earlier, trail))
+        edges, trail = pending.pop()
+        for node, _ in edges:
+            if node is None or (cls := type(node)) is LEAF_NODE:
+                continue
+            marks = node.metadata
+            if SOURCE_KEY in marks:
+                if (source := marks[SOURCE_KEY]) is not None and not source.is_output_unchanged:
+                    warn_not_applied("to an output that is changed in place", source.options)
+                _follow(trail, consumers)
+            if _VISITED not in marks:
+                marks[_VISITED] = True
+                pending.append((node.next_functions, (node, trail if cls in CHEAP_NODES else None)))
     return consumers
 
 
@@ -156,31 +165,20 @@ def _follow(trail: Any, consumers: dict[Node | None, None]) -> None:
         reader, trail = trail
         if reader in consumers:
             return
-        if _compat.is_backward_hook(reader):
+        marks = reader.metadata
+        if type(reader) in CHEAP_NODES:
+            marks.setdefault(SOURCE_KEY, None)
+        elif _compat.is_backward_hook(reader):
             warn_of_a_costly_hook()
-        if type(reader) in replays.CHEAP_NODES:
-            reader.metadata.setdefault(SOURCE_KEY, None)
         # A norm's own output is rebuilt from what it has saved.
-        if reader.metadata.get(SOURCE_KEY) is None:
+        if marks.get(SOURCE_KEY) is None:
             consumers[reader] = None
 
 
 def _way_to_rebuild(
-    tensor: Any, consumer: Node, may_round: bool, scope: _Scope
+    tensor: Tensor, consumer: Node, saved: list[tuple[Any, Tensor]], scope: _Scope
 ) -> Callable[[], Tensor] | None:
-    if (node := tensor.grad_fn) is None or SOURCE_KEY not in node.metadata:
-        return None
-    if type(tensor) in (Tensor, _compat.FakeTensor):
-        return _checked_rebuild(tensor, consumer, may_round, scope)
-    if may_carry_metadata(tensor):
-        with _compat.without_function_modes():  # so that what is made of it is plain
-            return _checked_rebuild(tensor, consumer, may_round, scope)
-    return None
-
-
-def _checked_rebuild(
-    tensor: Tensor, consumer: Node, may_round: bool, scope: _Scope
-) -> Callable[[], Tensor] | None:
+    """`saved` is all that the consumer has saved, of which `tensor` is one."""
     if (
         tensor.layout != torch.strided
         or tensor.is_nested
@@ -201,7 +199,7 @@ def _checked_rebuild(
     if reads_only_the_shape(consumer):
         return replays.blank_like(tensor)
     options = replay.kept_by[0].source.options
-    if not (may_round or replay.is_exact):
+    if not (tolerates_rounding(consumer, saved) or replay.is_exact):
         warn_not_applied(
             "where a layer such as attention or a maximum needs the output's exact values", options
         )
@@ -216,8 +214,7 @@ def _checked_rebuild(
         return replay.make if verdict else None
     (kept,) = replay.kept_by
     kept.consumers += 1
-    is_whole = layout[0] == kept.source.spec.shape and layout[1:] == (kept.source.strides, 0)
-    return kept.shared_output if is_whole else lambda: kept.shared_output().as_strided(*layout)
+    return lambda: kept.shared_output().as_strided(*layout)
 
 
 def _view_of(source: Source, dtype: torch.dtype, layout: tuple) -> Replay | None:

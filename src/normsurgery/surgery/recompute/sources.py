@@ -13,7 +13,7 @@ from normsurgery import backends
 from normsurgery._compat import NODE_KINDS, FakeTensor, saved_attribute, version_of
 from normsurgery.backends import settings
 from normsurgery.backends.on_fake import OnFake
-from normsurgery.core.function import saved_by_norm
+from normsurgery.core.function import rebuilt, saved_by_norm
 from normsurgery.core.placeholders import version_counter
 from normsurgery.spec import Inputs, Parameters, Saved, layouts, operators
 from normsurgery.spec.formats import EIGHT_BIT
@@ -21,6 +21,7 @@ from normsurgery.spec.formats import EIGHT_BIT
 # Keys in the metadata of autograd nodes. A node whose result may be rebuildable has the first, with a `Source` if
 # it is a norm's own. The node that made a norm's input has the second too.
 SOURCE_KEY, _INPUT = "normsurgery derived", "normsurgery input"
+_HAS_DISTRIBUTED = torch.distributed.is_available()
 
 
 class Replay(NamedTuple):
@@ -55,13 +56,12 @@ class Source:
     def __init__(self, y: Tensor, inputs: Inputs, parameters: Parameters, turn: int) -> None:
         """`turn` counts this norm's calls in the forward pass."""
         node: Any = y.grad_fn
-        node.metadata[SOURCE_KEY], x = self, inputs.x
-        self.backend, self.options, self.addresses = node.backend, node.options, node.addresses
-        self.spec, self.device, self.strides = self.backend.spec, y.device, y.stride()
+        node.metadata[SOURCE_KEY], x, spec = self, inputs.x, node.backend.spec
+        self.backend, self.options, self.spec, self.device = node.backend, node.options, spec, y.device
         # Copies where FSDP may have freed the parameters by the time that a later layer's backward runs.
-        is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_sharded = _HAS_DISTRIBUTED and torch.distributed.is_initialized()
         self.weight, self.bias = _alias(parameters.weight, is_sharded), _alias(parameters.bias, is_sharded)
-        self.add = _alias(inputs.add, is_sharded) if self.spec.keeps_input else None
+        self.add = _alias(inputs.add, is_sharded) if spec.keeps_input else None
         self.version, self._watched = version_of(y), version_counter(y)
         self.storage, self._node = weakref.ref(y.untyped_storage()), weakref.ref(node)
         self._kept: weakref.ref[Kept] | None = None
@@ -120,7 +120,7 @@ class Source:
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (isinstance(tensor, FakeTensor) or tensor.is_meta) and settings.checks_results()
+    return settings.checks_results() and not (isinstance(tensor, FakeTensor) or tensor.is_meta)
 
 
 def can_compare(tensor: Tensor) -> bool:
@@ -165,7 +165,7 @@ class Kept:
                 "output, has been modified by an inplace operation. Write `h = h + ...` for `h += ...`, step the "
                 "optimizer after backward, or exclude this norm."
             )
-        return source.backend.rebuild(layouts.dense_saved(source.spec, self.saved, source.addresses))
+        return rebuilt(source.backend, self.saved)
 
     def shared_output(self) -> Tensor:
         """Rebuild the output once for all the `consumers` in a backward pass."""

@@ -167,9 +167,10 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
     They leave the class's there when they take a wrapper off.
     """
-    forward = vars(module).get("forward")
+    if (forward := module.__dict__.get("forward")) is None:
+        return False
     is_plain = type(forward) is MethodType and forward == MethodType(type(module).forward, module)
-    return forward is not None and not is_plain and "forward" not in _ours_among(vars(module))
+    return not is_plain and "forward" not in _ours_among(vars(module))
 
 
 def empty_parent(make: Callable[..., nn.Module], arguments: tuple) -> nn.Module:

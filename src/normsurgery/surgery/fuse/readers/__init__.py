@@ -20,6 +20,9 @@ from normsurgery.surgery.fuse.readers.values import UNCLEAR, OtherReader, Path, 
 from normsurgery.surgery.fuse.source import source_of
 from normsurgery.surgery.swap.parents import has_foreign_forward
 
+_PLAIN = (*PLAIN_TYPES, FakeTensor)
+_NARROW = OutputForm(is_narrow=True)
+
 
 class Place:
     """An expression whose value may be a norm's output.
@@ -79,29 +82,38 @@ class Readers:
         if not any(use.effect == "rounds" for _, use in uses):
             self.other = self.other or UNCLEAR
 
-    def form(self, modules: list[nn.Module], narrow: torch.dtype | None) -> OutputForm:
+    def form(
+        self, modules: list[nn.Module], narrow: torch.dtype | None, is_channels_last: bool
+    ) -> OutputForm:
         """`modules` are those that the lookups lead to now, and `narrow` is the autocast dtype."""
         if self.other:
             return OutputForm(reader=self.other)
         for index in self._called:
-            if has_hooks_or_wrapper(modules[index], own_forward_counts=False) or has_foreign_forward(
-                modules[index]
-            ):
+            module = modules[index]
+            if has_hooks_or_wrapper(module, own_forward_counts=False) or has_foreign_forward(module):
                 return OutputForm(reader="a hook or a wrapper")
         for name, switches in self._switches:
-            if not any(is_off(_now(switch, modules)) for switch in switches):
+            for switch in switches:
+                if is_off(_now(switch, modules)):
+                    break
+            else:
                 return OutputForm(reader=name)
         for setting in self._weights:
             weight = setting.value(modules)
-            if isinstance(weight, torch.Tensor) and type(weight) not in (*PLAIN_TYPES, FakeTensor):
+            if type(weight) not in _PLAIN and isinstance(weight, torch.Tensor):
                 return OutputForm(reader=f"a weight of type {type(weight).__name__}")
-        if self._dtypes - {narrow}:
+        if self._dtypes and self._dtypes != {narrow}:
             return OutputForm(reader="a cast")
-        kernels = [_now(weight, modules) for weight in self._kernels]
-        return OutputForm(True, not self._needs_layout and all(map(is_channels_last_weight, kernels)))
+        if self._needs_layout or not is_channels_last:
+            return _NARROW
+        return OutputForm(
+            True, all(is_channels_last_weight(_now(weight, modules)) for weight in self._kernels)
+        )
 
 
-def form_at(place: Place, root: object, record: Record, narrow: torch.dtype | None) -> OutputForm:
+def form_at(
+    place: Place, root: object, record: Record, narrow: torch.dtype | None, is_channels_last: bool = False
+) -> OutputForm:
     """The source is read again only when a name has come to stand for something else."""
     key = place, type(root)
     readers = record.readers.get(key)
@@ -109,7 +121,7 @@ def form_at(place: Place, root: object, record: Record, narrow: torch.dtype | No
     if readers is None or modules is None:
         readers = record.readers[key] = Readers(place, root)
         modules = readers.lookups.find_again(root)
-    return readers.form(modules, narrow)
+    return readers.form(modules, narrow, is_channels_last)
 
 
 def _now(value: object, modules: list[nn.Module]) -> object:

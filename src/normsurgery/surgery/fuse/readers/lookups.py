@@ -6,7 +6,6 @@ No module is held, since the model may replace it. Each is found again from the 
 from __future__ import annotations
 
 import itertools
-import operator
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -21,6 +20,7 @@ CONSTANTS = (str, int, float, torch.dtype, type(None))
 _LASTING = (FunctionType, BuiltinFunctionType, ModuleType, type, *CONSTANTS)
 _MISSING = object()
 _IN_ORDER = (nn.Sequential, nn.ModuleList)
+_Fact = tuple[Any, str, object]  # a holder, a name in it, and its value
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Setting:
 
     def value(self, modules: list[Any]) -> object:
         module = modules[self.index]
-        return members(module, "parameters").get(self.name, vars(module).get(self.name, UNKNOWN))
+        parameters = members(module, "parameters")
+        return parameters[self.name] if self.name in parameters else module.__dict__.get(self.name, UNKNOWN)
 
 
 @dataclass
@@ -62,8 +63,8 @@ class Lookups:
         self.modules: list[Any] = [root]
         self.names: set[str] = set()  # of all attributes that were looked up on modules
         self._found = [_Found(0, "", type(root))]
-        self._attributes: tuple[list, list, list] = [], [], []  # holders, names and values
-        self._variables: tuple[list, list, list] = [], [], []  # likewise, where each holder is a dict
+        self._attributes: list[_Fact] = []
+        self._variables: list[_Fact] = []  # here each holder is a dict
 
     def find_again(self, root: object) -> list[Any] | None:
         """Return the modules that the same names lead to now, or None if anything differs from what was read."""
@@ -76,8 +77,11 @@ class Lookups:
                 if module.__dict__.get(name, _MISSING) is not value:
                     return None
             modules.append(module)
-        for get, (holders, names, values) in ((getattr, self._attributes), (dict.get, self._variables)):
-            if not all(map(operator.is_, map(get, holders, names, itertools.repeat(_MISSING)), values)):
+        for holder, name, value in self._attributes:
+            if getattr(holder, name, _MISSING) is not value:
+                return None
+        for variables, name, value in self._variables:
+            if variables.get(name, _MISSING) is not value:
                 return None
         return modules
 
@@ -157,12 +161,11 @@ def _child_at(module: nn.Module, key: str | int) -> object:
     return next(itertools.islice(children.values(), key, None), _MISSING)
 
 
-def _noted(facts: tuple[list, list, list], holder: object, name: str, value: object) -> object:
+def _noted(facts: list[_Fact], holder: object, name: str, value: object) -> object:
     """Any other kind of value could keep a model alive, and nothing is concluded from one."""
     is_code = name == "__code__"
     if not (value is _MISSING or is_code or isinstance(value, _LASTING)):
         return UNKNOWN
-    if not any(known is holder and named == name for known, named in zip(facts[0], facts[1])):
-        for column, entry in zip(facts, (holder, name, value)):
-            column.append(entry)
+    if not any(known is holder and named == name for known, named, _ in facts):
+        facts.append((holder, name, value))
     return UNKNOWN if value is _MISSING else value
