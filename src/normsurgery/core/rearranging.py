@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ Route = Callable[[Call, Inputs, Parameters, ComputeOptions], Outputs]
 Plan = Callable[[Inputs, Parameters, ComputeOptions], Outputs]  # a route with its call
 
 
-def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
+def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | Relabelling | None:
     """Return the route for a gate or a layout that no kernel takes as it is."""
     has_modulation = any([is_per_element(each, call, inputs.x) for each in (inputs.scale, inputs.shift)])
     if call.modulates:
@@ -43,11 +44,13 @@ def for_shape(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
     return _along_last_dimension if call.channels_first and not _is_planar(x) else None
 
 
-def for_steps(inputs: Inputs, has_kernels: bool, kernel_adds: bool) -> Callable | None:
+def for_steps(
+    call: Call, inputs: Inputs, has_kernels: bool, kernel_adds: bool
+) -> Callable | Relabelling | None:
     """Return the route for a modulation or a sum that no kernel takes as it is."""
     if inputs.gate is None and (inputs.scale is not None or inputs.shift is not None):
         return (
-            _with_scale_as_gate
+            _with_scale_as_gate(call, inputs)
             if has_kernels and _has_row_for_each_sample(inputs)
             else _with_modulation_folded
         )
@@ -59,10 +62,10 @@ def for_steps(inputs: Inputs, has_kernels: bool, kernel_adds: bool) -> Callable 
     if not (kernel_adds and _are_dense_terms(inputs)):
         return _with_sum_first
     is_wider = inputs.residual.dtype is torch.float32 and inputs.x.dtype is not torch.float32
-    return _with_terms_swapped if is_wider else None
+    return _with_terms_swapped(call) if is_wider else None
 
 
-def _for_gate(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
+def _for_gate(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | Relabelling | None:
     """The row kernels take groups, and one gate with a shift for every element. None if that is all there is."""
     if inputs.residual is not None:
         return _with_sum_first
@@ -71,7 +74,7 @@ def _for_gate(call: Call, inputs: Inputs, has_kernels: bool) -> Callable | None:
         return unfused
     if inputs.scale is not None:
         return (
-            _with_scale_as_gate
+            _with_scale_as_gate(call, inputs)
             if inputs.gate is None and is_per_element(inputs.scale, call, inputs.x)
             else unfused
         )
@@ -152,15 +155,25 @@ def with_metadata(
     return again(call, inputs, parameters, options) if y is None else Outputs(y)
 
 
-def _with_scale_as_gate(
-    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
-) -> Outputs:
+class Relabelling(NamedTuple):
+    """The same tensors in other roles. No new tensor is made, so the call that follows can be planned at once."""
+
+    call: Call
+    inputs: Callable[[Inputs], Inputs]
+
+    def run(self, plan: Plan, inputs: Inputs, parameters: Parameters, options: ComputeOptions) -> Outputs:
+        return plan(self.inputs(inputs), parameters, options)
+
+
+def _with_scale_as_gate(call: Call, inputs: Inputs) -> Relabelling:
     call = call._replace(
         gate_activation="one_plus" if call.scale_offset else "identity",
         gate_first=False,
         modulates=not is_per_element(inputs.scale, call, inputs.x),
     )
-    return again(call, inputs._replace(gate=inputs.scale, scale=None), parameters, options)
+    return Relabelling(
+        call, lambda given: Inputs(given.x, given.residual, None, given.shift, given.scale, given.add)
+    )
 
 
 def _with_sum_first(
@@ -177,11 +190,9 @@ def _with_added_first(
     return again(replace_fields(call, copies_input=False), summed, parameters, options)
 
 
-def _with_terms_swapped(
-    again: Route, call: Call, inputs: Inputs, parameters: Parameters, options: ComputeOptions
-) -> Outputs:
+def _with_terms_swapped(call: Call) -> Relabelling:
     """The kernels give the sum the dtype of `x`."""
-    return again(call, inputs._replace(x=inputs.residual, residual=inputs.x), parameters, options)
+    return Relabelling(call, lambda given: Inputs(given.residual, given.x, *given[2:]))
 
 
 def with_dense_copies(

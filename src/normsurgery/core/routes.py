@@ -52,7 +52,10 @@ def choose(call: Call, inputs: Inputs, parameters: Parameters, options: ComputeO
         spec = describe(call, inputs, parameters, options)
         may_add = (has_kernels and spec.has_residual) or (inputs.add is not None and not obstacle)
         kernel_adds = may_add and _is_on_triton(options, inputs.x, is_fake)
-        rearrange = rearranging.for_steps(inputs, has_kernels, kernel_adds)
+        rearrange = rearranging.for_steps(call, inputs, has_kernels, kernel_adds)
+    if isinstance(rearrange, rearranging.Relabelling):
+        plan = choose(rearrange.call, rearrange.inputs(inputs), parameters, options, again)
+        return functools.partial(rearrange.run, plan)
     if rearrange is not None:
         return functools.partial(rearrange, again, call)
     if obstacle:

@@ -19,7 +19,7 @@ from typing import Any
 from normsurgery.surgery.functions import RUN, function_like
 from normsurgery.surgery.fuse import flow
 from normsurgery.surgery.fuse.chains import Edit
-from normsurgery.surgery.fuse.forms import FORMS
+from normsurgery.surgery.fuse.forms import FORMS, SUM
 from normsurgery.surgery.fuse.frames import positional_parameters
 from normsurgery.surgery.fuse.readers import Place
 from normsurgery.surgery.fuse.run import Rewritten
@@ -122,6 +122,8 @@ class _Emitter:
             return _run("call", node, new.func, *new.args, keywords=new.keywords)
         match: Any = form.match(node)
         operands, keywords = map(self.expression, match.operands), map(self.with_children, match.keywords)
+        if form is SUM and node not in self.passed_on | self.shared_sums | self.own_sums:
+            return _run("add", node, *operands)
         return _run("step", node, ast.Constant(FORMS.index(form)), *operands, keywords=keywords)
 
     def mark(self, node: ast.expr, value: ast.expr) -> ast.expr:

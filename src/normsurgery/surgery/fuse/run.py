@@ -90,6 +90,11 @@ class Run:
     def device(self, value: object) -> object:
         return (value.x if isinstance(value, Waiting) and value.value is None else self.read(value)).device
 
+    def add(self, left: object, right: object) -> object:
+        """For a sum that need not wait. Its first term may have been waiting for a norm within the second."""
+        self.flush()
+        return self.read(left) + self.read(right)
+
     def step(self, index: int, /, *operands: object, **keywords: object) -> object:
         """Evaluate the expression `FORMS[index]`."""
         form, others = FORMS[index], list(operands)
