@@ -331,9 +331,10 @@ def saved_by(node: Node) -> list[tuple[Any, Tensor]]:
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
         try:
             slots = getattr(node, name)
+            unpacked = None if _SHOWS_HOOKS else _unpack_without_hooks(node, name)
             for index, slot in enumerate(slots if isinstance(slots, tuple) else [slots]):
-                if not _SHOWS_HOOKS:
-                    tensor = _unpack_without_hooks(node, name)[index]
+                if unpacked is not None:
+                    tensor = unpacked[index]
                 else:
                     tensor = slot.data if slot is not None and slot.unpack_hook is None else None
                 if tensor is not None:
