@@ -118,7 +118,10 @@ def kernels_that_evict(workload, evicts):
 
 
 def forward_while_backward_compiles(workload):
-    """Return the kernels that were compiled when forward returned, those in the end, and what was printed."""
+    """Return the kernels that were compiled when forward returned, those in the end, and what was printed.
+
+    Forward's own kernel is asked for twice if a thread begins on it first, so repeats are left out.
+    """
     names, real, printed, may_end = [], building._compile, io.StringIO(), threading.Event()
 
     def note(order, *rest):
@@ -138,10 +141,10 @@ def forward_while_backward_compiles(workload):
         contextlib.redirect_stderr(printed),
     ):
         workload.ours(workload.empty_tensors("cpu"), backend="triton")
-        in_forward = list(names)
+        in_forward = sorted(set(names))
         may_end.set()
         wait(list(building._in_background))
-    return in_forward, sorted(names), printed.getvalue()
+    return in_forward, sorted(set(names)), printed.getvalue()
 
 
 def threads_on_a_cold_kernel():
