@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from helpers import compiled_work, module_series
+from helpers.launches import forget_plans
 from helpers.models import DEVICE, small_images, small_net, step
-from helpers.module_series import CHANGES, mismatches
+from helpers.module_series import CHANGES, OwnNorm, mismatches
 from helpers.results import assert_identical
 from helpers.selection import long
-from normsurgery import _compat, apply_low_precision_norm, dispatch, steady
+from normsurgery import _compat, apply_low_precision_norm, dispatch, functional, steady
 from normsurgery.core import kept, routes
 from normsurgery.spec import layouts
 
@@ -141,6 +142,32 @@ def test_a_steady_step_plans_nothing(monkeypatch, backend):
     ):
         monkeypatch.setattr(module, name, None)
     assert_identical(step(model, small_images()), expected)
+
+
+class CallsTorch(nn.Module):
+    def forward(self, x):
+        return nn.functional.layer_norm(x, (16,))
+
+
+WAYS_TO_CALL = {
+    "module": lambda backend: apply_low_precision_norm(nn.LayerNorm(16).to(DEVICE), backend=backend),
+    "hand-written class": lambda backend: apply_low_precision_norm(OwnNorm().to(DEVICE), backend=backend),
+    "torch's function": lambda backend: apply_low_precision_norm(CallsTorch(), backend=backend),
+    "functional": lambda backend: lambda x: functional.layer_norm(x, (16,), backend=backend),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+def test_each_way_to_call_a_norm_keeps_its_plan(way, mode, backend):
+    norm, x = WAYS_TO_CALL[way](backend), torch.randn(4, 16, device=DEVICE, requires_grad=True)
+    forget_plans()
+    with mode(), mock.patch.object(routes, "choose", wraps=routes.choose) as choose:
+        expected = norm(x)
+        assert choose.called
+        choose.reset_mock()
+        assert torch.equal(norm(x), expected)
+        assert not choose.called
 
 
 def test_ever_new_shapes_do_not_fill_the_memory():
