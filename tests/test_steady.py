@@ -159,13 +159,15 @@ WAYS_TO_CALL = {
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 @pytest.mark.parametrize("way", WAYS_TO_CALL)
-def test_each_way_to_call_a_norm_keeps_its_plan(way, mode, backend):
+def test_each_way_to_call_a_norm_keeps_its_plan(way, mode, backend, monkeypatch):
     norm, x = WAYS_TO_CALL[way](backend), torch.randn(4, 16, device=DEVICE, requires_grad=True)
     forget_plans()
     with mode(), mock.patch.object(routes, "choose", wraps=routes.choose) as choose:
         expected = norm(x)
         assert choose.called
         choose.reset_mock()
+        # A norm that kept nothing would still find its route in the table of `dispatch`.
+        monkeypatch.setattr(steady.KnownCall, "__init__", None)
         assert torch.equal(norm(x), expected)
         assert not choose.called
 
